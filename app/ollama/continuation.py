@@ -1,0 +1,195 @@
+"""Carries a cut answer on: render the prompt, append the text so far, and generate raw.
+
+A trailing assistant message would be simpler, but most templates close it, and the model then
+starts a new answer.
+"""
+
+import re
+from typing import Any
+
+import msgspec
+
+from app.ollama import routes
+from app.ollama.dialects import Dialect, encode
+from app.ollama.replies import GarbledReply, Transcript
+from app.ollama.requests import Request
+
+_REPEAT_GUARD = 30
+"""Ollama ends a stream, with no error, when one token repeats more often than this."""
+_UNSAFE_FIELDS = (
+    "tools",
+    "format",
+    "response_format",
+    "think",
+    "reasoning",
+    "reasoning_effort",
+    "images",
+    "logprobs",
+)
+_HARMLESS_VALUES = ({"type": "text"}, "none", {"effort": "none"})
+_OPENAI_OPTIONS = ("temperature", "top_p", "seed", "stop", "frequency_penalty", "presence_penalty")
+
+
+def hit_repeat_guard(transcript: Transcript) -> bool:
+    tail = transcript.pieces[-_REPEAT_GUARD:]
+    return len(tail) == _REPEAT_GUARD and len({piece.strip() for piece in tail}) == 1
+
+
+def obstacle(request: Request, transcript: Transcript) -> str:
+    """Why this stream cannot safely be continued; empty if it can."""
+    if request.route not in (routes.CHAT, routes.GENERATE, routes.OPENAI_CHAT):
+        return f"streams on {request.route.path} cannot be continued"
+    fields = request.json().fields
+    for name in _UNSAFE_FIELDS:
+        if fields.get(name) and fields[name] not in _HARMLESS_VALUES:
+            return f"a request with {name} cannot be continued"
+    if isinstance(messages := fields.get("messages"), list) and any(map(_has_media, messages)):
+        return "a request with images cannot be continued"
+    if transcript.obstacle:
+        return f"an answer that has {transcript.obstacle} cannot be continued"
+    return ""
+
+
+def rendered_prompt(reply: bytes) -> str | None:
+    """None from a server older than 0.11.5, which ignores the request to render."""
+    try:
+        prompt = msgspec.json.decode(reply)["_debug_info"]["rendered_template"]
+    except (ValueError, RecursionError, LookupError, TypeError):
+        return None
+    return prompt if isinstance(prompt, str) else None
+
+
+def model_token_limit(show_reply: bytes) -> int | None:
+    """The `num_predict` of the Modelfile, which applies when the request has none."""
+    try:
+        found = re.search(
+            r"^num_predict +(\d+)", msgspec.json.decode(show_reply)["parameters"], re.M
+        )
+    except (ValueError, RecursionError, LookupError, TypeError):
+        return None
+    return int(found[1]) or None if found else None
+
+
+class Continuation:
+    """The requests for one more leg of an answer, and its frames in the client's dialect."""
+
+    def __init__(self, request: Request, transcript: Transcript):
+        self._request = request
+        self._fields = request.json().fields
+        self._template = transcript.latest
+        self._tokens_before = transcript.tokens
+        self._text = "".join(transcript.pieces)
+        self._exhausted = False
+        # A model starts its next word with a space, even if the text already ends in one.
+        self._owes_no_space = bool(re.search(r"\S \Z", self._text[-2:]))
+        self._leg = Transcript(Dialect.NATIVE)
+
+    def raw_prompt(self) -> str | None:
+        """The prompt, if the client already rendered it."""
+        is_raw = self._request.route is routes.GENERATE and self._fields.get("raw")
+        return str(self._fields.get("prompt", "")) if is_raw else None
+
+    def render_request(self) -> Request:
+        # The limit keeps an old server, which will answer instead, from doing so at length.
+        native = self._request.route.dialect is Dialect.NATIVE
+        brief = {"options": self._options() | {"num_predict": 1}} if native else {"max_tokens": 1}
+        return self._request.overriding({"_debug_render_only": True, "stream": False, **brief})
+
+    def show_request(self) -> Request:
+        return Request(routes.SHOW, encode({"model": self._request.model}))
+
+    def generate_request(self, prompt: str, max_tokens: int | None) -> Request:
+        options = self._options()
+        if max_tokens:
+            # Zero would mean no limit. One token, which is dropped, still brings a final frame.
+            self._exhausted = max_tokens <= self._tokens_before
+            options["num_predict"] = max(max_tokens - self._tokens_before, 1)
+        body = {
+            "model": self._request.model,
+            "prompt": prompt + self._text,
+            "raw": True,
+            "think": False,
+            "options": options,
+        }
+        if self._request.route.dialect is Dialect.NATIVE:
+            kept = ("keep_alive", "shift", "truncate")
+            body |= {name: self._fields[name] for name in kept if name in self._fields}
+        return Request(routes.GENERATE, encode(body))
+
+    def translate(self, frame: bytes, elapsed: float) -> list[bytes]:
+        """`elapsed` is the time since the first leg began."""
+        if not frame.strip():
+            return []
+        self._leg.read(frame)
+        line = self._leg.latest
+        text = "" if self._exhausted else line.get("response", "")
+        if not isinstance(text, str):
+            raise GarbledReply
+        if text and self._owes_no_space:
+            text, self._owes_no_space = text.removeprefix(" "), False
+        if not text and not self._leg.finished:
+            return []
+        if self._request.route is routes.OPENAI_CHAT:
+            return self._as_chunks(text, line)
+        return [self._as_line(text, line, elapsed)]
+
+    def _as_line(self, text: str, line: dict[str, Any], elapsed: float) -> bytes:
+        line = line | {"response": text}
+        if self._request.route is routes.CHAT:
+            line["message"] = {"role": "assistant", "content": line.pop("response")}
+        if self._leg.finished:
+            leg = self._leg.usage
+            prompt_tokens, answer_tokens = self._totals()
+            # The first leg's timings died with it. Scaling keeps tokens per second true.
+            answer_seconds = leg.answer_seconds * answer_tokens / max(leg.answer_tokens, 1)
+            line |= {
+                "prompt_eval_count": prompt_tokens,
+                "eval_count": answer_tokens,
+                "eval_duration": round(min(answer_seconds, elapsed) * 1e9),
+                "total_duration": round(elapsed * 1e9),
+            }
+        return Dialect.NATIVE.frame(line)
+
+    def _as_chunks(self, text: str, line: dict[str, Any]) -> list[bytes]:
+        reason = (line.get("done_reason") or "stop") if self._leg.finished else None
+        delta = {"role": "assistant", "content": text}
+        choices = [{"index": 0, "delta": delta, "finish_reason": reason}]
+        frames = [Dialect.OPENAI.frame(self._template | {"choices": choices})]
+        if not self._leg.finished:
+            return frames
+        wishes = self._fields.get("stream_options")
+        if isinstance(wishes, dict) and wishes.get("include_usage"):
+            prompt_tokens, answer_tokens = self._totals()
+            usage = {
+                "prompt_tokens": prompt_tokens,
+                "completion_tokens": answer_tokens,
+                "total_tokens": prompt_tokens + answer_tokens,
+            }
+            frames.append(Dialect.OPENAI.frame(self._template | {"choices": [], "usage": usage}))
+        return [*frames, b"data: [DONE]\n\n"]
+
+    def _totals(self) -> tuple[int, int]:
+        """This leg counted the earlier text as prompt; move it back to the answer."""
+        leg, before = self._leg.usage, self._tokens_before
+        added = 0 if self._exhausted else leg.answer_tokens
+        return max(leg.prompt_tokens - before, 0), before + added
+
+    def _options(self) -> dict[str, Any]:
+        if self._request.route.dialect is Dialect.NATIVE:
+            options = self._fields.get("options")
+            return dict(options) if isinstance(options, dict) else {}
+        given = {name: self._fields[name] for name in _OPENAI_OPTIONS if name in self._fields}
+        if isinstance(given.get("stop"), str):
+            given["stop"] = [given["stop"]]
+        return {"temperature": 1.0, "top_p": 1.0} | given  # Ollama's defaults on /v1
+
+
+def _has_media(message: object) -> bool:
+    if not isinstance(message, dict):
+        return False
+    if any(value for key, value in message.items() if key.casefold() == "images"):
+        return True
+    parts = message.get("content")
+    return isinstance(parts, list) and any(
+        not isinstance(part, dict) or part.get("type") != "text" for part in parts
+    )

@@ -1,0 +1,76 @@
+"""The entries of `/api/tags` and `/api/ps`, read without trusting their shape."""
+
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from app.ollama.names import parse_name
+from app.ollama.replies import GarbledReply
+
+
+@dataclass(frozen=True, slots=True)
+class Listed:
+    name: str
+    digest: str
+    size: int
+    stamp: float
+    """When it was modified or, if loaded, when it expires."""
+    context_length: int | None
+    is_remote: bool
+    entry: dict[str, Any]
+    """As the backend sent it, unknown fields included."""
+
+
+class _Listing(msgspec.Struct):
+    models: list[Any] | None
+
+
+class _Version(msgspec.Struct):
+    version: str
+
+
+def read_listing(body: bytes) -> dict[str, Listed]:
+    """By model key. An entry with no usable name is left out."""
+    try:
+        entries = msgspec.json.decode(body, type=_Listing).models or []
+    except (ValueError, RecursionError):
+        raise GarbledReply from None
+    listing = {}
+    for entry in entries:
+        try:
+            name = entry.get("model") or entry["name"]
+            listing[parse_name(name).key] = _read_entry(name, entry)
+        except (AttributeError, KeyError, ValueError):
+            continue
+    return listing
+
+
+def read_version(body: bytes) -> str:
+    try:
+        return msgspec.json.decode(body, type=_Version).version[:64]
+    except (ValueError, RecursionError):
+        raise GarbledReply from None
+
+
+def version_order(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"[0-9]+", version)[:3]]
+
+
+def _read_entry(name: str, entry: dict[str, Any]) -> Listed:
+    size, context = entry.get("size"), entry.get("context_length")
+    try:
+        stamp = datetime.fromisoformat(entry.get("expires_at") or entry["modified_at"]).timestamp()
+    except (KeyError, TypeError, ValueError, OverflowError):
+        stamp = 0
+    return Listed(
+        name=name,
+        digest=str(entry.get("digest") or ""),
+        size=size if isinstance(size, int) and 0 < size < 2**63 else 1,
+        stamp=stamp,
+        context_length=context if isinstance(context, int) else None,
+        is_remote=bool(entry.get("remote_host")),
+        entry=entry,
+    )

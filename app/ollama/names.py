@@ -1,0 +1,76 @@
+"""Model names, read as Ollama reads them."""
+
+import re
+from collections.abc import Iterable
+from enum import Enum
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+_NAME = re.compile(
+    r"""(?:
+          (?: (?:[^/]*://)? (?P<host>\w[\w.:-]{0,349}) / )?
+          (?P<namespace>\w[\w-]{0,79}) /
+        )?
+        (?P<model>\w[\w.-]{0,79})
+        (?: : (?P<tag>\w[\w.-]{0,79}) )?""",
+    re.ASCII | re.VERBOSE,
+)
+_DEFAULT_HOST = "registry.ollama.ai"
+_DEFAULT_NAMESPACE = "library"
+_LONGEST = 1000
+
+
+class Source(Enum):
+    ANY = "any"
+    LOCAL = "local"
+    CLOUD = "cloud"
+
+
+class ModelName(NamedTuple):
+    key: str
+    """One spelling for all that name this model: as listings show it, in lower case."""
+    source: Source
+
+
+def parse_name(text: str) -> ModelName:
+    """Raises ValueError for a name that Ollama would refuse."""
+    base, source = _split_source(text.strip())
+    if source is not Source.ANY and _split_source(base)[1] is not Source.ANY:
+        raise ValueError("use either :local or :cloud, not both")
+    match = _NAME.fullmatch(base) if len(base) < _LONGEST else None
+    if not match:
+        raise ValueError("invalid model name")
+    host, namespace, model, tag = (part.lower() for part in match.groups(""))
+    key = f"{model}:{tag or 'latest'}"
+    if host not in ("", _DEFAULT_HOST):
+        key = f"{host}/{namespace}/{key}"
+    elif namespace not in ("", _DEFAULT_NAMESPACE):
+        key = f"{namespace}/{key}"
+    return ModelName(key + "-cloud" if source is Source.CLOUD else key, source)
+
+
+def is_cloud(text: str) -> bool:
+    return _split_source(text.strip())[1] is Source.CLOUD
+
+
+def namespace_of(listed_name: str) -> str:
+    *prefix, _ = listed_name.split("/")
+    return prefix[-1] if prefix else _DEFAULT_NAMESPACE
+
+
+def matches(key: str, globs: Iterable[str]) -> bool:
+    """A glob with no tag means `:latest`, as a name with no tag does."""
+    untagged = key.removesuffix(":latest")
+    return any(
+        fnmatchcase(key, glob.lower()) or fnmatchcase(untagged, glob.lower()) for glob in globs
+    )
+
+
+def _split_source(text: str) -> tuple[str, Source]:
+    base, colon, suffix = text.rpartition(":")
+    suffix = suffix.strip().lower()
+    if colon and suffix in ("local", "cloud"):
+        return base, Source(suffix)
+    if colon and suffix.endswith("-cloud") and "/" not in suffix:
+        return f"{base}:{suffix.removesuffix('-cloud')}", Source.CLOUD
+    return text, Source.ANY

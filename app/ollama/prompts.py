@@ -1,0 +1,54 @@
+"""Fingerprints by which a conversation's next turn is recognised, with no text kept."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+from zlib import crc32
+
+_TURNS_KEPT = 32
+
+
+class Prompt(NamedTuple):
+    size: int = 0
+    """In characters, which stand in for tokens."""
+    prefixes: Mapping[int, int] = {}
+    """The fingerprint and size of the messages up to each of the latest ones."""
+    marks: tuple[int, ...] = ()
+    """The prefixes that only this conversation has: never a system prompt alone."""
+    is_dialogue: bool = False
+    """The model has spoken in it before, so another turn is likely."""
+
+
+def fingerprint(fields: Mapping[str, Any]) -> Prompt:
+    preamble = _text_of(fields.get("system") or fields.get("instructions"))
+    messages = fields.get("messages") or fields.get("input") or fields.get("prompt")
+    if not isinstance(messages, list):
+        messages = [{"role": "user", "content": messages}]
+
+    mark, size = crc32(_bytes_of(preamble)), len(preamble)
+    prefixes = []
+    is_dialogue = False
+    for message in messages:
+        role = message.get("role") if isinstance(message, dict) else None
+        text = _text_of(message)
+        mark, size = crc32(_bytes_of(f"{role}\0{text}\0"), mark), size + len(text)
+        prefixes.append((mark, size))
+        is_dialogue = is_dialogue or role == "assistant"
+
+    # Clients edit or decorate the last message, so a dialogue is also known without it.
+    marks = tuple(mark for mark, _ in prefixes[-2 if is_dialogue else -1 :])
+    return Prompt(size, dict(prefixes[-_TURNS_KEPT:]), marks, is_dialogue)
+
+
+def _text_of(value: object, depth: int = 4) -> str:
+    """The words of a message in any dialect, whether a string or nested parts."""
+    if isinstance(value, str):
+        return value
+    if depth and isinstance(value, list):
+        return "".join(_text_of(part, depth - 1) for part in value)
+    if depth and isinstance(value, dict):
+        return _text_of(value.get("content") or value.get("text") or value.get("output"), depth - 1)
+    return ""
+
+
+def _bytes_of(text: str) -> bytes:
+    return text.encode(errors="replace")

@@ -1,0 +1,183 @@
+"""Reads a reply as it passes: its text, its counts, and whether it is complete."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from app.ollama.dialects import Dialect
+
+_MAX_KEPT = 32 * 2**20
+"""Bytes of frames, about 250,000 tokens, past which the text is no longer kept."""
+_NANOSECOND = 1e-9
+
+_decode = msgspec.json.Decoder(dict[str, Any]).decode
+
+
+class ReportedError(Exception):
+    """The backend reported an error under status 200."""
+
+
+class GarbledReply(Exception):
+    """The backend sent something that Ollama would not."""
+
+
+@dataclass(slots=True)
+class Usage:
+    """What a reply says that it cost. Only native replies have the durations."""
+
+    prompt_tokens: int = 0
+    answer_tokens: int = 0
+    total_seconds: float = 0
+    load_seconds: float = 0
+    prompt_seconds: float = 0
+    answer_seconds: float = 0
+
+
+class _Counts(msgspec.Struct):
+    """Decoding into this skips the rest of a body, which may be megabytes of vectors."""
+
+    prompt_eval_count: int = 0
+    eval_count: int = 0
+    total_duration: int = 0
+    load_duration: int = 0
+    prompt_eval_duration: int = 0
+    eval_duration: int = 0
+    usage: dict[str, Any] | None = None
+
+
+_decode_counts = msgspec.json.Decoder(_Counts).decode
+
+
+def usage_of(body: bytes) -> Usage:
+    try:
+        counts = _decode_counts(body)
+    except msgspec.ValidationError:
+        return Usage()
+    except (ValueError, RecursionError):
+        raise GarbledReply from None
+    if counts.usage:
+        return _v1_usage(counts.usage)
+    return Usage(
+        _count(counts.prompt_eval_count),
+        _count(counts.eval_count),
+        _count(counts.total_duration) * _NANOSECOND,
+        _count(counts.load_duration) * _NANOSECOND,
+        _count(counts.prompt_eval_duration) * _NANOSECOND,
+        _count(counts.eval_duration) * _NANOSECOND,
+    )
+
+
+def error_text(body: bytes) -> str:
+    """The message of an error reply in any dialect, or else its first words."""
+    try:
+        return _message_of(_decode(body)["error"])
+    except (ValueError, RecursionError, KeyError):
+        return body[:200].decode(errors="replace").strip()
+
+
+class Transcript:
+    """What one streamed answer has said so far."""
+
+    def __init__(self, dialect: Dialect):
+        self._read = {Dialect.NATIVE: self._read_line, Dialect.OPENAI: self._read_chunk}.get(
+            dialect, self._read_event
+        )
+        self._size = 0
+        self.pieces: list[str] = []
+        self.tokens = 0
+        """Frames with content. One frame can hold several tokens, so this may fall short."""
+        self.latest: dict[str, Any] = {}
+        self.obstacle = ""
+        """What it contains, if anything, that `pieces` cannot carry to another backend."""
+        self.finished = False
+        self.usage = Usage()
+
+    def read(self, frame: bytes) -> None:
+        try:
+            piece = self._read(frame)
+        except (ValueError, RecursionError, AttributeError, LookupError, TypeError):
+            if frame.strip():
+                raise GarbledReply from None
+            return
+        if piece:
+            self.tokens += 1
+            self._size += len(frame)
+            if self._size < _MAX_KEPT:
+                self.pieces.append(piece)
+            else:
+                self.obstacle = "too much text"
+
+    def _read_line(self, frame: bytes) -> str:
+        line = self.latest = read_line(frame)
+        message = line.get("message") or line
+        if message.get("thinking") or message.get("tool_calls") or "image" in line:
+            self.obstacle = "thinking, a tool call or an image"
+        if line.get("done"):
+            self.finished, self.usage = True, usage_of(frame)
+        return str(message.get("content") or line.get("response") or "")
+
+    def _read_chunk(self, frame: bytes) -> str:
+        data = _data_of(frame)
+        if data == b"[DONE]":
+            self.finished = True
+        if self.finished or not data:
+            return ""
+        chunk = read_line(data)
+        if chunk.get("model") == "":  # all that is left of an error that Ollama swallowed
+            raise ReportedError("model runner has unexpectedly stopped")
+        self.latest = chunk
+        if chunk.get("usage"):
+            self.usage = _v1_usage(chunk["usage"])
+        if not chunk.get("choices"):
+            return ""
+        choice = chunk["choices"][0]
+        delta = choice.get("delta") or {}
+        if delta.get("reasoning") or delta.get("tool_calls"):
+            self.obstacle = "thinking or a tool call"
+        if choice.get("finish_reason"):
+            self.obstacle = "its finish reason already"
+        return str(delta.get("content") or choice.get("text") or "")
+
+    def _read_event(self, frame: bytes) -> str:
+        if not (data := _data_of(frame)):
+            return ""
+        event = read_line(data)
+        kind = event.get("type")
+        if kind == "error":
+            raise ReportedError(_message_of(event))
+        if usage := (event.get("response") or event).get("usage"):
+            self.usage = _v1_usage(usage)
+        if kind in ("message_stop", "response.completed", "response.incomplete", "response.failed"):
+            self.finished = True
+        delta = event.get("delta")
+        return str((delta.get("text") if isinstance(delta, dict) else delta) or "")
+
+
+def read_line(data: bytes) -> dict[str, Any]:
+    value = _decode(data)
+    if value.get("error"):
+        raise ReportedError(_message_of(value["error"]))
+    return value
+
+
+def _data_of(event: bytes) -> bytes:
+    """Ollama puts an event's data on one line, its last."""
+    if event.startswith(b"data:"):
+        return event[5:].strip()
+    return event.partition(b"\ndata:")[2].strip()
+
+
+def _message_of(error: object) -> str:
+    return str(error.get("message", "") if isinstance(error, dict) else error)[:2000]
+
+
+def _v1_usage(usage: dict[str, Any]) -> Usage:
+    return Usage(
+        _count(usage.get("prompt_tokens") or usage.get("input_tokens")),
+        _count(usage.get("completion_tokens") or usage.get("output_tokens")),
+    )
+
+
+def _count(value: object) -> int:
+    return value if isinstance(value, int) and 0 < value < 2**63 else 0

@@ -1,0 +1,84 @@
+"""Ollama's routes, and what a fleet must do with each."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from app.ollama.dialects import Dialect
+
+
+class Kind(Enum):
+    GENERATE = auto()
+    EMBED = auto()
+    SHOW = auto()
+    """Any holder can answer, without a slot."""
+    LISTING = auto()
+    """Answered for the whole fleet."""
+    ANY_BACKEND = auto()
+    WEB = auto()
+    """Relayed to ollama.com with the backend's account."""
+    ACCOUNT = auto()
+    """Reads or changes the backend's ollama.com identity."""
+    MANAGE = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    path: str
+    """A final `*` stands for one path segment."""
+    methods: tuple[str, ...]
+    kind: Kind
+    dialect: Dialect = Dialect.NATIVE
+
+
+_POST, _GET, _READ = ("POST",), ("GET",), ("GET", "HEAD")
+
+CHAT = Route("/api/chat", _POST, Kind.GENERATE)
+GENERATE = Route("/api/generate", _POST, Kind.GENERATE)
+OPENAI_CHAT = Route("/v1/chat/completions", _POST, Kind.GENERATE, Dialect.OPENAI)
+TRANSCRIBE = Route("/v1/audio/transcriptions", _POST, Kind.GENERATE, Dialect.OPENAI)
+SHOW = Route("/api/show", _POST, Kind.SHOW)
+OPENAI_MODEL = Route("/v1/models/*", _GET, Kind.SHOW, Dialect.OPENAI)
+
+ROUTES = (
+    CHAT,
+    GENERATE,
+    OPENAI_CHAT,
+    TRANSCRIBE,
+    Route("/v1/completions", _POST, Kind.GENERATE, Dialect.OPENAI),
+    Route("/v1/responses", _POST, Kind.GENERATE, Dialect.RESPONSES),
+    Route("/v1/messages", _POST, Kind.GENERATE, Dialect.ANTHROPIC),
+    Route("/v1/images/generations", _POST, Kind.GENERATE, Dialect.OPENAI),
+    Route("/v1/images/edits", _POST, Kind.GENERATE, Dialect.OPENAI),
+    Route("/api/embed", _POST, Kind.EMBED),
+    Route("/api/embeddings", _POST, Kind.EMBED),
+    Route("/v1/embeddings", _POST, Kind.EMBED, Dialect.OPENAI),
+    SHOW,
+    OPENAI_MODEL,
+    Route("/", _READ, Kind.LISTING),
+    Route("/api/version", _READ, Kind.LISTING),
+    Route("/api/tags", _READ, Kind.LISTING),
+    Route("/api/ps", _GET, Kind.LISTING),
+    Route("/api/status", _GET, Kind.LISTING),
+    Route("/v1/models", _GET, Kind.LISTING, Dialect.OPENAI),
+    Route("/api/experimental/model-recommendations", _GET, Kind.ANY_BACKEND),
+    Route("/api/experimental/web_search", _POST, Kind.WEB),
+    Route("/api/experimental/web_fetch", _POST, Kind.WEB),
+    Route("/api/push", _POST, Kind.ACCOUNT),
+    Route("/api/me", _POST, Kind.ACCOUNT),
+    Route("/api/signout", _POST, Kind.ACCOUNT),
+    Route("/api/user/keys/*", ("DELETE",), Kind.ACCOUNT),
+    Route("/api/pull", _POST, Kind.MANAGE),
+    Route("/api/create", _POST, Kind.MANAGE),
+    Route("/api/copy", _POST, Kind.MANAGE),
+    Route("/api/delete", ("DELETE",), Kind.MANAGE),
+    Route("/api/blobs/*", ("HEAD", "POST"), Kind.MANAGE),
+)
+_BY_PATH = {route.path: route for route in ROUTES}
+
+
+def find_route(path: str) -> Route | None:
+    """`path` is percent-decoded, since Ollama decodes before it routes."""
+    if route := _BY_PATH.get(path):
+        return route
+    parent, _, last = path.rpartition("/")
+    return _BY_PATH.get(f"{parent}/*") if last else None
