@@ -1,0 +1,16 @@
+"""Typed settings, and where they come from."""
+
+from dataclasses import dataclass
+
+from app.settings.files import SettingsError
+from app.settings.loading import load_settings
+from app.settings.schema import BackendSettings, Settings
+
+__all__ = ["BackendSettings", "Live", "Settings", "SettingsError", "load_settings"]
+
+
+@dataclass(slots=True)
+class Live:
+    """The settings in force. Parts look here at each use, so that a reload is one assignment."""
+
+    settings: Settings

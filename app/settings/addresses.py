@@ -1,0 +1,100 @@
+"""Addresses, spelled as `OLLAMA_HOST` is."""
+
+import re
+from base64 import b64encode
+from contextlib import suppress
+from dataclasses import dataclass, field
+from ipaddress import IPv6Address, ip_address
+from urllib.parse import quote, unquote_to_bytes
+
+OLLAMA_PORT = 11434
+CORRAL_PORT = 11435
+
+_SCHEME_PORTS = {"http": 80, "https": 443}
+_HOST_PORT = re.compile(
+    r"(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9_.-]*))(?::(?P<port>\d{1,9}))?"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    host: str
+    port: int
+    scheme: str = "http"
+    path: str = ""
+    authorization: str = field(default="", repr=False)
+    tls_name: str | None = None
+    """The name on its certificate, if `host` is one of that name's addresses."""
+
+    @property
+    def authority(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def url(self) -> str:
+        """Without credentials, so that it is safe to show."""
+        return f"{self.scheme}://{self.authority}{self.path}"
+
+    @property
+    def is_tls(self) -> bool:
+        return self.scheme == "https"
+
+    @property
+    def is_loopback(self) -> bool:
+        with suppress(ValueError):
+            return ip_address(self.host).is_loopback
+        return self.host == "localhost"
+
+
+def parse_address(value: object, default_port: int = OLLAMA_PORT) -> Address:
+    """Errors never quote the value, which may hold a password."""
+    if isinstance(value, Address):
+        return value
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("expected an address, such as gpu-1 or http://gpu-1:11434")
+    scheme, has_scheme, rest = value.strip().partition("://")
+    scheme, rest = (scheme.lower(), rest) if has_scheme else ("http", scheme)
+    if scheme not in _SCHEME_PORTS:
+        raise ValueError("an address must start with http:// or https://, or with its host")
+
+    credentials, _, rest = rest.rpartition("@")
+    authority, _, path = rest.partition("/")
+    if "?" in path or "#" in path:
+        raise ValueError("an address cannot have a query or a fragment")
+    host, port = _split_authority(authority.lower())
+    if port is None:
+        port = _SCHEME_PORTS[scheme] if has_scheme else default_port
+    if credentials and ":" not in credentials:
+        credentials += ":"
+    return Address(
+        host=host or "127.0.0.1",
+        port=port,
+        scheme=scheme,
+        path=quote(f"/{path}".rstrip("/"), safe="/%:"),
+        authorization=credentials and "Basic " + b64encode(unquote_to_bytes(credentials)).decode(),
+    )
+
+
+def parse_listen(value: object) -> Address:
+    text = f":{value}" if str(value).strip().isdigit() else value
+    return parse_address(text, CORRAL_PORT)
+
+
+def _split_authority(authority: str) -> tuple[str, int | None]:
+    with suppress(ValueError):
+        return str(IPv6Address(authority)), None
+    match = _HOST_PORT.fullmatch(authority)
+    if (
+        not match
+        or not authority
+        or not all(map(_is_label, (match["name"] or "x").split(".")[:-1]))
+    ):
+        raise ValueError("expected a host and perhaps a port, such as gpu-1 or gpu-1:11434")
+    port = int(match["port"]) if match["port"] else None
+    if port is not None and port > 65535:
+        raise ValueError(f"port {port} is over 65535")
+    return str(IPv6Address(match["v6"])) if match["v6"] else match["name"], port
+
+
+def _is_label(label: str) -> bool:
+    return 0 < len(label) < 64

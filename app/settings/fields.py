@@ -1,0 +1,115 @@
+"""The kinds of value that settings have, each with the spellings that it accepts."""
+
+import re
+from collections.abc import Iterable
+from hashlib import sha256
+from ipaddress import IPv4Network, IPv6Network, ip_network
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    model_validator,
+)
+
+from app.ollama.names import parse_name
+from app.settings.units import parse_duration, parse_size
+
+
+def as_list(value: object) -> object:
+    """Variables and flags give a list as `a,b` or `a b`."""
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def parse_slots(value: object) -> int | None:
+    if value is None or _lower(value) == "auto":
+        return None
+    if not str(value).strip().isdecimal() or int(str(value)) < 1:
+        raise ValueError(f"{value!r} is neither auto nor a whole number from 1")
+    return int(str(value))
+
+
+def check_name(name: str) -> str:
+    if not re.fullmatch(r"[!-~]([ -~]{0,198}[!-~])?", name):
+        raise ValueError(f"{name!r} must be 1 to 200 ASCII characters, since it is sent in headers")
+    return name
+
+
+def _check_model(name: str) -> str:
+    try:
+        parse_name(name)
+    except ValueError:
+        raise ValueError(f"{name!r} is not a model name, such as llama3.2 or qwen3:8b") from None
+    return name
+
+
+def check_sha256(digest: str) -> str:
+    if not re.fullmatch(r"[0-9a-f]{64}", digest):
+        raise ValueError("expected 64 hexadecimal digits, as `corral key NAME` prints")
+    return digest
+
+
+def hash_key(key: str) -> str:
+    return sha256(key.encode(errors="replace")).hexdigest()
+
+
+def _check_origin(origin: str) -> str:
+    if "*" not in origin and "://" not in origin:
+        raise ValueError(f"{origin!r} needs a scheme, as in https://{origin}")
+    return origin.rstrip("/")
+
+
+def check_headers(headers: dict[str, str]) -> dict[str, str]:
+    for name, value in headers.items():
+        if not re.fullmatch(r"[\w-]+", name, re.ASCII) or not re.fullmatch(r"[ -~]*", value):
+            raise ValueError(f"the header {name!r} must be one line of ASCII")
+    return {name.lower(): value for name, value in headers.items()}
+
+
+def repeated(values: Iterable[str]) -> str | None:
+    seen = set()
+    for value in values:
+        if value in seen:
+            return value
+        seen.add(value)
+    return None
+
+
+Duration = Annotated[float, PlainValidator(parse_duration)]
+Size = Annotated[int, PlainValidator(parse_size)]
+Count = Annotated[int, Field(ge=1)]
+Name = Annotated[str, AfterValidator(check_name)]
+Model = Annotated[str, AfterValidator(_check_model)]
+Words = Annotated[tuple[str, ...], BeforeValidator(as_list)]
+Labels = Annotated[frozenset[str], BeforeValidator(as_list)]
+Origin = Annotated[str, AfterValidator(_check_origin)]
+Network = Annotated[
+    IPv4Network | IPv6Network, PlainValidator(lambda text: ip_network(str(text).strip(), False))
+]
+Networks = Annotated[tuple[Network, ...], BeforeValidator(as_list)]
+AnyCase = BeforeValidator(_lower)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        str_strip_whitespace=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_means_default(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}

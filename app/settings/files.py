@@ -1,0 +1,93 @@
+"""Reads settings files however an editor saved them."""
+
+import codecs
+import io
+import re
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from dotenv import dotenv_values
+
+_MAX_SIZE = 2**20
+
+
+class SettingsError(Exception):
+    """Its text names the place, the cause and the likely fix."""
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        """YAML lets a repeated key silently discard the first."""
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"{key.value!r} is given twice; merge the two"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+    def construct_plain(self, node: yaml.ScalarNode) -> object:
+        """A label `no`, a name `007` and a tag `1.10` stay as they were typed."""
+        text = node.value
+        if text.lower() in ("true", "false"):
+            return text.lower() == "true"
+        for number in (int, float):
+            if re.fullmatch(r"-?[0-9]{1,18}(\.[0-9]+)?", text) and ("." in text) == (
+                number is float
+            ):
+                return number(text) if str(number(text)) == text else text
+        return text
+
+
+for _kind in ("bool", "int", "float", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_plain)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    text = _read_text(path)
+    try:
+        data = yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        # Not str(error), which quotes the line, and the line may hold a secret.
+        place = f"{path}, line {error.problem_mark.line + 1}" if error.problem_mark else path
+        raise SettingsError(f"{place}: {_explain(error.problem or '')}") from None
+    except (yaml.YAMLError, RecursionError, ValueError):
+        raise SettingsError(f"{path}: this is not a YAML text file") from None
+    if data is not None and not isinstance(data, dict):
+        raise SettingsError(f"{path}: expected `key: value` lines, such as `backends: [gpu-1]`")
+    return data or {}
+
+
+def read_dotenv(path: Path) -> dict[str, str]:
+    if not path.is_file():
+        return {}
+    values = dotenv_values(stream=io.StringIO(_read_text(path)), interpolate=False)
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MAX_SIZE + 1)
+    except OSError as error:
+        raise SettingsError(f"{path}: cannot be read: {error.strerror}") from None
+    if len(raw) > _MAX_SIZE:
+        raise SettingsError(f"{path}: a settings file is at most 1 MiB; is this the right one?")
+    try:
+        is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = raw.decode("cp1252", errors="replace")
+    lines = re.split(r"\r\n?|\n", text.replace("\N{NO-BREAK SPACE}", " "))
+    return "\n".join(line.rstrip() for line in lines) + "\n"
+
+
+def _explain(problem: str) -> str:
+    if r"'\t'" in problem:
+        return "YAML does not allow a tab here; use spaces"
+    if "given twice" in problem:
+        return problem
+    return f"{problem}; check the indentation, and quote values that hold *, # or ': '"

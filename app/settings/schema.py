@@ -1,0 +1,211 @@
+"""Every setting, with its type and default."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    field_validator,
+    model_validator,
+)
+
+from app.ollama.names import parse_name
+from app.settings.addresses import CORRAL_PORT, OLLAMA_PORT, Address, parse_address, parse_listen
+from app.settings.fields import (
+    AnyCase,
+    Count,
+    Duration,
+    Labels,
+    Model,
+    Name,
+    Networks,
+    Origin,
+    Section,
+    Size,
+    Words,
+    as_list,
+    check_headers,
+    check_sha256,
+    hash_key,
+    parse_slots,
+    repeated,
+)
+
+
+class BackendSettings(Section):
+    url: Annotated[Address, PlainValidator(parse_address)]
+    name: Name = Field(default_factory=lambda fields: fields["url"].authority + fields["url"].path)
+    weight: Annotated[float, Field(gt=0)] = 1
+    slots: Annotated[int | None, PlainValidator(parse_slots)] = None
+    """None is `auto`."""
+    tier: int = 0
+    labels: Labels = frozenset()
+    models: Words = ("*",)
+    headers: Annotated[dict[str, str], AfterValidator(check_headers)] = Field(
+        default={}, repr=False
+    )
+    discover: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _address_alone(cls, data: Any) -> Any:
+        return {"url": data} if isinstance(data, str) else data
+
+    @property
+    def all_headers(self) -> dict[str, str]:
+        if self.url.authorization:
+            return {"authorization": self.url.authorization} | self.headers
+        return self.headers
+
+
+class AliasSettings(Section):
+    target: Model
+    labels: Labels = frozenset()
+    fallback: Annotated[tuple[Model, ...], BeforeValidator(as_list)] = ()
+    fallback_after: Duration | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _target_alone(cls, data: Any) -> Any:
+        return {"target": data} if isinstance(data, str) else data
+
+
+class ClientSettings(Section):
+    name: Name
+    key: Annotated[str, Field(min_length=1)] | None = Field(default=None, repr=False)
+    key_sha256: Annotated[str, AnyCase, AfterValidator(check_sha256)] | None = None
+    networks: Networks = ()
+    admin: bool = False
+    priority: Annotated[Literal["high", "normal", "low"], AnyCase] = "normal"
+    models: Words = ("*",)
+    max_concurrent: Count | None = None
+    requests_per_minute: Count | None = None
+
+    @cached_property
+    def key_hash(self) -> str | None:
+        return hash_key(self.key) if self.key else self.key_sha256
+
+    @model_validator(mode="after")
+    def _can_be_recognised(self) -> Self:
+        if self.key and self.key_sha256:
+            raise ValueError("give key or key_sha256, not both")
+        if not self.key_hash and not self.networks:
+            raise ValueError("needs a key or networks; `corral key NAME` makes a key")
+        return self
+
+
+class RoutingSettings(Section):
+    strategy: Annotated[Literal["least-inflight", "fastest", "weighted"], AnyCase] = (
+        "least-inflight"
+    )
+
+
+class QueueSettings(Section):
+    max_requests: Annotated[int, Field(ge=0)] = 10_000
+    timeout: Duration = 1800
+
+
+class HealthSettings(Section):
+    interval: Duration = 2
+    timeout: Duration = 2
+    fall: Count = 2
+    rise: Count = 1
+
+
+class TimeoutSettings(Section):
+    connect: Duration = 3
+    first_byte: Duration = 1800
+    stall: Duration = 300
+    shutdown: Duration = 60
+
+
+class RetrySettings(Section):
+    attempts: Count = 3
+    resume: bool = True
+
+
+class LimitSettings(Section):
+    max_body: Size = 64 * 2**20
+    max_buffered: Size = 2**30
+
+
+class LogSettings(Section):
+    level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
+    format: Annotated[Literal["text", "json"], AnyCase] = "text"
+
+
+class Settings(Section):
+    listen: Annotated[Address, PlainValidator(parse_listen)] = Address("127.0.0.1", CORRAL_PORT)
+    allowed_hosts: Words = ()
+    allowed_origins: Annotated[tuple[Origin, ...], BeforeValidator(as_list)] = ()
+    trusted_proxies: Networks = ()
+    admin_networks: Networks | None = None
+    allow_cloud: bool = False
+    backends: Annotated[tuple[BackendSettings, ...], BeforeValidator(as_list)] = (
+        BackendSettings(url=Address("127.0.0.1", OLLAMA_PORT)),
+    )
+    routing: RoutingSettings = RoutingSettings()
+    queue: QueueSettings = QueueSettings()
+    health: HealthSettings = HealthSettings()
+    timeouts: TimeoutSettings = TimeoutSettings()
+    retries: RetrySettings = RetrySettings()
+    limits: LimitSettings = LimitSettings()
+    log: LogSettings = LogSettings()
+    aliases: dict[Model, AliasSettings] = Field(default_factory=dict)
+    clients: tuple[ClientSettings, ...] = ()
+
+    @cached_property
+    def aliases_by_key(self) -> dict[str, AliasSettings]:
+        return {parse_name(name).key: alias for name, alias in self.aliases.items()}
+
+    def models_named(self) -> Iterator[tuple[str, str, frozenset[str], str | None]]:
+        """Each model that the settings rely on: who needs it, its name, labels and backend."""
+        for name, alias in self.aliases.items():
+            yield f"the alias {name}", alias.target, alias.labels, None
+            for model in alias.fallback:
+                yield f"the alias {name}", model, frozenset(), None
+
+    @field_validator("backends")
+    @classmethod
+    def _distinct_backends(
+        cls, backends: tuple[BackendSettings, ...]
+    ) -> tuple[BackendSettings, ...]:
+        # A Host header can pick another server behind the same address.
+        places = (f"{each.url.url} {each.headers.get('host', '')}".strip() for each in backends)
+        if place := repeated(place.replace("//localhost:", "//127.0.0.1:") for place in places):
+            raise ValueError(f"{place} is listed twice; list it once, with a weight if need be")
+        if name := repeated(backend.name for backend in backends):
+            raise ValueError(f"two backends are named {name!r}; give each its own name")
+        return backends or cls.model_fields["backends"].default
+
+    @field_validator("clients")
+    @classmethod
+    def _distinct_clients(cls, clients: tuple[ClientSettings, ...]) -> tuple[ClientSettings, ...]:
+        if name := repeated(client.name for client in clients):
+            raise ValueError(f"two clients are named {name!r}; give each its own name")
+        if repeated(client.key_hash for client in clients if client.key_hash):
+            raise ValueError("two clients have the same key; give each its own")
+        if network := repeated(str(each) for client in clients for each in set(client.networks)):
+            raise ValueError(f"two clients have the network {network}; give it to one")
+        return clients
+
+    @field_validator("aliases")
+    @classmethod
+    def _aliases_name_models(cls, aliases: dict[str, AliasSettings]) -> dict[str, AliasSettings]:
+        if key := repeated(parse_name(name).key for name in aliases):
+            raise ValueError(f"two aliases spell {key}; keep one")
+        # An alias may wrap the real model of its own name, to give it a fallback.
+        invented = {
+            key
+            for name, alias in aliases.items()
+            if (key := parse_name(name).key) != parse_name(alias.target).key
+        }
+        for name, alias in aliases.items():
+            for model in (alias.target, *alias.fallback):
+                if parse_name(model).key in invented - {parse_name(name).key}:
+                    raise ValueError(f"{name} points to the alias {model}; name a real model")
+        return aliases

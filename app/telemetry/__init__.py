@@ -1,0 +1,1 @@
+"""Logs and metrics. Prompts, answers and secrets never reach them."""
