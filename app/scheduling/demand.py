@@ -1,0 +1,43 @@
+"""What a call asks of the scheduler."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
+
+from app.ollama.prompts import Prompt
+from app.ollama.requests import LoadOptions
+
+
+class Priority(IntEnum):
+    HIGH = 0
+    NORMAL = 1
+    LOW = 2
+
+
+class Needs(NamedTuple):
+    """Which backends may take a call. Calls with equal needs wait in the same lane."""
+
+    model: str | None
+    """None for a call that any backend can take."""
+    labels: frozenset[str] = frozenset()
+    backend: str | None = None
+    digest: str | None = None
+    """Set when continuing an answer, which needs the very same weights."""
+    tried: frozenset[str] = frozenset()
+    """Used again only if there is no other."""
+    barred: frozenset[str] = frozenset()
+    options: LoadOptions = LoadOptions()
+    takes_slot: bool = True
+
+
+@dataclass(slots=True, eq=False)
+class Demand:
+    needs: Needs
+    client: str = ""
+    priority: Priority = Priority.NORMAL
+    prompt: Prompt = field(default_factory=Prompt)
+    max_tokens: int | None = None
+    generates: bool = True
+    """False for an embedding."""
+    is_resumed: bool = False
+    """It has had its turn in the queue once, and does not go to the back again."""

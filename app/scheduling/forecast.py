@@ -1,0 +1,91 @@
+"""When a call would finish on a runner. What was never measured there is borrowed or guessed."""
+
+from collections.abc import Sequence
+
+from app.scheduling.caches import LIVE_FOR, stake
+from app.scheduling.demand import Demand
+from app.scheduling.runner import Lease, Runner
+
+_GUESSED_PER_TOKEN = 0.02
+_GUESSED_PER_CHARACTER = 0.0005
+_GUESSED_ANSWER_TOKENS = 200
+_GUESSED_LOAD_BYTES_PER_SECOND = 1e9
+
+
+def run_time(runner: Runner, demand: Demand, cached_size: int) -> float:
+    reading = _per_character(runner) * (demand.prompt.size - cached_size)
+    if not demand.generates:
+        return reading
+    fleet = runner.fleet_pace
+    tokens = fleet.answer_tokens.value or _GUESSED_ANSWER_TOKENS
+    per_token = runner.pace.per_token.value or fleet.per_token.value or _GUESSED_PER_TOKEN
+    return reading + per_token * min(tokens, demand.max_tokens or tokens)
+
+
+def load_time(runner: Runner) -> float:
+    measured = runner.pace.load.value or runner.fleet_pace.load.value
+    return measured or 1 + runner.listed.size / _GUESSED_LOAD_BYTES_PER_SECOND
+
+
+def time_to_a_slot(runner: Runner, now: float) -> float:
+    if len(runner.leases) < runner.slots.count:
+        return 0
+    soonest = min(_time_left(lease, now) for lease in runner.leases if not lease.is_ahead)
+    return soonest + sum(_time_left(lease, now) for lease in runner.leases if lease.is_ahead)
+
+
+def time_once_granted(runner: Runner, demand: Demand, now: float) -> float:
+    """From the grant to the last token, with the delay that it would cause to others."""
+    backend = runner.backend
+    if backend.memory.holds(runner.model, demand.needs.options):
+        cached_size = runner.caches.cached_size(demand.prompt)
+        seconds = run_time(runner, demand, cached_size)
+        if not cached_size:
+            seconds += _cache_loss(runner, now)
+        if len(backend.leases) > len(runner.leases):
+            seconds *= 2  # another model is competing for the same processor
+        first = next(iter(runner.leases), None)
+        if runner.has_room and first and first.is_cold and not first.first_heard:
+            seconds += max(load_time(runner) - (now - first.started), 0)  # it is still loading
+        return seconds
+
+    seconds = load_time(runner) + run_time(runner, demand, 0)
+    victim = backend.memory.victim(runner.model, runner.listed.size)
+    replaced = backend.runners.get(victim or runner.model)
+    if replaced and backend.memory.last_used(replaced.model) is not None:
+        seconds += max((_time_left(lease, now) for lease in replaced.leases), default=0)
+        seconds += _cache_loss(replaced, now)
+    return seconds
+
+
+def eviction_cost(runner: Runner, copies: Sequence[Runner], now: float) -> float:
+    """What it would cost others to unload this runner, given every runner of its model."""
+    idle_for = now - (runner.backend.memory.last_used(runner.model) or 0)
+    wanted = max(1 - idle_for / LIVE_FOR, 0)
+    loaded = sum(
+        copy.backend.health.is_reachable and copy.backend.memory.last_used(copy.model) is not None
+        for copy in copies
+    )
+    # The last copy will have to be loaded again, and will evict another model in its turn.
+    return wanted * load_time(runner) * (2 if loaded <= 1 else 0.5 / loaded)
+
+
+def _time_left(lease: Lease, now: float) -> float:
+    if lease.runner is None:
+        return 0
+    expected = run_time(lease.runner, lease.demand, lease.cached_size)
+    if lease.is_cold:
+        expected += load_time(lease.runner)
+    elapsed = 0 if lease.is_ahead else now - lease.started
+    # An answer that has outrun its forecast is a long one, and will go on for a while.
+    return max(expected - elapsed, elapsed / 4)
+
+
+def _cache_loss(runner: Runner, now: float) -> float:
+    displaced = runner.caches.displaced(now)
+    return stake(displaced) * displaced.size * _per_character(runner) if displaced else 0
+
+
+def _per_character(runner: Runner) -> float:
+    measured = runner.pace.per_character.value or runner.fleet_pace.per_character.value
+    return measured or _GUESSED_PER_CHARACTER

@@ -1,0 +1,82 @@
+"""Whether a backend answers probes, and whether its real work succeeds."""
+
+from enum import StrEnum
+
+from app.settings.schema import HealthSettings
+
+STRIKES = 3
+_FIRST_EJECTION = 10.0
+_LONGEST_EJECTION = 300.0
+_FORGIVEN_AFTER = 600.0
+_FULL_TRUST = 8
+
+
+class State(StrEnum):
+    UP = "up"
+    DOWN = "down"
+    EJECTED = "ejected"
+
+
+class Health:
+    """Methods that may change the state say whether they did."""
+
+    def __init__(self) -> None:
+        self.is_reachable = False
+        self.was_probed = False
+        self.reason = "not probed yet"
+        self.up_since = 0.0
+        self.ejected_until = 0.0
+        self.allowance: int | None = None
+        """After an ejection, how many requests it is trusted with at once."""
+        self._contrary_probes = 0
+        self._strikes = 0
+        self._ejections = 0
+
+    def state(self, now: float) -> State:
+        if not self.is_reachable:
+            return State.DOWN
+        return State.EJECTED if now < self.ejected_until else State.UP
+
+    def probe_passed(self, settings: HealthSettings, now: float) -> bool:
+        if self.is_reachable:
+            self._contrary_probes = 0
+            return False
+        self._contrary_probes += 1
+        if self.was_probed and self._contrary_probes < settings.rise:
+            return False
+        self.is_reachable = self.was_probed = True
+        self.up_since, self.reason, self._contrary_probes, self._strikes = now, "", 0, 0
+        # Coming back from down ends an ejection, but not the probation that follows it.
+        self.ejected_until = min(self.ejected_until, now)
+        return True
+
+    def probe_failed(self, settings: HealthSettings, reason: str) -> bool:
+        self._contrary_probes += 1
+        if self.is_reachable and self._contrary_probes < settings.fall:
+            return False
+        return self.mark_down(reason)
+
+    def mark_down(self, reason: str) -> bool:
+        changed = self.is_reachable or not self.was_probed
+        self.is_reachable, self.was_probed = False, True
+        self.reason, self._contrary_probes = reason, 0
+        return changed
+
+    def strike(self, reason: str, began: float, now: float) -> bool:
+        """Count a failed attempt, which began at `began`, against the backend."""
+        if not self.is_reachable or began < max(self.up_since, self.ejected_until):
+            return False  # late failures from the same outage do not lengthen it
+        self._strikes += 1
+        if self._strikes < STRIKES and self.allowance is None:
+            return False
+        if now - self.ejected_until > _FORGIVEN_AFTER:
+            self._ejections = 0
+        length = min(_FIRST_EJECTION * 2**self._ejections, _LONGEST_EJECTION)
+        self._ejections = min(self._ejections + 1, 10)
+        self.ejected_until, self.reason, self.allowance, self._strikes = now + length, reason, 1, 0
+        return True
+
+    def succeeded(self, now: float) -> None:
+        self._strikes = 0
+        if self.allowance is not None and now >= self.ejected_until:
+            self.allowance = self.allowance + 1 if self.allowance < _FULL_TRUST else None

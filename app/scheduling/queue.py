@@ -1,0 +1,110 @@
+"""The order of the calls that wait for one model: by priority, in turn by client, by arrival."""
+
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from app.scheduling.demand import Demand, Needs, Priority
+from app.scheduling.runner import Lease
+
+AGEING = 10.0
+"""A lane gains one level of priority for each such time that it goes unserved.
+
+Lanes age, not calls: an old backlog of low calls earns one turn, and does not bury the others.
+"""
+
+_place = attrgetter("place")
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    demand: Demand
+    answer: Callable[[Lease | None], None]
+    """Called once, unless withdrawn: with a lease, or with None if no backend is left for it."""
+    submitted: float = 0
+    arrival: int = 0
+    place: tuple[int, int] | None = None
+    """Its round and arrival, while it is queued."""
+    passed_up_since: float | None = None
+
+
+@dataclass(slots=True)
+class Lane:
+    """Calls that the same backends can take, so that one that cannot run blocks no other."""
+
+    needs: Needs
+    priority: Priority
+    served: float
+    tickets: list[Ticket] = field(default_factory=list)
+
+    def urgency(self, now: float) -> tuple[float, Priority]:
+        return self.priority - (now - self.served) // AGEING, self.priority
+
+
+class _Rounds:
+    """Each client has one call in each round, so a long backlog delays others by one call."""
+
+    def __init__(self) -> None:
+        self._current = 0
+        self._served: set[str] = set()
+        self._waiting: Counter[str] = Counter()
+        self._last: dict[str, int] = {}
+
+    def join(self, client: str) -> int:
+        earliest = self._current + (client in self._served)
+        self._waiting[client] += 1
+        self._last[client] = max(self._last.get(client, -1) + 1, earliest)
+        return self._last[client]
+
+    def leave(self, client: str, round_: int, was_served: bool) -> None:
+        self._waiting[client] -= 1
+        if not self._waiting[client]:
+            del self._waiting[client], self._last[client]
+        if was_served:
+            if round_ > self._current:
+                self._current = round_
+                self._served.clear()
+            self._served.add(client)
+
+
+class ModelQueue:
+    def __init__(self) -> None:
+        self.lanes: dict[tuple[Needs, Priority], Lane] = {}
+        self._rounds = {priority: _Rounds() for priority in Priority}
+
+    def __len__(self) -> int:
+        return sum(len(lane.tickets) for lane in self.lanes.values())
+
+    def add(self, ticket: Ticket, now: float) -> None:
+        demand = ticket.demand
+        round_ = -1 if demand.is_resumed else self._rounds[demand.priority].join(demand.client)
+        ticket.place = (round_, ticket.arrival)
+        key = (demand.needs, demand.priority)
+        if key not in self.lanes:
+            self.lanes[key] = Lane(*key, served=now)
+        insort(self.lanes[key].tickets, ticket, key=_place)
+
+    def remove(self, ticket: Ticket, served: float | None = None) -> None:
+        assert ticket.place is not None
+        demand = ticket.demand
+        key = (demand.needs, demand.priority)
+        lane = self.lanes[key]
+        del lane.tickets[bisect_left(lane.tickets, ticket.place, key=_place)]
+        if not demand.is_resumed:
+            self._rounds[demand.priority].leave(demand.client, ticket.place[0], served is not None)
+        ticket.place = None
+        if not lane.tickets:
+            del self.lanes[key]
+        elif served is not None:
+            lane.served = served
+
+
+def in_order(lanes: list[Lane], depth: int, now: float) -> list[Ticket]:
+    """The first `depth` tickets of each lane, in the order in which they should be served."""
+    if len(lanes) == 1:
+        return lanes[0].tickets[:depth]
+    ranked = [(lane.urgency(now), ticket) for lane in lanes for ticket in lane.tickets[:depth]]
+    ranked.sort(key=lambda pair: (pair[0], pair[1].place))
+    return [ticket for _, ticket in ranked]

@@ -1,0 +1,112 @@
+"""One model on one backend, and the leases that hold its slots."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from app.ollama.inventory import Listed
+from app.ollama.requests import LoadOptions
+from app.scheduling.caches import PromptCaches
+from app.scheduling.demand import Demand
+from app.scheduling.health import STRIKES
+from app.scheduling.pace import Pace
+from app.scheduling.slots import Certainty, Slots
+
+if TYPE_CHECKING:
+    from app.scheduling.backend import Backend
+
+_FIRST_AVOIDANCE = 15.0
+_LONGEST_AVOIDANCE = 300.0
+_USUAL_OVERHEAD = 0.05
+_WORTHWHILE_GAIN = 0.1
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    """The right to send one request to a backend, held until its reply has ended."""
+
+    backend: "Backend"
+    runner: "Runner | None"
+    """None if it takes no slot."""
+    demand: Demand
+    why: str
+    granted: float
+    started: float = 0
+    """When it is thought to have got a slot: at the grant, unless it was sent ahead."""
+    is_ahead: bool = False
+    """It is beyond the known slots, and may be waiting inside Ollama."""
+    trial_of: int = 0
+    """If it was sent ahead, the slot count that it tested."""
+    is_cold: bool = False
+    cached_size: int = 0
+    first_heard: float = 0
+    pulses: int = 0
+    """Reads that brought a fresh token, rather than a backlog of them."""
+
+
+class Runner:
+    def __init__(self, backend: "Backend", model: str, listed: Listed, fleet_pace: Pace):
+        self.backend = backend
+        self.model = model
+        self.listed = listed
+        self.leases: dict[Lease, None] = {}
+        self.slots = Slots(backend.settings.slots)
+        self.caches = PromptCaches()
+        self.pace = Pace()
+        self.fleet_pace = fleet_pace
+        self.credit = 0.0
+        """How far behind its share it is, under `weighted`."""
+        self.is_surveying = False
+        self.roll_call: dict[Lease, int] = {}
+        self.last_crowded = -1.0
+        self.last_success = -1.0
+        self.suspicions = 0
+        """Failures here whose calls are still being tried elsewhere."""
+        self.avoided_until = 0.0
+        self._avoided_options = LoadOptions()
+        self._avoidances = 0
+        self.loads = 0
+        self.cache_hits = 0
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.leases) < self.slots.count and self._is_admitting
+
+    def can_go_ahead(self, now: float) -> bool:
+        """Whether to send one request more than there are slots."""
+        certainty = self.slots.certainty
+        if len(self.leases) != self.slots.count or not self._is_admitting:
+            return False
+        if certainty is not Certainty.LEARNED:
+            return certainty is not Certainty.CONFIGURED
+        # Ollama's work before the slot then overlaps another request's. Behind a long answer
+        # that gains next to nothing, and strands a request that another backend could take.
+        short = (self.pace.overhead.value or _USUAL_OVERHEAD) / _WORTHWHILE_GAIN
+        newest = next(reversed(self.leases))
+        return max(self.pace.slot_time.value, now - newest.started) < short
+
+    @property
+    def _is_admitting(self) -> bool:
+        allowance = self.backend.health.allowance
+        return not self.is_surveying and (allowance is None or len(self.backend.leases) < allowance)
+
+    def is_shunned(self, options: LoadOptions, now: float) -> bool:
+        """Whether to use it only when there is no other."""
+        if now < self.backend.health.ejected_until or self.suspicions >= STRIKES:
+            return True
+        # One client's huge context must not keep everyone else off the model.
+        return now < self.avoided_until and self._avoided_options in (options, LoadOptions())
+
+    def avoid(self, options: LoadOptions, now: float) -> None:
+        if now >= self.avoided_until:
+            length = min(_FIRST_AVOIDANCE * 2**self._avoidances, _LONGEST_AVOIDANCE)
+            self.avoided_until, self._avoided_options = now + length, options
+            self._avoidances = min(self._avoidances + 1, 10)
+
+    def succeeded(self, options: LoadOptions, now: float) -> None:
+        self.last_success = now
+        if self._avoidances and options == self._avoided_options:
+            self.avoided_until, self._avoidances = 0, 0
+
+    def forget(self) -> None:
+        self.slots = Slots(self.backend.settings.slots)
+        self.caches.clear()

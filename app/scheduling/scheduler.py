@@ -1,0 +1,203 @@
+"""Holds calls until a backend has a slot for them, and grants leases.
+
+Every method is synchronous. Choosing and counting are one step, and giving back needs no
+`await`, so a cancellation can split neither.
+"""
+
+from collections.abc import Sequence
+from itertools import count
+
+from app.ollama.replies import Usage
+from app.scheduling import learning, strategies
+from app.scheduling.backend import Backend
+from app.scheduling.demand import Demand
+from app.scheduling.queue import ModelQueue, Ticket, in_order
+from app.scheduling.roster import Roster
+from app.scheduling.runner import Lease, Runner
+from app.scheduling.strategies import STRATEGIES, Situation
+
+_LOOKAHEAD = 8
+"""How far past calls that prefer to wait the scheduler looks for one that does not."""
+
+
+class Scheduler:
+    def __init__(self, roster: Roster, strategy: str = "least-inflight"):
+        self.roster = roster
+        self.strategy = strategy
+        self.queued = 0
+        self.queues: dict[str, ModelQueue] = {}
+        self.surveys_due: list[Runner] = []
+        """Runners that take no calls until someone has measured their slots."""
+        self._arrivals = count()
+        self._turns = count(1)
+        self._held_back: set[str] = set()
+        """Models whose calls wait on more than their own slots, so any release may free them."""
+
+    def submit(self, ticket: Ticket, now: float) -> None:
+        """The ticket may be answered before this returns."""
+        demand = ticket.demand
+        model = demand.needs.model
+        if model is None or not demand.needs.takes_slot:
+            ticket.answer(self._lease_without_slot(demand, now))
+            return
+        if model not in self.queues:
+            candidates = self.roster.candidates(demand.needs, now)
+            ready = _ready(candidates, now)
+            lease = self._place(ticket, ready, candidates, 0, now) if ready else None
+            if lease or not candidates:
+                ticket.answer(lease)
+                return
+            self.queues[model] = ModelQueue()
+        ticket.submitted, ticket.arrival = now, next(self._arrivals)
+        self.queues[model].add(ticket, now)
+        self.queued += 1
+        self._dispatch(model, now)
+
+    def withdraw(self, ticket: Ticket) -> None:
+        """Harmless for a ticket that has been answered."""
+        if ticket.place is not None:
+            self._dequeue(ticket)
+
+    def heard(self, lease: Lease, now: float) -> None:
+        """A lease that was sent ahead has brought a token."""
+        if runner := lease.runner:
+            learning.call_the_roll(runner, lease)
+            if len(runner.leases) <= runner.slots.count:
+                lease.is_ahead = False
+                self._dispatch(runner.model, now)
+
+    def release(self, lease: Lease, now: float, usage: Usage | None = None) -> None:
+        """`usage` is given if the reply was complete."""
+        del lease.backend.leases[lease]
+        runner = lease.runner
+        if runner is None:
+            return
+        del runner.leases[lease]
+        runner.roll_call = {}
+        if usage:
+            self._learn(runner, lease, usage, now)
+        if runner.leases and (newest := next(reversed(runner.leases))).is_ahead:
+            newest.is_ahead, newest.started = False, now
+        self._dispatch(runner.model, now)
+        for model in self._held_back - {runner.model}:
+            self._dispatch(model, now)
+
+    def end_survey(self, runner: Runner, now: float) -> None:
+        runner.is_surveying = False
+        self._dispatch(runner.model, now)
+
+    def reconsider(self, now: float) -> None:
+        """Call when the fleet changes, and now and then, since ejections and patience expire."""
+        for model in list(self.queues):
+            self._dispatch(model, now)
+
+    def _dispatch(self, model: str, now: float) -> None:
+        self._held_back.discard(model)
+        while model in self.queues and self._serve_one(model, now):
+            pass
+
+    def _serve_one(self, model: str, now: float) -> bool:
+        queue = self.queues[model]
+        open_lanes, prospects = [], {}
+        for lane in queue.lanes.values():
+            candidates = self.roster.candidates(lane.needs, now)
+            if not candidates and not self.roster.is_settling:
+                self._answer(lane.tickets[0], None, now)
+                return True
+            if ready := _ready(candidates, now):
+                open_lanes.append(lane)
+                prospects[lane.needs] = (ready, candidates)
+        if not open_lanes:
+            return False
+
+        front = in_order(open_lanes, _LOOKAHEAD, now)
+        for position, ticket in enumerate(front):
+            # The last call in view decides for the whole backlog behind it.
+            before = len(queue) - 1 if ticket is front[-1] else position
+            if lease := self._place(ticket, *prospects[ticket.demand.needs], before, now):
+                self._answer(ticket, lease, now)
+                return True
+        self._held_back.add(model)
+        return False
+
+    def _place(
+        self,
+        ticket: Ticket,
+        ready: Sequence[Runner],
+        candidates: Sequence[Runner],
+        queued_before: int,
+        now: float,
+    ) -> Lease | None:
+        if ticket.passed_up_since is None:
+            ticket.passed_up_since = now
+        waited = now - ticket.passed_up_since
+        situation = Situation(
+            ticket.demand, ready, candidates, self.roster.holders, queued_before, waited, now
+        )
+        runner, why = STRATEGIES[self.strategy](situation)
+        if not runner.has_room and not runner.can_go_ahead(now):
+            return None
+        if self.strategy == "weighted":
+            strategies.charge_share(situation, runner)
+        return self._grant(runner, ticket.demand, why, now)
+
+    def _grant(self, runner: Runner, demand: Demand, why: str, now: float) -> Lease:
+        backend = runner.backend
+        lease = Lease(backend, runner, demand, why, granted=now, started=now)
+        if len(runner.leases) >= runner.slots.count:
+            lease.why, lease.is_ahead, lease.trial_of = "sent-ahead", True, runner.slots.count
+            runner.last_crowded = now
+        size, options = runner.listed.size, demand.needs.options
+        lease.is_cold = backend.memory.use(runner.model, size, options, now)
+        if lease.is_cold:
+            runner.caches.clear()
+        lease.cached_size = runner.caches.take(demand.prompt)
+        backend.last_turn = next(self._turns)
+        backend.leases[lease] = runner.leases[lease] = None
+        return lease
+
+    def _lease_without_slot(self, demand: Demand, now: float) -> Lease | None:
+        def burden(backend: Backend) -> tuple[bool, int]:
+            return backend.name in demand.needs.tried, len(backend.leases)
+
+        backend = min(self.roster.able(demand.needs, now), key=burden, default=None)
+        if backend is None:
+            return None
+        lease = Lease(backend, None, demand, "needs-no-slot", granted=now)
+        backend.leases[lease] = None
+        return lease
+
+    def _learn(self, runner: Runner, lease: Lease, usage: Usage, now: float) -> None:
+        runner.backend.health.succeeded(now)
+        runner.succeeded(lease.demand.needs.options, now)
+        runner.backend.answer_tokens += usage.answer_tokens
+        runner.loads += lease.is_cold
+        runner.cache_hits += bool(lease.cached_size)
+        learning.learn_slots(runner, lease, usage, now)
+        learning.learn_pace(runner, lease, usage, now)
+        runner.caches.leave(lease.demand.prompt, runner.slots.count, now)
+        if runner.slots.needs_survey and runner.model in self.queues and not runner.is_surveying:
+            runner.is_surveying = True
+            self.surveys_due.append(runner)
+
+    def _answer(self, ticket: Ticket, lease: Lease | None, now: float) -> None:
+        self._dequeue(ticket, served=now)
+        ticket.answer(lease)
+
+    def _dequeue(self, ticket: Ticket, served: float | None = None) -> None:
+        model = ticket.demand.needs.model or ""
+        self.queues[model].remove(ticket, served)
+        self.queued -= 1
+        if not self.queues[model].lanes:
+            del self.queues[model]
+
+
+def _ready(candidates: Sequence[Runner], now: float) -> list[Runner]:
+    """The lowest tier's runners with a free slot or, if none has one, with room to go ahead."""
+    ready = [each for each in candidates if each.has_room] or [
+        each for each in candidates if each.can_go_ahead(now)
+    ]
+    if len(ready) < 2:
+        return ready
+    tier = min(each.backend.settings.tier for each in ready)
+    return [each for each in ready if each.backend.settings.tier == tier]
