@@ -1,0 +1,88 @@
+"""Wires together the parts that carry a call to a backend, with no HTTP server in front."""
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from time import monotonic
+
+from app.fleet.catalog import Catalog
+from app.fleet.membership import Membership
+from app.fleet.monitor import PATIENCE, Monitor
+from app.fleet.survey import survey
+from app.relay.buffers import Buffers
+from app.relay.means import Means
+from app.relay.relay import Relay
+from app.scheduling.roster import Roster
+from app.scheduling.scheduler import Scheduler
+from app.settings import Live, Settings
+from app.telemetry.logs import log
+from app.telemetry.metrics import Metrics
+from app.telemetry.reporter import Reporter
+from app.upstream.client import Client
+
+_TICK = 0.1
+
+
+class Core:
+    def __init__(self, settings: Settings):
+        self.live = live = Live(settings)
+        self.roster = Roster()
+        self.scheduler = Scheduler(self.roster)
+        self.monitor = Monitor(self.scheduler, live)
+        self.membership = Membership(self.scheduler, self.monitor, live)
+        self.catalog = Catalog(self.roster, self.monitor, live)
+        self.client = Client()
+        self.buffers = Buffers(live)
+        self.metrics = Metrics()
+        self.reporter = Reporter(self.metrics)
+        self.relay = Relay(
+            Means(
+                live,
+                self.scheduler,
+                self.monitor,
+                self.catalog,
+                self.client,
+                self.buffers,
+                self.metrics,
+            )
+        )
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        """Runs in the background until it ends or the core stops."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        try:
+            self.spawn(self._tick())
+            self.spawn(self.membership.keep_discovering())
+            await self.apply_settings()
+            yield
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            await self.monitor.close()
+            await self.client.close()
+
+    async def apply_settings(self) -> None:
+        """Waits a moment for new backends, so that the first request finds them. No longer."""
+        await asyncio.wait([self.spawn(self.membership.discover())], timeout=PATIENCE)
+        self.membership.apply()
+        await self.monitor.settle(PATIENCE)
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK)
+            try:
+                self.relay.watchdog.inspect(monotonic())
+                self.scheduler.reconsider(monotonic())
+                while self.scheduler.surveys_due:
+                    runner = self.scheduler.surveys_due.pop()
+                    self.spawn(survey(runner, self.scheduler, self.client, self.live))
+            except Exception:
+                log.exception("the clock hit a bug in Corral")  # every timeout depends on this loop

@@ -1,0 +1,1 @@
+"""Keeps the picture of the fleet current, and answers for it as one server."""

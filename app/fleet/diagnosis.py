@@ -1,0 +1,28 @@
+"""What is wrong with a fleet that has just been probed, given its settings."""
+
+from collections.abc import Iterator
+
+from app.ollama.names import is_cloud, parse_name
+from app.scheduling.demand import Needs
+from app.scheduling.roster import Roster
+from app.settings import Settings
+
+
+def diagnose(roster: Roster, settings: Settings) -> Iterator[str]:
+    for listed in settings.backends:
+        if listed.discover and not any(n.startswith(f"{listed.name}@") for n in roster.backends):
+            yield f"{listed.name} has a host name that does not resolve; check its spelling"
+    for backend in roster.backends.values():
+        if not backend.health.is_reachable:
+            yield f"{backend.name} {backend.health.reason}"
+        elif backend.installed is None:
+            yield f"{backend.name} answers probes, but gives no list of models"
+    if not roster.is_any_up:
+        return
+
+    for user, model, labels, pinned in settings.models_named():
+        needs = Needs(parse_name(model).key, labels, pinned)
+        if not is_cloud(model) and not roster.able(needs, now=0):
+            where = f" named {pinned}" if pinned else ""
+            where += f" with the labels {', '.join(sorted(labels))}" if labels else ""
+            yield f"{user} needs the model {model}, which no backend{where} that is up has"

@@ -1,0 +1,47 @@
+"""Runs one piece of work on several backends at once, and names those where it failed."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from time import monotonic
+from typing import TypeVar
+
+from app.ollama.errors import ApiError
+from app.ollama.replies import GarbledReply, ReportedError
+from app.scheduling.backend import Backend
+from app.upstream.errors import UpstreamError
+
+T = TypeVar("T")
+
+
+async def on_each(targets: Sequence[Backend], work: Callable[[Backend], Awaitable[T]]) -> list[T]:
+    """One failure does not stop the others, so that running it again has less left to do."""
+    async with asyncio.TaskGroup() as group:
+        tasks = {each.name: group.create_task(_guarded(each, work)) for each in targets}
+    results = {name: task.result() for name, task in tasks.items()}
+    failures = {name: error for name, error in results.items() if isinstance(error, ApiError)}
+    if not failures:
+        return [result for result in results.values() if not isinstance(result, ApiError)]
+
+    statuses = {error.status for error in failures.values()}
+    succeeded = ", ".join(name for name in results if name not in failures)
+    # If all refused alike, the request was at fault, and clients know Ollama's status for it.
+    status = statuses.pop() if len(statuses) == 1 and not succeeded else 502
+    summary = f"failed on {', '.join(failures)}" + (succeeded and f" (done on {succeeded})")
+    causes = "; ".join(f"{name}: {error}" for name, error in failures.items())
+    raise ApiError(status, summary, detail=causes)
+
+
+async def _guarded(backend: Backend, work: Callable[[Backend], Awaitable[T]]) -> T | ApiError:
+    """A download may be silent for long, so the only limit is that the backend stays alive."""
+    task = asyncio.ensure_future(work(backend))
+    try:
+        while not (await asyncio.wait([task], timeout=0.5))[0]:
+            if backend.is_frozen(monotonic()):
+                return ApiError(502, "stopped answering")
+        return task.result()
+    except ApiError as error:
+        return error
+    except (UpstreamError, ReportedError, GarbledReply) as error:
+        return ApiError(502, str(error) or "sent something that is not valid JSON")
+    finally:
+        task.cancel()

@@ -1,0 +1,80 @@
+"""Which backends make up the fleet: those in the settings, and those that DNS adds."""
+
+import asyncio
+import socket
+from dataclasses import replace
+from time import monotonic
+from typing import Any
+
+from app.fleet.monitor import Monitor
+from app.scheduling.scheduler import Scheduler
+from app.settings import BackendSettings, Live
+from app.telemetry.logs import log
+
+_MOST_ADDRESSES = 256
+
+
+class Membership:
+    def __init__(self, scheduler: Scheduler, monitor: Monitor, live: Live):
+        self._scheduler = scheduler
+        self._monitor = monitor
+        self._live = live
+        self._addresses: dict[str, list[str]] = {}
+        self._unresolved: set[str] = set()
+
+    def apply(self) -> None:
+        settings = self._live.settings
+        backends = [each for listed in settings.backends for each in self._expand(listed)]
+        self._scheduler.strategy = settings.routing.strategy
+        self._scheduler.roster.configure(backends, settings.allow_cloud)
+        self._monitor.follow_roster()
+        self._scheduler.reconsider(monotonic())
+
+    async def discover(self) -> None:
+        hosts = {backend.url.host for backend in self._live.settings.backends if backend.discover}
+        self._unresolved &= hosts
+        await asyncio.gather(*map(self._look_up, hosts))
+
+    async def keep_discovering(self) -> None:
+        while True:
+            await asyncio.sleep(self._live.settings.health.interval)
+            await self.discover()
+
+    def add_to_status(self, status: dict[str, Any]) -> None:
+        status["warnings"] += [f"{host} does not resolve" for host in sorted(self._unresolved)]
+
+    async def _look_up(self, host: str) -> None:
+        try:
+            addresses = await resolve(host)
+        except (OSError, UnicodeError):
+            if host not in self._unresolved:
+                log.warning("%s does not resolve; its last known addresses stay in use", host)
+            self._unresolved.add(host)
+            return
+        self._unresolved.discard(host)
+        if addresses != self._addresses.get(host):
+            log.info("%s resolves to %s", host, ", ".join(addresses))
+            self._addresses[host] = addresses
+            self.apply()
+
+    def _expand(self, backend: BackendSettings) -> list[BackendSettings]:
+        if not backend.discover:
+            return [backend]
+        url = backend.url
+        return [
+            backend.model_copy(
+                update={
+                    "name": f"{backend.name}@{address}",
+                    "url": replace(url, host=address, tls_name=url.host if url.is_tls else None),
+                    "headers": {"host": url.authority} | backend.headers,
+                }
+            )
+            for address in self._addresses.get(url.host, ())
+        ]
+
+
+async def resolve(host: str) -> list[str]:
+    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    addresses = sorted({str(entry[4][0]) for entry in found})
+    # A machine with both kinds of address must not count twice.
+    return ([each for each in addresses if ":" not in each] or addresses)[:_MOST_ADDRESSES]

@@ -1,0 +1,76 @@
+"""Keeps a watch on every backend, and gets fresh listings for those who cannot use stale ones."""
+
+import asyncio
+from collections.abc import Iterable
+from time import monotonic
+
+from app.fleet.watch import Poller, Watch
+from app.scheduling.backend import Backend
+from app.scheduling.scheduler import Scheduler
+from app.settings import Live
+
+PATIENCE = 0.25
+"""How long a client waits for fresh listings before it gets the last known ones."""
+
+
+class Monitor:
+    def __init__(self, scheduler: Scheduler, live: Live):
+        self._scheduler = scheduler
+        self._live = live
+        self._watches: dict[Backend, tuple[Watch, asyncio.Task[None]]] = {}
+        self.first_probes: set[asyncio.Future[None]] = set()
+        """Those that have not ended yet."""
+
+    def follow_roster(self) -> None:
+        """Start watching new backends, and stop watching those that have left."""
+        backends = self._scheduler.roster.backends.values()
+        for backend in self._watches.keys() - set(backends):
+            watch, task = self._watches.pop(backend)
+            watch.close()
+            task.cancel()
+        for backend in backends:
+            if backend not in self._watches:
+                watch = Watch(backend, self._scheduler, self._live)
+                self.first_probes.add(first_probe := watch.probe.request())
+                first_probe.add_done_callback(self.first_probes.discard)
+                self._watches[backend] = (watch, asyncio.create_task(watch.run()))
+
+    async def close(self) -> None:
+        tasks = [task for _, task in self._watches.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def probe_now(self, backend: Backend) -> None:
+        if backend in self._watches:
+            self._watches[backend][0].probe.request()
+
+    async def settle(self, timeout: float | None = None) -> None:
+        if self.first_probes:
+            await asyncio.wait(self.first_probes, timeout=timeout)
+
+    async def refresh_installed(self, max_age: float = 0) -> None:
+        await _refresh((watch.tags for watch in self._reachable()), max_age)
+
+    async def refresh_loaded(self) -> None:
+        await _refresh((watch.ps for watch in self._reachable()), max_age=0)
+
+    async def await_installed(self, backend: Backend) -> None:
+        """After a change to its models, however long the listing takes."""
+        if backend in self._watches:
+            await asyncio.wait([self._watches[backend][0].tags.request()])
+
+    def _reachable(self) -> list[Watch]:
+        return [watch for watch, _ in self._watches.values() if watch.backend.health.is_reachable]
+
+
+async def _refresh(pollers: Iterable[Poller], max_age: float) -> None:
+    now = monotonic()
+    reads = [
+        poller.request()
+        for poller in pollers
+        if now - poller.began >= max_age
+        and not (poller.is_reading and now - poller.began > PATIENCE)  # frozen, or just slow
+    ]
+    if reads:
+        await asyncio.wait(reads, timeout=PATIENCE)

@@ -1,0 +1,92 @@
+"""A snapshot of the fleet, for `/corral/status` and the gauges."""
+
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from app.scheduling.backend import Backend
+from app.scheduling.health import State
+from app.scheduling.runner import Runner
+from app.scheduling.scheduler import Scheduler
+from app.scheduling.slots import Certainty
+
+
+def fleet_status(scheduler: Scheduler, may_see: Callable[[str], bool]) -> dict[str, Any]:
+    now = monotonic()
+    waits = [
+        now - ticket.submitted
+        for queue in scheduler.queues.values()
+        for lane in queue.lanes.values()
+        for ticket in lane.tickets
+    ]
+    return {
+        "strategy": scheduler.strategy,
+        "queued": scheduler.queued,
+        "longest_wait_seconds": round(max(waits, default=0), 3),
+        "queued_by_model": {
+            model: len(queue) for model, queue in scheduler.queues.items() if may_see(model)
+        },
+        "backends": [
+            _backend(backend, may_see, now) for backend in scheduler.roster.backends.values()
+        ],
+        "warnings": _warnings(scheduler, may_see),
+    }
+
+
+def _backend(backend: Backend, may_see: Callable[[str], bool], now: float) -> dict[str, Any]:
+    health, settings = backend.health, backend.settings
+    state = health.state(now)
+    reason = "" if state is State.UP else health.reason
+    if state is State.EJECTED:
+        reason += f"; tried again in {health.ejected_until - now:.0f}s"
+    elif state is State.UP and health.allowance is not None:
+        reason = f"is being readmitted, {health.allowance} at a time"
+    return {
+        "name": backend.name,
+        "url": settings.url.url,
+        "state": state,
+        "reason": reason,
+        "draining": backend.is_draining,
+        "in_flight": len(backend.leases),
+        "version": backend.version,
+        "weight": settings.weight,
+        "tier": settings.tier,
+        "labels": sorted(settings.labels),
+        "tokens": backend.answer_tokens,
+        "models": [
+            _runner(runner, now) for model, runner in backend.runners.items() if may_see(model)
+        ],
+    }
+
+
+def _runner(runner: Runner, now: float) -> dict[str, Any]:
+    per_token = runner.pace.per_token.value
+    return {
+        "name": runner.listed.name,
+        "digest": runner.listed.digest,
+        "loaded": runner.backend.health.is_reachable and runner.model in runner.backend.loaded,
+        "avoided": now < runner.avoided_until,
+        "in_flight": len(runner.leases),
+        "slots": runner.slots.count,
+        "slots_source": runner.slots.certainty,
+        "tokens_per_second": round(1 / per_token, 1) if per_token else None,
+        "loads": runner.loads,
+        "affinity_hits": runner.cache_hits,
+    }
+
+
+def _warnings(scheduler: Scheduler, may_see: Callable[[str], bool]) -> list[str]:
+    warnings = []
+    for model, runners in scheduler.roster.holders.items():
+        if not may_see(model):
+            continue
+        if len({runner.listed.digest for runner in runners}) > 1:
+            copies = ", ".join(f"{r.backend.name} has {r.listed.digest[:12]}" for r in runners)
+            warnings.append(f"{model} has different digests: {copies}. Pull it again to match them")
+        warnings += [
+            f"Corral cannot tell how many requests {runner.backend.name} runs at once for {model}:"
+            " set its `slots` to its OLLAMA_NUM_PARALLEL"
+            for runner in runners
+            if runner.slots.certainty is Certainty.UNKNOWN
+        ]
+    return warnings

@@ -1,0 +1,1 @@
+"""Turns a call into an answer, through as many attempts as it takes."""

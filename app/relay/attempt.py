@@ -1,0 +1,183 @@
+"""One try at a call, on one backend."""
+
+from collections.abc import Callable
+from time import monotonic
+
+from app.ollama import continuation
+from app.ollama.continuation import Continuation
+from app.ollama.errors import ApiError
+from app.ollama.faults import Fault, classify
+from app.ollama.frames import STREAM_TYPES, FrameSplitter
+from app.ollama.replies import GarbledReply, ReportedError, Transcript, Usage, error_text, usage_of
+from app.ollama.requests import Request
+from app.relay.buffers import Claim
+from app.relay.delivery import Delivery
+from app.relay.interrupt import Interruptible
+from app.relay.means import Means
+from app.relay.outcomes import Failure, Reply, relayed_headers
+from app.scheduling.runner import Lease
+from app.upstream.client import Response
+from app.upstream.errors import Silent, Unreachable, UpstreamError
+
+MAX_FRAME = 16 * 2**20
+MAX_REPLY = 256 * 2**20
+_UNCOUNTED = 2**16
+"""Replies may use this much beyond `max_buffered`, so that a full queue cannot fail them."""
+_FRESH_READ = 2048
+"""A larger read is a backlog, from a backend that may have moved on to another request."""
+
+
+class Attempt:
+    def __init__(self, means: Means, request: Request, lease: Lease, delivery: Delivery):
+        self._means = means
+        self._delivery = delivery
+        self.request = request
+        self.lease = lease
+        # The watchdog reads these, so that no clock or timer is touched for each token.
+        self.scope = Interruptible()
+        self.steps = 0
+        self.is_writing = False
+
+    async def run(self) -> Reply:
+        """Relays all but the last frames, which it returns. Raises Failure."""
+        try:
+            with self.scope, self._means.buffers.claim() as claim:
+                if self._delivery.has_begun:
+                    return await self._continue(claim)
+                return await self._start(claim)
+        except (Unreachable, Silent) as error:
+            raise Failure(Fault.UNREACHABLE, str(error)) from error
+        except UpstreamError as error:
+            raise Failure(Fault.BROKEN, str(error)) from error
+        except GarbledReply:
+            raise Failure(Fault.BROKEN, "sent something that is not valid JSON") from None
+        except ReportedError as error:
+            raise Failure(classify(500, str(error)), "reported an error", str(error)) from None
+
+    async def _start(self, claim: Claim) -> Reply:
+        self._delivery.transcript = Transcript(self.request.route.dialect)
+        with await self._ask(self.request) as response:
+            if response.status == 200 and response.content_type in STREAM_TYPES:
+                return await self._stream(response, claim)
+            self.lease.first_heard = monotonic()
+            reply = await self._whole(response, claim)
+        if reply.status != 200:
+            return reply
+        is_json = response.content_type == "application/json"
+        return reply._replace(usage=usage_of(reply.body) if is_json else Usage())
+
+    async def _continue(self, claim: Claim) -> Reply:
+        leg = Continuation(self.request, self._delivery.transcript)
+        prompt = leg.raw_prompt()
+        if prompt is None:
+            prompt = continuation.rendered_prompt(await self._fetch(leg.render_request(), claim))
+        if prompt is None:
+            raise Failure(
+                Fault.MISSING, "is too old to continue an answer (it needs Ollama 0.11.5)"
+            )
+        max_tokens = self.request.max_tokens or await self._model_token_limit(leg, claim)
+
+        began = self._delivery.record.started + self._delivery.record.queue_seconds
+        with await self._ask(leg.generate_request(prompt, max_tokens)) as response:
+            if response.status != 200 or response.content_type not in STREAM_TYPES:
+                await self._whole(response, claim)
+                raise Failure(Fault.UNEXPLAINED, "did not continue the answer")
+            return await self._stream(
+                response, claim, lambda frame: leg.translate(frame, monotonic() - began)
+            )
+
+    async def _stream(
+        self,
+        response: Response,
+        claim: Claim,
+        translate: Callable[[bytes], list[bytes]] | None = None,
+    ) -> Reply:
+        delivery, lease = self._delivery, self.lease
+        transcript, write = delivery.transcript, delivery.sink.write
+        splitter = FrameSplitter(response.content_type)
+        while True:
+            chunk = await response.read()
+            self.steps += 1
+            if not lease.first_heard:
+                lease.first_heard = monotonic()
+            frames = splitter.feed(chunk) if chunk else splitter.finish()
+            if len(splitter.unfinished) > _UNCOUNTED:
+                _hold(claim, len(splitter.unfinished), MAX_FRAME)
+
+            sound, error = bytearray(), None
+            try:
+                for received in frames:
+                    for frame in translate(received) if translate else (received,):
+                        transcript.read(frame)
+                        sound += frame
+            except (ReportedError, GarbledReply) as unsound:
+                error = unsound  # the frames before it are in the transcript, and must go out
+
+            if sound and not delivery.has_begun:
+                await delivery.begin(relayed_headers(response.headers))
+            if transcript.finished:
+                return Reply(200, [], bytes(sound), transcript.usage)
+            if sound:
+                if len(chunk) < _FRESH_READ:
+                    lease.pulses += 1
+                    if lease.is_ahead:
+                        self._means.scheduler.heard(lease, monotonic())
+                self.is_writing = True
+                await write(bytes(sound))
+                self.is_writing = False
+                self.steps += 1
+            if error:
+                raise error
+            if not chunk:
+                raise _ended_early(transcript)
+
+    async def _whole(self, response: Response, claim: Claim) -> Reply:
+        """Held until complete, so that it can be run again if it breaks."""
+        chunks, size = [], 0
+        while chunk := await response.read():
+            self.steps += 1
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > _UNCOUNTED:
+                _hold(claim, size, MAX_REPLY)
+        reply = Reply(response.status, relayed_headers(response.headers), b"".join(chunks))
+        if reply.status >= 400:
+            message = error_text(reply.body)
+            fault = classify(reply.status, message)
+            raise Failure(fault, f"answered with status {reply.status}", message, reply)
+        return reply
+
+    async def _model_token_limit(self, leg: Continuation, claim: Claim) -> int | None:
+        try:
+            return continuation.model_token_limit(await self._fetch(leg.show_request(), claim))
+        except Failure:
+            return None
+
+    async def _fetch(self, request: Request, claim: Claim) -> bytes:
+        with await self._ask(request) as response:
+            return (await self._whole(response, claim)).body
+
+    async def _ask(self, request: Request) -> Response:
+        backend = self.lease.backend
+        response = await self._means.client.ask(
+            backend.settings,
+            request.route.methods[0],
+            request.target,
+            request.headers,
+            request.body,
+            self._means.live.settings.timeouts.connect,
+        )
+        backend.last_heard = monotonic()
+        return response
+
+
+def _hold(claim: Claim, size: int, limit: int) -> None:
+    if size > limit:
+        raise UpstreamError(f"sent a line or a reply of over {limit >> 20} MiB")
+    claim.grow_to(size - _UNCOUNTED)
+
+
+def _ended_early(transcript: Transcript) -> Exception:
+    if continuation.hit_repeat_guard(transcript):
+        return ApiError(502, "Ollama stopped the answer because the model kept repeating one token")
+    # On the /v1 routes this is how a runner's death looks, so it is no proof of a bad machine.
+    return Failure(Fault.CRASH, "ended the stream before its final frame")

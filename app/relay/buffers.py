@@ -1,0 +1,41 @@
+"""One bound on all the bodies held in memory."""
+
+from typing import Self
+
+from app.ollama.errors import ApiError
+from app.settings import Live
+
+
+class Buffers:
+    def __init__(self, live: Live):
+        self._live = live
+        self.used = 0
+
+    def claim(self) -> "Claim":
+        return Claim(self)
+
+    def take(self, size: int) -> None:
+        if self.used + size > self._live.settings.limits.max_buffered:
+            raise ApiError(503, "Corral is holding too much data (limits.max_buffered); try again")
+        self.used += size
+
+
+class Claim:
+    """A share of the bound, given back at the end of its `with` block."""
+
+    __slots__ = ("_buffers", "_size")
+
+    def __init__(self, buffers: Buffers):
+        self._buffers = buffers
+        self._size = 0
+
+    def grow_to(self, size: int) -> None:
+        if size > self._size:
+            self._buffers.take(size - self._size)
+            self._size = size
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._buffers.used -= self._size

@@ -1,0 +1,67 @@
+"""What the relay is given, and where it puts the answer."""
+
+from collections.abc import Awaitable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from app.ollama.requests import Request
+from app.scheduling.demand import Priority
+from app.telemetry.record import Record
+
+Headers = list[tuple[bytes, bytes]]
+
+
+@dataclass(slots=True)
+class Call:
+    request: Request
+    record: Record
+    client: str = ""
+    """Whom it counts against when clients take turns."""
+    priority: Priority = Priority.NORMAL
+    labels: frozenset[str] = frozenset()
+    backend: str | None = None
+
+
+class Sink(Protocol):
+    """Gets either `reply`, or `begin`, any number of `write`s and `end`.
+
+    The last call comes after the slot has been given back, and only for a complete answer.
+    """
+
+    async def reply(self, status: int, headers: Headers, body: bytes) -> None: ...
+
+    async def begin(self, headers: Headers) -> None: ...
+
+    def write(self, frames: bytes) -> Awaitable[None]: ...
+
+    async def end(self, frames: bytes) -> None: ...
+
+
+class Handler(Protocol):
+    """The relay, or a feature in front of it."""
+
+    async def run(self, call: Call, sink: Sink) -> None: ...
+
+
+@dataclass(slots=True)
+class Collector:
+    """A sink for callers that want the whole answer."""
+
+    status: int = 200
+    headers: Headers = field(default_factory=list)
+    body: bytes = b""
+
+    async def reply(self, status: int, headers: Headers, body: bytes) -> None:
+        self.status, self.headers, self.body = status, headers, body
+
+    async def begin(self, headers: Headers) -> None:
+        self.headers = headers
+
+    async def write(self, frames: bytes) -> None:
+        self.body += frames
+
+    end = write
+
+
+class ClientGone(Exception):
+    """The client hung up or stopped reading, so there is nobody to tell."""

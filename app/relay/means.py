@@ -1,0 +1,24 @@
+"""The shared parts that every call works with."""
+
+from dataclasses import dataclass, field
+
+from app.fleet.catalog import Catalog
+from app.fleet.monitor import Monitor
+from app.relay.buffers import Buffers
+from app.relay.retries import RetryBudget
+from app.scheduling.scheduler import Scheduler
+from app.settings import Live
+from app.telemetry.metrics import Metrics
+from app.upstream.client import Client
+
+
+@dataclass(frozen=True, slots=True)
+class Means:
+    live: Live
+    scheduler: Scheduler
+    monitor: Monitor
+    catalog: Catalog
+    client: Client
+    buffers: Buffers
+    metrics: Metrics
+    budget: RetryBudget = field(default_factory=RetryBudget)

@@ -1,0 +1,52 @@
+"""How an attempt ends."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from app.ollama.faults import Fault
+from app.ollama.replies import Usage
+from app.relay.call import Headers
+
+# These describe the backend's connection or policy. Corral's own take their place.
+_NOT_RELAYED = (
+    b"access-control-",
+    b"connection",
+    b"content-length",
+    b"date",
+    b"keep-alive",
+    b"proxy-",
+    b"server",
+    b"set-cookie",
+    b"trailer",
+    b"transfer-encoding",
+    b"upgrade",
+    b"vary",
+    b"x-accel-",
+    b"x-corral-",
+    b"x-request-id",
+)
+
+
+class Reply(NamedTuple):
+    """A whole reply, or the last frames of a stream."""
+
+    status: int
+    headers: Headers
+    body: bytes
+    usage: Usage | None = None
+    """Given if it is a success."""
+
+
+class Failure(Exception):
+    """`cause` completes a sentence that begins with the backend's name."""
+
+    def __init__(self, fault: Fault, cause: str, detail: str = "", reply: Reply | None = None):
+        super().__init__(cause)
+        self.fault = fault
+        self.cause = cause
+        self.detail = detail
+        self.reply = reply
+
+
+def relayed_headers(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
+    return [pair for pair in headers if not pair[0].lower().startswith(_NOT_RELAYED)]

@@ -1,0 +1,199 @@
+"""The path of every call: plan, wait for a slot, attempt, and on failure go round again."""
+
+import asyncio
+from dataclasses import replace
+from time import monotonic
+
+from app.fleet.catalog import Plan
+from app.ollama import continuation
+from app.ollama.errors import ApiError
+from app.ollama.faults import Fault
+from app.ollama.routes import Kind
+from app.relay.attempt import Attempt
+from app.relay.blame import Case
+from app.relay.call import Call, Collector, Sink
+from app.relay.delivery import Delivery
+from app.relay.means import Means
+from app.relay.outcomes import Failure, Reply
+from app.relay.retries import DEAD_BACKEND, Prospect
+from app.relay.waiting import wait_for_lease
+from app.relay.watchdog import Watchdog
+from app.scheduling.demand import Demand
+from app.scheduling.runner import Lease
+from app.telemetry.logs import log
+
+_PASSED_ON = (Fault.CLIENT, Fault.MISSING, Fault.BUSY)
+"""If no backend does better, the client is best told in Ollama's own words."""
+
+
+class Relay:
+    def __init__(self, means: Means):
+        self._means = means
+        self.watchdog = Watchdog(means.scheduler.roster, means.live)
+
+    async def run(self, call: Call, sink: Sink) -> None:
+        """Gives the sink a complete answer, or raises ApiError, perhaps in mid-stream."""
+        means, record = self._means, call.record
+        plan = await means.catalog.plan(call.request, call.labels, call.backend)
+        if means.catalog.knows(model := plan.targets[0].needs.model):
+            record.model = model or ""
+        if call.request.unloads and call.backend is None:
+            await self._unload_everywhere(call, plan, sink)
+            return
+        means.budget.earn()
+        delivery = Delivery(call, sink)
+        await delivery.finish(await _Journey(means, self.watchdog, call, plan, delivery).run())
+
+    async def _unload_everywhere(self, call: Call, plan: Plan, sink: Sink) -> None:
+        holders = self._means.catalog.holders(plan)
+        if not holders:
+            raise self._means.catalog.explain(call.request, plan)
+
+        async def unload(backend: str) -> Collector:
+            await self.run(
+                replace(call, backend=backend, record=replace(call.record)), got := Collector()
+            )
+            return got
+
+        results = await asyncio.gather(*map(unload, holders), return_exceptions=True)
+        call.record.backend = ",".join(holders)
+        for result in results:
+            # One that has died since the plan was made has nothing loaded.
+            if isinstance(result, BaseException) and getattr(result, "status", 0) != 503:
+                raise result
+        replies = [result for result in results if isinstance(result, Collector)]
+        if not replies:
+            raise self._means.catalog.explain(call.request, plan)
+        reply = min(replies, key=lambda each: (each.status == 404, each.status == 200))
+        await sink.reply(reply.status, reply.headers, reply.body)
+
+
+class _Journey:
+    """One call's way through its attempts."""
+
+    def __init__(
+        self, means: Means, watchdog: Watchdog, call: Call, plan: Plan, delivery: Delivery
+    ):
+        self._means = means
+        self._watchdog = watchdog
+        self._call = call
+        self._plan = plan
+        self._delivery = delivery
+        self._prospects = Prospect.of(plan.targets)
+        self._has_free_move = True
+
+    async def run(self) -> Reply:
+        case, failure, winner = Case(self._means.monitor), None, None
+        try:
+            while found := await self._find_slot():
+                prospect, lease = found
+                usage = None
+                try:
+                    reply = await self._attempt(prospect, lease)
+                    winner, usage = lease, reply.usage
+                    return reply
+                except Failure as error:
+                    failure = error
+                    case.note(lease, failure)
+                finally:
+                    self._means.scheduler.release(lease, monotonic(), usage)
+                self._prospects = self._what_is_left(prospect, lease, failure)
+        finally:
+            case.close(winner)
+        return self._last_word(failure)
+
+    async def _find_slot(self) -> tuple[Prospect, Lease] | None:
+        call, request, record = self._call, self._call.request, self._call.record
+        demands = {
+            Demand(
+                prospect.needs,
+                call.client,
+                call.priority,
+                request.prompt,
+                request.max_tokens,
+                generates=request.route.kind is Kind.GENERATE,
+                is_resumed=record.attempts > 0,
+            ): prospect
+            for prospect in self._prospects
+        }
+        scheduler, limits, began = (
+            self._means.scheduler,
+            self._means.live.settings.queue,
+            monotonic(),
+        )
+        try:
+            lease = await wait_for_lease(scheduler, [*demands], self._plan.fallback_after, limits)
+        finally:
+            record.queue_seconds += monotonic() - began
+        return (demands[lease.demand], lease) if lease else None
+
+    async def _attempt(self, prospect: Prospect, lease: Lease) -> Reply:
+        self._note_attempt(prospect, lease)
+        request = self._call.request
+        if prospect.model != request.model:
+            request = request.for_model(prospect.model)
+        attempt = Attempt(self._means, request, lease, self._delivery)
+        self._watchdog.watch(attempt, self._prospects)
+        try:
+            return await attempt.run()
+        finally:
+            self._watchdog.unwatch(attempt)
+
+    def _note_attempt(self, prospect: Prospect, lease: Lease) -> None:
+        record, metrics = self._call.record, self._means.metrics
+        record.backend, record.why = lease.backend.name, lease.why
+        record.model = prospect.needs.model or ""
+        record.degraded = f"fallback={prospect.model}" if prospect.is_fallback else ""
+        if prospect.is_fallback and not prospect.failures:
+            metrics.fallbacks.labels(record.model).inc()
+        if record.attempts:
+            counter = metrics.continuations if self._delivery.has_begun else metrics.retries
+            counter.labels(record.model).inc()
+        record.attempts += 1
+
+    def _what_is_left(self, failed: Prospect, lease: Lease, failure: Failure) -> list[Prospect]:
+        """The models that are still worth another attempt."""
+        if failure.fault is Fault.CLIENT:
+            return []
+        means, backend, prospects = self._means, lease.backend.name, self._prospects
+        means.metrics.failures.labels(backend, failure.fault.value).inc()
+        log.debug("request %s: backend %s %s", self._call.record.id, backend, failure.cause)
+        failed.failed_on(backend, failure.fault)
+
+        retries = means.live.settings.retries
+        if self._delivery.has_begun:
+            if not retries.resume:
+                raise self._gave_up(failure, "cut answers are not continued (retries.resume)")
+            if lease.runner is None:
+                raise self._gave_up(failure, "a cloud model's answer cannot be continued")
+            if obstacle := continuation.obstacle(self._call.request, self._delivery.transcript):
+                raise self._gave_up(failure, obstacle)
+            failed.needs = failed.needs._replace(digest=lease.runner.listed.digest)
+            prospects = [failed]
+
+        prospects = [each for each in prospects if not each.is_spent(retries.attempts)]
+        if not any(means.catalog.is_available(each.needs) for each in prospects):
+            return []
+        if self._has_free_move and failure.fault in DEAD_BACKEND:
+            self._has_free_move = False
+        elif not means.budget.spend(monotonic()):
+            raise self._gave_up(failure, "too many requests are failing for this one to be retried")
+        return prospects
+
+    def _last_word(self, failure: Failure | None) -> Reply:
+        catalog, plan = self._means.catalog, self._plan
+        if failure is None:
+            raise catalog.explain(self._call.request, plan)
+        if self._delivery.has_begun:
+            raise self._gave_up(failure, "the answer was cut and no backend could continue it")
+        if failure.reply and failure.fault in _PASSED_ON:
+            return failure.reply
+        if failure.fault is Fault.UNREACHABLE and not any(
+            catalog.is_available(target.needs) for target in plan.targets
+        ):
+            raise catalog.explain(self._call.request, plan)
+        raise self._gave_up(failure, f"gave up at attempt {self._call.record.attempts}")
+
+    def _gave_up(self, failure: Failure, why: str) -> ApiError:
+        message = f"{why}; backend {self._call.record.backend} {failure.cause}"
+        return ApiError(502, message, detail=failure.detail)

@@ -1,0 +1,146 @@
+"""Connections for relayed requests, which a client can cancel at any moment.
+
+This uses aiohttp because httpx strands pool slots when a request is cancelled, and costs three
+times the CPU. Nearly every default is changed: they suit scripts, not a streaming proxy.
+"""
+
+import asyncio
+import io
+from collections.abc import AsyncIterator, Mapping
+from types import TracebackType
+from typing import Self
+from weakref import WeakSet
+
+import aiohttp
+from aiohttp.connector import Connection
+from yarl import URL
+
+from app.settings import BackendSettings
+from app.upstream.errors import Silent, UpstreamError, explain_connect_failure
+
+_LARGE = 2**18
+_LINGER = 1.0
+
+
+class Response:
+    """Use it in a `with` block, which closes it and turns transport errors into UpstreamError."""
+
+    def __init__(self, response: aiohttp.ClientResponse):
+        self._response = response
+        self.status = response.status
+        self.headers = response.raw_headers
+        self.content_type = response.headers.get("content-type", "").partition(";")[0].strip()
+        self.read = response.content.readany
+        """Whatever has arrived, or no bytes at the end. Bound directly: it runs for each token."""
+
+    async def read_up_to(self, limit: int) -> bytes:
+        body = bytearray()
+        while chunk := await self.read():
+            body += chunk
+            if len(body) > limit:
+                raise UpstreamError(f"sent a reply of over {limit:,} bytes")
+        return bytes(body)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None and not self._response.content.is_eof():
+            # The final frame came, and the end of the body is just behind it. Once that arrives,
+            # aiohttp takes the connection back for reuse and close() does nothing.
+            asyncio.get_running_loop().call_later(_LINGER, self._response.close)
+            return
+        self._response.close()
+        was_closed = isinstance(error, RuntimeError) and str(error) == "Connection closed."
+        if was_closed or isinstance(error, aiohttp.ClientError | aiohttp.http.HttpProcessingError):
+            raise UpstreamError("broke the connection in mid-answer") from error
+
+
+class Client:
+    def __init__(self) -> None:
+        self._pooled = _session(keepalive_timeout=30)
+        self._fresh = _session(force_close=True)
+
+    async def ask(
+        self,
+        backend: BackendSettings,
+        method: str,
+        target: str,
+        headers: Mapping[str, str],
+        body: bytes | AsyncIterator[bytes],
+        connect_timeout: float,
+        *,
+        only_once: bool = False,
+    ) -> Response:
+        """Returns once the reply's headers have come, which for Ollama is at the first token.
+
+        A request that meets a stale connection is sent again, so one that must be sent `only_once`
+        gets a connection of its own.
+        """
+        url = URL(backend.url.url + target, encoded=True)
+        headers = {**headers, **backend.all_headers}
+        timeout = aiohttp.ClientTimeout(total=None, connect=connect_timeout, ceil_threshold=1e9)
+        session = self._fresh if only_once else self._pooled
+        while True:
+            # aiohttp writes bytes in one go, which copies them, but a file in pieces.
+            data = io.BytesIO(body) if isinstance(body, bytes) and len(body) > _LARGE else body
+            try:
+                return Response(
+                    await session.request(
+                        method,
+                        url,
+                        headers=headers,
+                        data=data or None,
+                        timeout=timeout,
+                        allow_redirects=False,
+                        server_hostname=backend.url.tls_name,
+                    )
+                )
+            except _StaleConnection:
+                session = self._fresh
+            except aiohttp.ConnectionTimeoutError as error:
+                raise Silent("did not accept a connection in time") from error
+            except aiohttp.ClientConnectorError as error:
+                raise explain_connect_failure(error) from error
+            except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
+                raise UpstreamError("closed the connection without a valid answer") from error
+
+    async def close(self) -> None:
+        await self._pooled.close()
+        await self._fresh.close()
+
+
+class _StaleConnection(Exception):
+    """A server may close an idle connection just as it is reused, and be in perfect health."""
+
+
+class _ReuseAwareResponse(aiohttp.ClientResponse):
+    _used: WeakSet[object] = WeakSet()  # noqa: RUF012
+
+    async def start(self, connection: Connection) -> aiohttp.ClientResponse:
+        is_reused = connection.protocol in self._used
+        if not is_reused:
+            self._used.add(connection.protocol)
+        try:
+            return await super().start(connection)
+        except aiohttp.ClientConnectionError:
+            if is_reused:
+                raise _StaleConnection from None
+            raise
+
+
+def _session(
+    force_close: bool = False, keepalive_timeout: float | None = None
+) -> aiohttp.ClientSession:
+    connector = aiohttp.TCPConnector(
+        limit=0, use_dns_cache=False, force_close=force_close, keepalive_timeout=keepalive_timeout
+    )
+    return aiohttp.ClientSession(
+        connector=connector,
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=False,
+        skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+        response_class=_ReuseAwareResponse,
+    )

@@ -1,0 +1,39 @@
+"""How an exchange with another server fails, whichever library made it."""
+
+import errno
+import socket
+import ssl
+
+
+class UpstreamError(Exception):
+    """Its text completes a sentence that begins with the server's name, and holds no secret."""
+
+
+class Unreachable(UpstreamError):
+    """No connection could be made, so nothing was sent."""
+
+
+class Silent(UpstreamError):
+    """It did not answer in time, which a busy server and a dead one do alike."""
+
+
+def explain_connect_failure(error: BaseException) -> UpstreamError:
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, BaseExceptionGroup):
+            cause = cause.exceptions[0]
+        if isinstance(cause, socket.gaierror):
+            return Unreachable("has a host name that does not resolve; check its spelling")
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            return Unreachable(f"has a certificate that is not trusted ({cause.verify_message})")
+        if isinstance(cause, ssl.SSLError):
+            return Unreachable("does not speak TLS; try http:// in its address")
+        if isinstance(cause, ConnectionRefusedError):
+            return Unreachable(
+                "refuses connections; is Ollama running there, and listening beyond its own"
+                " loopback (OLLAMA_HOST=0.0.0.0)?"
+            )
+        if isinstance(cause, OSError) and cause.errno in (errno.EMFILE, errno.ENFILE):
+            return Silent("was not contacted, because Corral is out of file descriptors")
+        cause = cause.__cause__ or cause.__context__
+    return Unreachable("cannot be reached; is the machine on, and its port open?")
