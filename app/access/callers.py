@@ -1,0 +1,144 @@
+"""Works out who sent a request, by its key or else its network."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from hmac import compare_digest
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
+
+from app.access.browsers import is_allowed_host, is_trusted_origin
+from app.ollama.errors import ApiError
+from app.ollama.names import matches
+from app.scheduling.demand import Priority
+from app.settings import Settings
+from app.settings.fields import hash_key
+from app.settings.schema import ClientSettings
+
+_FORWARDING_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    address: str
+    client: ClientSettings | None
+    has_key: bool
+    _peer: str
+    _headers: Mapping[str, str]
+    _settings: Settings
+
+    @property
+    def name(self) -> str | None:
+        return self.client.name if self.client else None
+
+    @property
+    def is_admin(self) -> bool:
+        return not self._why_not_admin()
+
+    @property
+    def is_stranger(self) -> bool:
+        return self.client is None and bool(self._settings.clients) and not self.is_admin
+
+    def require_known(self) -> None:
+        """For what costs nothing, which an admin needs too: `ollama rm` begins with a show."""
+        if self.is_stranger:
+            raise _unknown()
+
+    def require_client(self) -> None:
+        if self.client is None and self._settings.clients:
+            raise _unknown()
+
+    def require_admin(self) -> None:
+        self.require_known()
+        if why_not := self._why_not_admin():
+            raise ApiError(403, f"this needs an admin, and {why_not}")
+
+    def may_use(self, model: str) -> bool:
+        return self.client is None or matches(model, self.client.models)
+
+    def require_model(self, model: str) -> None:
+        if not self.may_use(model):
+            raise ApiError(403, f"client {self.name} may not use the model '{model}'")
+
+    def priority(self, asked: Priority | None) -> Priority:
+        if self.client is None:
+            return Priority.NORMAL if asked is None else asked
+        ceiling = Priority[self.client.priority.upper()]
+        return ceiling if asked is None else max(asked, ceiling)
+
+    def _why_not_admin(self) -> str:
+        settings, headers = self._settings, self._headers
+        is_admin_client = self.client is not None and self.client.admin
+        if self.has_key:
+            return "" if is_admin_client else f"client {self.name} is not one"
+        if settings.admin_networks is None:
+            address = _parse(self.address)
+            is_local = not settings.clients and address is not None and address.is_loopback
+        else:
+            is_local = _within(self.address, settings.admin_networks)
+        if not is_local and not is_admin_client:
+            return f"{self.address} is not in admin_networks; use an admin's key"
+
+        # An address vouches for whatever runs there: a browser, or a proxy and all behind it.
+        host, origin = headers.get("host", ""), headers.get("origin")
+        if not is_allowed_host(host, settings):
+            return "without a key the Host must be in allowed_hosts"
+        if origin and not is_trusted_origin(origin, host, settings):
+            return "without a key the Origin must be named in allowed_origins"
+        is_forwarded = any(name in headers for name in _FORWARDING_HEADERS)
+        if is_forwarded and not (
+            _within(self._peer, settings.trusted_proxies) and "x-forwarded-for" in headers
+        ):
+            return "without a key it may only come through trusted_proxies, with X-Forwarded-For"
+        return ""
+
+
+def identify(peer: str, headers: Mapping[str, str], settings: Settings) -> Caller:
+    address = peer
+    if settings.trusted_proxies and "x-forwarded-for" in headers:
+        # Each proxy appends its own peer. Whatever is left of the first stranger is hearsay.
+        hops = headers["x-forwarded-for"].split(",")
+        while hops and _within(address, settings.trusted_proxies):
+            address = str(_parse(hops.pop().strip()[:64]) or "unknown")
+    client = _by_key(headers, settings.clients) if settings.clients else None
+    has_key = client is not None
+    if settings.clients and not has_key:
+        client = _by_network(address, settings.clients)
+    return Caller(address, client, has_key, peer, headers, settings)
+
+
+def _by_key(headers: Mapping[str, str], clients: Iterable[ClientSettings]) -> ClientSettings | None:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    keys = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    for offered in (hash_key(key.strip()) for key in keys if key):
+        known = [each for each in clients if compare_digest(each.key_hash or "", offered)]
+        if known:
+            return known[0]
+    return None
+
+
+def _by_network(address: str, clients: Iterable[ClientSettings]) -> ClientSettings | None:
+    covering = {
+        network.prefixlen: client
+        for client in clients
+        for network in client.networks
+        if _within(address, [network])
+    }
+    return covering[max(covering)] if covering else None
+
+
+def _within(address: str, networks: Iterable[IPv4Network | IPv6Network]) -> bool:
+    parsed = _parse(address)
+    return parsed is not None and any(parsed in network for network in networks)
+
+
+@lru_cache(maxsize=1024)
+def _parse(address: str) -> IPv4Address | IPv6Address | None:
+    try:
+        parsed = ip_address(address)
+    except ValueError:
+        return None
+    return getattr(parsed, "ipv4_mapped", None) or parsed
+
+
+def _unknown() -> ApiError:
+    return ApiError(401, "this Corral needs an API key, sent as a Bearer token or in x-api-key")

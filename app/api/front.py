@@ -1,0 +1,99 @@
+"""The ASGI app. Every request is checked, dispatched and reported here, once."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from urllib.parse import quote
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from app.api.cors import answer_preflight, check_host_and_origin
+from app.api.exchange import TEXT, Exchange
+from app.ollama.errors import ApiError
+from app.ollama.routes import Kind, Route, find_route
+from app.relay.call import ClientGone
+from app.settings import Live
+from app.telemetry.logs import log
+from app.telemetry.reporter import Reporter
+
+RouteHandler = Callable[[Exchange, Route], Awaitable[None]]
+
+_OWN_PATHS = ("/corral", "/healthz", "/readyz", "/metrics")
+
+
+class Front:
+    """Plain ASGI, since Starlette's middleware hides both hang-ups and cut streams."""
+
+    def __init__(
+        self, live: Live, handlers: Mapping[Kind, RouteHandler], own: ASGIApp, reporter: Reporter
+    ):
+        self._live = live
+        self._handlers = handlers
+        self._own = own
+        self._reporter = reporter
+        self._exchanges: set[Exchange] = set()
+        self.is_stopping = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, receive, send, self._live.settings)
+        self._exchanges.add(exchange)
+        try:
+            with exchange.work:
+                await self._dispatch(exchange)
+        except ApiError as error:
+            await exchange.fail(error)
+        except ClientGone:
+            await exchange.drop()
+        except Exception:
+            log.exception("request %s hit a bug in Corral", exchange.record.id)
+            await exchange.fail(ApiError(500, "Corral failed; its log has the details"))
+        finally:
+            exchange.close()
+            self._exchanges.discard(exchange)
+            self._reporter.report(exchange.record)
+
+    async def finish(self, hurry: asyncio.Event) -> None:
+        """Refuse new work, and give accepted work until `timeouts.shutdown`, or until `hurry`."""
+        self.is_stopping = True
+        accepted = set(self._exchanges)
+        timer = asyncio.get_running_loop().call_later(
+            self._live.settings.timeouts.shutdown, hurry.set
+        )
+        while accepted & self._exchanges and not hurry.is_set():  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+        timer.cancel()
+        for exchange in self._exchanges:
+            exchange.work.interrupt(ApiError(503, "Corral stopped before the answer was complete"))
+
+    async def _dispatch(self, exchange: Exchange) -> None:
+        route = find_route(exchange.path)
+        if route:
+            exchange.dialect = route.dialect
+        check_host_and_origin(exchange)
+        if exchange.method == "OPTIONS":
+            await answer_preflight(exchange)
+        elif route is None and exchange.path.startswith(_OWN_PATHS):
+            exchange.scope["state"] |= {"caller": exchange.caller, "is_stopping": self.is_stopping}
+            await self._own(exchange.scope, exchange.receive, exchange.send)
+        elif route is None:
+            await _redirect_or_refuse(exchange)
+        elif exchange.method not in route.methods:
+            allow = (b"allow", ", ".join(route.methods).encode())
+            await exchange.reply(405, [TEXT, allow], b"405 method not allowed")
+        elif self.is_stopping:
+            exchange.extra_headers.append((b"connection", b"close"))
+            raise ApiError(503, "Corral is stopping; try again shortly")
+        elif route.kind is Kind.ACCOUNT:
+            exchange.caller.require_known()
+            raise ApiError(403, "this uses one machine's ollama.com account; do it on that machine")
+        else:
+            await self._handlers[route.kind](exchange, route)
+
+
+async def _redirect_or_refuse(exchange: Exchange) -> None:
+    tidy = "/" + exchange.path.strip("/")
+    if find_route(tidy) is None:
+        await exchange.reply(404, [TEXT], b"404 page not found")
+        return
+    location = quote(tidy, safe="/:") + (exchange.query and f"?{exchange.query}")
+    status = 301 if exchange.method == "GET" else 307
+    await exchange.reply(status, [(b"location", location.encode())], b"")

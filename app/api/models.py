@@ -1,0 +1,102 @@
+"""The routes that change the fleet's models."""
+
+import re
+
+from app.api import headers
+from app.api.exchange import Exchange
+from app.fleet.blobs import Blobs
+from app.fleet.catalog import cloud_refusal
+from app.fleet.changes import Changes
+from app.fleet.monitor import Monitor
+from app.fleet.placement import Placement, among_reachable, place, select
+from app.fleet.progress import Line
+from app.ollama.changes import read_change
+from app.ollama.dialects import Dialect
+from app.ollama.errors import ApiError
+from app.ollama.frames import NDJSON
+from app.ollama.routes import Route
+from app.relay.buffers import Buffers
+from app.scheduling.backend import Backend
+from app.scheduling.roster import Roster
+from app.telemetry.logs import log
+
+_BLOB_PATH = re.compile(r"/api/blobs/sha256[:-][0-9a-fA-F]{64}")
+
+
+class Models:
+    def __init__(
+        self, roster: Roster, monitor: Monitor, changes: Changes, blobs: Blobs, buffers: Buffers
+    ):
+        self._roster = roster
+        self._monitor = monitor
+        self._changes = changes
+        self._blobs = blobs
+        self._buffers = buffers
+
+    async def handle(self, exchange: Exchange, route: Route) -> None:
+        exchange.caller.require_admin()
+        await self._monitor.settle()
+        given = exchange.headers
+        backends = select(
+            self._roster.backends.values(),
+            headers.asked_labels(given),
+            headers.asked_backend(given),
+        )
+        if route.path == "/api/blobs/*":
+            await self._handle_blob(exchange, backends)
+        else:
+            await self._handle_change(exchange, route, backends)
+
+    async def _handle_change(
+        self, exchange: Exchange, route: Route, backends: list[Backend]
+    ) -> None:
+        with self._buffers.claim() as claim:
+            change = read_change(route.path, await exchange.read_body(claim))
+        for model in filter(None, (change.model, change.source)):
+            exchange.caller.require_model(model)
+        if change.uses_cloud and not exchange.settings.allow_cloud:
+            raise cloud_refusal()
+        await self._monitor.refresh_installed()
+        placement = place(change, backends)
+        _announce(exchange, placement)
+        streams = change.reports_progress and change.streams
+
+        async def report(lines: list[Line]) -> None:
+            if lines and streams:
+                await exchange.write(b"".join(map(Dialect.NATIVE.frame, lines)))
+
+        if streams:
+            await exchange.begin([(b"content-type", NDJSON.encode())])
+        skips = [f"skipping {name}, which {why}" for name, why in placement.skipped.items()]
+        await report([{"status": skip} for skip in skips])
+        await self._changes.apply(change, placement.targets, report)
+
+        success = {"status": "success"} | ({"skipped": placement.skipped} if skips else {})
+        if streams:
+            await exchange.end(Dialect.NATIVE.frame(success))
+        elif change.reports_progress or skips:
+            await exchange.reply_json(success)
+        else:
+            await exchange.reply(200, [], b"")
+
+    async def _handle_blob(self, exchange: Exchange, backends: list[Backend]) -> None:
+        if not _BLOB_PATH.fullmatch(exchange.path):
+            raise ApiError(400, "invalid digest format")
+        placement = among_reachable(backends, {})
+        _announce(exchange, placement)
+        if exchange.method == "HEAD":
+            status = 200 if await self._blobs.exists(exchange.path, placement.targets) else 404
+        else:
+            body = exchange.stream_body()
+            status = (
+                201 if await self._blobs.upload(exchange.path, placement.targets, body) else 200
+            )
+        await exchange.reply(status, [], b"")
+
+
+def _announce(exchange: Exchange, placement: Placement) -> None:
+    exchange.record.backend = ",".join(backend.name for backend in placement.targets)
+    if placement.skipped:
+        exchange.extra_headers.append((b"x-corral-skipped", ",".join(placement.skipped).encode()))
+    for name, why in placement.skipped.items():
+        log.warning("%s skips backend %s, which %s", exchange.path, name, why)

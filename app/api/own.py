@@ -1,0 +1,160 @@
+"""Corral's own routes: health, metrics, status and maintenance."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from time import monotonic
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse, JSONResponse, RedirectResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.exceptions import HTTPException
+
+from app import __version__
+from app.access.callers import Caller
+from app.api.gauges import StatusCollector
+from app.api.status import Status
+from app.fleet.catalog import Catalog
+from app.ollama.errors import ApiError
+from app.scheduling.scheduler import Scheduler
+from app.telemetry.logs import log
+from app.telemetry.metrics import Metrics
+
+_PAGE = Path(__file__).with_name("page")
+_PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "cache-control": "no-cache",
+}
+
+
+async def _known(request: Request) -> Caller:
+    caller: Caller = request.state.caller
+    caller.require_known()
+    return caller
+
+
+async def _admin(request: Request) -> None:
+    request.state.caller.require_admin()
+
+
+KnownCaller = Annotated[Caller, Depends(_known)]
+
+
+def own_app(*routers: APIRouter) -> FastAPI:
+    app = FastAPI(title="Corral", version=__version__, openapi_url=None, redirect_slashes=False)
+    for router in (*routers, _page_routes(app)):
+        app.include_router(router)
+    for kind in (ApiError, HTTPException, RequestValidationError):
+        app.add_exception_handler(kind, _as_ollama_would)
+    return app
+
+
+def watching_routes(
+    scheduler: Scheduler, catalog: Catalog, status: Status, metrics: Metrics
+) -> APIRouter:
+    router = APIRouter(tags=["Watching"])
+    metrics.registry.register(StatusCollector(status.whole))
+
+    @router.api_route("/healthz", methods=["HEAD"], include_in_schema=False)
+    @router.get("/healthz")
+    async def alive() -> dict[str, str]:
+        """The process is alive. Open to all."""
+        return {"status": "ok"}
+
+    @router.api_route("/readyz", methods=["HEAD"], include_in_schema=False)
+    @router.get("/readyz")
+    async def ready(request: Request) -> dict[str, str]:
+        """A backend is up and Corral is not stopping; otherwise 503. Open to all."""
+        if request.state.is_stopping:
+            raise ApiError(503, "Corral is stopping")
+        if not scheduler.roster.is_any_up:
+            is_private = request.state.caller.is_stranger
+            raise ApiError(503, "no backend is up") if is_private else catalog.none_up()
+        return {"status": "ready"}
+
+    @router.get("/metrics")
+    async def prometheus_metrics(_: KnownCaller) -> Response:
+        """Metrics in Prometheus's text format."""
+        # Read here, where nothing changes meanwhile. Rendering is slow, and would stall streams.
+        snapshot = metrics.snapshot()
+        text = await asyncio.to_thread(generate_latest, snapshot)
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @router.get("/corral/status")
+    async def fleet_status(caller: KnownCaller) -> Response:
+        """Backends, their models, the queue, and the caller's recent requests."""
+        return JSONResponse(status.for_caller(caller))
+
+    return router
+
+
+def maintenance_routes(
+    scheduler: Scheduler, reload: Callable[[], Awaitable[list[str]]]
+) -> APIRouter:
+    router = APIRouter(prefix="/corral", tags=["Maintenance"], dependencies=[Depends(_admin)])
+
+    def set_draining(name: str, is_draining: bool) -> dict[str, Any]:
+        backends = scheduler.roster.backends
+        if name not in backends:
+            raise ApiError(404, f"no backend is named {name!r}; there are {', '.join(backends)}")
+        backends[name].is_draining = is_draining
+        log.info("backend %s is %s", name, "draining" if is_draining else "no longer draining")
+        scheduler.reconsider(monotonic())
+        return {"name": name, "draining": is_draining, "in_flight": len(backends[name].leases)}
+
+    @router.post("/backends/{name:path}/drain")
+    async def drain(name: str) -> dict[str, Any]:
+        """Send a backend no new requests. Those that it is running go on. Admins only."""
+        return set_draining(name, True)
+
+    @router.post("/backends/{name:path}/undrain")
+    async def undrain(name: str) -> dict[str, Any]:
+        """Send a drained backend requests again. Admins only."""
+        return set_draining(name, False)
+
+    @router.post("/reload")
+    async def reload_settings() -> dict[str, Any]:
+        """Read the settings again. Bad ones get 400, and the old ones stay. Admins only."""
+        return {"status": "reloaded", "needs_restart": await reload()}
+
+    return router
+
+
+def _page_routes(app: FastAPI) -> APIRouter:
+    router = APIRouter(include_in_schema=False)
+    files = {"": "index.html", "docs": "docs.html"}
+    files |= {path.name: path.name for path in _PAGE.iterdir() if path.suffix in (".css", ".js")}
+
+    @router.get("/corral")
+    async def to_page() -> Response:
+        return RedirectResponse("corral/", 301)
+
+    @router.get("/corral/openapi.json")
+    async def openapi() -> Response:
+        return JSONResponse(app.openapi())
+
+    def serve(file: str) -> Callable[[], Awaitable[Response]]:
+        async def static_file() -> Response:
+            return FileResponse(_PAGE / file, headers=_PAGE_HEADERS)
+
+        return static_file
+
+    for path, file in files.items():
+        router.get(f"/corral/{path}")(serve(file))
+    return router
+
+
+async def _as_ollama_would(_: Request, error: Exception) -> Response:
+    headers = {}
+    if isinstance(error, HTTPException):
+        error, headers = (
+            ApiError(error.status_code, error.detail.lower()),
+            dict(error.headers or {}),
+        )
+    elif isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        error = ApiError(400, f"{first['loc'][-1]}: {first['msg']}")
+    assert isinstance(error, ApiError)
+    return JSONResponse({"error": str(error)}, error.status, headers | error.headers)

@@ -1,0 +1,51 @@
+"""Adds to uvicorn's protocol the limits that it lacks."""
+
+import asyncio
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+HEAD_TIMEOUT = 20.0
+MAX_HEAD = 2**17
+
+
+class GuardedProtocol(HttpToolsProtocol):
+    """Bounds the time and size of a request's head, and lets the app drop a connection."""
+
+    _deadline: asyncio.TimerHandle | None = None
+    _head_size: int | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.app_state = {"abort": transport.abort}
+        self._start_deadline()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._end_deadline()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._head_size is not None:
+            self._head_size += len(data)
+            if self._head_size > MAX_HEAD and not self.transport.is_closing():
+                self.send_400_response("The request's headers are too large.")
+        # Also true while the rest of a refused upload is being discarded.
+        if self.cycle is None or self.cycle.response_complete:
+            self._start_deadline()
+
+    def on_message_begin(self) -> None:
+        self._head_size = 0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._head_size = None
+        self._end_deadline()
+        super().on_headers_complete()
+
+    def _start_deadline(self) -> None:
+        self._deadline = self._deadline or self.loop.call_later(HEAD_TIMEOUT, self.transport.close)
+
+    def _end_deadline(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+            self._deadline = None

@@ -1,0 +1,46 @@
+"""The `corral` command. Each command imports what it needs itself, so that `--help` is quick."""
+
+from typing import Annotated
+
+import typer
+
+from app import __version__
+from app.cli import maintenance, running, status
+
+cli = typer.Typer(
+    help="Makes several Ollama servers behave as one.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    running.serve,
+    running.check,
+    status.status,
+    maintenance.drain,
+    maintenance.undrain,
+    maintenance.reload,
+    maintenance.key,
+):
+    cli.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"corral {__version__}")
+        raise typer.Exit
+
+
+@cli.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    cli(prog_name="corral")

@@ -1,0 +1,48 @@
+"""What several commands share."""
+
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Annotated, NoReturn, TypeVar
+
+import typer
+
+T = TypeVar("T")
+
+Url = Annotated[
+    str | None,
+    typer.Option("--url", help="The running Corral. [env: CORRAL_URL; default: 127.0.0.1:11435]"),
+]
+Key = Annotated[str | None, typer.Option("--key", help="Its API key. [env: CORRAL_KEY]")]
+
+
+def fail(message: object, status: int = 1) -> NoReturn:
+    typer.echo(f"corral: {message}", err=True)
+    raise typer.Exit(status)
+
+
+def printable(text: object) -> str:
+    """Text from elsewhere must not be able to drive the terminal."""
+    return "".join(
+        c if c.isprintable() or c == "\n" else "\N{REPLACEMENT CHARACTER}" for c in str(text)
+    )
+
+
+def run_async(main: Coroutine[None, None, T]) -> T:
+    import asyncio
+
+    _allow_many_connections()
+    try:
+        import uvloop
+    except ImportError:  # on Windows
+        return asyncio.run(main)
+    return uvloop.run(main)
+
+
+def _allow_many_connections() -> None:
+    """Each queued call holds a socket, and the usual limit of 1,024 is far below the queue's."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

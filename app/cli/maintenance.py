@@ -1,0 +1,66 @@
+"""`corral drain`, `undrain`, `reload` and `key`."""
+
+import json
+import secrets
+import time
+from typing import Annotated
+from urllib.parse import quote
+
+import typer
+
+from app.cli.common import Key, Url
+
+Backend = Annotated[str, typer.Argument(metavar="NAME", help="As `corral status` shows it.")]
+
+
+def drain(
+    name: Backend,
+    wait: Annotated[bool, typer.Option("--wait", help="Return once it is idle.")] = False,
+    url: Url = None,
+    key: Key = None,
+) -> None:
+    """Send a backend no new requests."""
+    from app.cli.remote import Remote
+
+    remote = Remote(url, key)
+    in_flight = remote.ask("POST", f"/corral/backends/{quote(name, safe='')}/drain")["in_flight"]
+    typer.echo(f"{name} is draining, with {in_flight} in flight.")
+    while wait and in_flight:
+        time.sleep(0.25)
+        backends = remote.ask("GET", "/corral/status")["backends"]
+        in_flight = sum(each["in_flight"] for each in backends if each["name"] == name)
+    if wait:
+        typer.echo(f"{name} is idle.")
+
+
+def undrain(name: Backend, url: Url = None, key: Key = None) -> None:
+    """Send a drained backend requests again."""
+    from app.cli.remote import Remote
+
+    Remote(url, key).ask("POST", f"/corral/backends/{quote(name, safe='')}/undrain")
+    typer.echo(f"{name} takes requests again.")
+
+
+def reload(url: Url = None, key: Key = None) -> None:
+    """Make a running proxy read its settings again."""
+    from app.cli.remote import Remote
+
+    answer = Remote(url, key).ask("POST", "/corral/reload")
+    typer.echo("Reloaded.")
+    for name in answer["needs_restart"]:
+        typer.echo(f"The change to {name} needs a restart.")
+
+
+def key(name: Annotated[str, typer.Argument(help="The client's name.")]) -> None:
+    """Make an API key, and print the settings entry that holds its hash."""
+    from app.cli.common import fail
+    from app.settings.fields import check_name, hash_key
+
+    try:
+        check_name(name)
+    except ValueError as error:
+        fail(error, 2)
+    secret = f"corral-{secrets.token_urlsafe(32)}"
+    typer.echo(f"The key, which is shown only this once:\n\n    {secret}\n")
+    typer.echo("Add this to the settings file, then run `corral reload`:\n")
+    typer.echo(f'clients:\n  - name: {json.dumps(name)}\n    key_sha256: "{hash_key(secret)}"')

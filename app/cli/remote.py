@@ -1,0 +1,60 @@
+"""Talks to a running Corral."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from app.cli.common import fail, printable
+from app.settings.addresses import CORRAL_PORT, parse_address
+from app.settings.files import SettingsError, read_dotenv
+
+
+class Remote:
+    def __init__(self, url: str | None, key: str | None):
+        try:
+            variables = read_dotenv(Path(".env")) | dict(os.environ)
+            self.address = parse_address(
+                url or variables.get("CORRAL_URL") or "127.0.0.1", CORRAL_PORT
+            )
+        except SettingsError as error:
+            fail(error)
+        except ValueError as error:
+            fail(f"--url: {error}")
+        key = (key or variables.get("CORRAL_KEY", "")).strip()
+        if not (key.isascii() and key.isprintable()):
+            fail("--key: a key is one line of ASCII")
+        self.headers = {"x-api-key": key} if key else {}
+        if self.address.authorization:
+            self.headers["authorization"] = self.address.authorization
+        self._client = httpx.Client(headers=self.headers, timeout=30, trust_env=False)
+
+    def ask(self, method: str, path: str, **query: str | int) -> Any:
+        """Ends the command, with the reason, unless it succeeds."""
+        try:
+            return self.try_asking(method, path, **query)
+        except RemoteError as error:
+            fail(error)
+
+    def try_asking(self, method: str, path: str, **query: str | int) -> Any:
+        url = self.address.url
+        try:
+            response = self._client.request(method, url + path, params=query or None)
+        except httpx.HTTPError:
+            advice = "start it with `corral serve`, or give its address with --url"
+            raise RemoteError(f"no Corral answers at {url}; {advice}") from None
+        try:
+            answer = response.json()
+        except ValueError:
+            answer = None
+        if not isinstance(answer, dict):
+            raise RemoteError(f"{url} is not a Corral, which listens on port 11435 by default")
+        if response.is_error:
+            hint = "; give it with --key or CORRAL_KEY" if response.status_code == 401 else ""
+            raise RemoteError(printable(answer.get("error", response.status_code)) + hint)
+        return answer
+
+
+class RemoteError(Exception):
+    pass

@@ -1,0 +1,67 @@
+"""`corral serve` and `corral check`."""
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from app.cli.common import fail, printable, run_async
+
+if TYPE_CHECKING:
+    from app.settings import Settings
+
+Backends = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[URL]...", help="Ollama servers. [default: 127.0.0.1:11434]"),
+]
+Config = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A YAML settings file. [env: CORRAL_CONFIG]")
+]
+Listen = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="[default: 127.0.0.1:11435]")]
+
+
+def serve(backends: Backends = None, config: Config = None, listen: Listen = None) -> None:
+    """Run the proxy."""
+    from app import main
+    from app.settings import SettingsError, load_settings
+
+    try:
+        run_async(main.serve(partial(load_settings, config, backends or (), listen)))
+    except SettingsError as error:
+        fail(error, 2)
+
+
+def check(backends: Backends = None, config: Config = None) -> None:
+    """Validate the settings and probe each backend."""
+    from app.settings import SettingsError, load_settings
+
+    try:
+        settings = load_settings(config, backends or ())
+    except SettingsError as error:
+        fail(error, 2)
+    typer.echo("The settings are valid.")
+    status, problems = run_async(_inspect(settings))
+    for backend in status["backends"]:
+        if backend["state"] == "up":
+            models = ", ".join(model["name"] for model in backend["models"]) or "no models yet"
+            typer.echo(printable(f"{backend['name']}: up, Ollama {backend['version']}: {models}"))
+    for warning in status["warnings"]:
+        typer.echo(printable(f"Warning: {warning}"))
+    if problems:
+        fail(printable("\ncorral: ".join(problems)))
+
+
+async def _inspect(settings: "Settings") -> tuple[dict[str, Any], list[str]]:
+    from app.core import Core
+    from app.fleet.diagnosis import diagnose
+    from app.fleet.status import fleet_status
+    from app.telemetry.logs import log
+
+    log.disabled = True  # what it would say is printed in order instead
+    core = Core(settings)
+    async with core.running():
+        await core.membership.discover()
+        await core.monitor.settle()
+        status = fleet_status(core.scheduler, lambda model: True)
+        return status, list(diagnose(core.roster, settings))

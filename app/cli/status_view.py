@@ -1,0 +1,76 @@
+"""The status document, laid out for a terminal."""
+
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from app.cli.common import printable
+
+_COLOURS = {"up": "green", "down": "red", "ejected": "yellow"}
+_SLOT_NOTES = {"learning": "+", "unknown": "?"}
+
+
+def render(status: dict[str, Any], recent: int = 0) -> RenderableType:
+    queue = f"{status['queued']} queued"
+    if status["queued"]:
+        queue += f", the oldest for {status['longest_wait_seconds']:.1f}s"
+    parts: list[RenderableType] = [
+        Text(f"Corral {status['version']}, {status['strategy']}: {queue}\n", "bold"),
+        _backends(status["backends"]),
+    ]
+    if any(backend["models"] for backend in status["backends"]):
+        parts += ["", _models(status["backends"])]
+    if recent and status["recent"]:
+        parts += ["", _requests(status["recent"][:recent])]
+    parts += [Text(printable(f"Warning: {warning}"), "yellow") for warning in status["warnings"]]
+    return Group(*parts)
+
+
+def table(columns: list[str], rows: list[list[object]]) -> Table:
+    result = Table(box=None, pad_edge=False)
+    for column in columns:
+        result.add_column(column, overflow="fold")
+    for row in rows:
+        # As Text, so that Rich reads no markup in it.
+        result.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
+    return result
+
+
+def _backends(backends: list[dict[str, Any]]) -> Table:
+    rows = [
+        [
+            backend["name"],
+            Text(backend["state"] + ", draining" * backend["draining"], _COLOURS[backend["state"]]),
+            backend["in_flight"],
+            backend["version"],
+            backend["reason"],
+        ]
+        for backend in backends
+    ]
+    return table(["BACKEND", "STATE", "IN FLIGHT", "OLLAMA", ""], rows)
+
+
+def _models(backends: list[dict[str, Any]]) -> Table:
+    rows = [
+        [
+            model["name"],
+            backend["name"],
+            "avoided" if model["avoided"] else "yes" if model["loaded"] else "",
+            f"{model['in_flight']}/{model['slots']}{_SLOT_NOTES.get(model['slots_source'], '')}",
+            model["tokens_per_second"] or "",
+            model["loads"],
+            model["affinity_hits"],
+        ]
+        for backend in backends
+        for model in backend["models"]
+    ]
+    rows.sort(key=lambda row: row[0])
+    return table(["MODEL", "BACKEND", "LOADED", "SLOTS", "TOKENS/S", "LOADS", "CACHE HITS"], rows)
+
+
+def _requests(requests: list[dict[str, Any]]) -> Table:
+    keys = ("seconds_ago", "client", "model", "backend", "why", "seconds", "outcome")
+    rows = [[request[key] for key in keys] for request in requests]
+    return table(["AGO", "CLIENT", "MODEL", "BACKEND", "WHY", "SECONDS", "OUTCOME"], rows)
