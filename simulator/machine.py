@@ -1,0 +1,78 @@
+"""Ollama's scheduler: loads one at a time, slots in arrival order, a prompt cache in each slot."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from os.path import commonprefix
+
+from simulator.spec import Spec
+
+DEFAULT_CONTEXT = 4096
+
+
+@dataclass(eq=False)
+class Slot:
+    cache: list[str] = field(default_factory=list)
+
+    def common_prefix(self, prompt: list[str]) -> int:
+        return len(commonprefix([self.cache, prompt]))  # noqa: RUF071
+
+
+class Runner:
+    def __init__(self, slots: int, context: int):
+        self.context = context
+        self.users = 0
+        self.idle = asyncio.Event()
+        self._free = [Slot() for _ in range(slots)]
+        self._turnstile = asyncio.Semaphore(slots)
+
+    @asynccontextmanager
+    async def slot(self, prompt: list[str]) -> AsyncIterator[Slot]:
+        async with self._turnstile:
+            slot = max(reversed(self._free[-8:]), key=lambda each: each.common_prefix(prompt))
+            self._free.remove(slot)
+            try:
+                yield slot
+            finally:
+                self._free.append(slot)
+
+
+class Machine:
+    def __init__(self, spec: Spec):
+        self._spec = spec
+        self._loading = asyncio.Lock()
+        self.runners: dict[str, Runner] = {}
+        self.loads = 0
+
+    @asynccontextmanager
+    async def runner(self, model: str, context: int) -> AsyncIterator[Runner]:
+        runner = self._matching(model, context)  # these overtake a waiting load
+        if runner is None:
+            async with self._loading:
+                runner = self._matching(model, context) or await self._load(model, context)
+        runner.users += 1
+        runner.idle.clear()
+        try:
+            yield runner
+        finally:
+            runner.users -= 1
+            if not runner.users:
+                runner.idle.set()
+
+    def _matching(self, model: str, context: int) -> Runner | None:
+        runner = self.runners.get(model)
+        return runner if runner and runner.context == context else None
+
+    async def _load(self, model: str, context: int) -> Runner:
+        while model in self.runners or len(self.runners) >= self._spec.max_loaded:
+            idle_first = sorted(self.runners, key=lambda name: (self.runners[name].users > 0, name))
+            victim = model if model in self.runners else idle_first[0]
+            if self.runners[victim].users:
+                await self.runners[victim].idle.wait()
+            else:
+                del self.runners[victim]
+        await asyncio.sleep(self._spec.load_seconds)
+        self.loads += 1
+        runner = self.runners[model] = Runner(1 if "embed" in model else self._spec.slots, context)
+        return runner

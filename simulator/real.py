@@ -1,0 +1,113 @@
+"""Real Ollama servers with two tiny models, to hold the simulator and Corral against."""
+
+import os
+import shutil
+import subprocess
+from hashlib import sha256
+from pathlib import Path
+
+import httpx
+import psutil
+from huggingface_hub import snapshot_download
+
+from simulator.processes import ROOT, Process, free_port
+
+LIBRARY = Path("manifests", "registry.ollama.ai", "library")
+_STORE = ROOT / ".tools" / "models-1"
+_CHATML = (
+    "{{- range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n"
+    "{{ end }}<|im_start|>assistant\n"
+)
+_MODELS = {
+    "smol": (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        {
+            "quantize": "q8_0",
+            "template": _CHATML,
+            "parameters": {"num_thread": 1, "stop": ["<|im_end|>"]},
+        },
+    ),
+    "mini-embed": ("sentence-transformers/all-MiniLM-L6-v2", {"parameters": {"num_thread": 1}}),
+}
+
+
+class RealOllama:
+    def __init__(self, binary: str, home: Path, parallel: int = 1, core: int | None = None):
+        self._binary = binary
+        self._core = core
+        self.models = home / "models"
+        self.url = f"http://127.0.0.1:{free_port()}"
+        self.variables = {
+            "HOME": str(home),
+            "OLLAMA_MODELS": str(self.models),
+            "OLLAMA_HOST": self.url,
+            "OLLAMA_NO_CLOUD": "1",
+            "OLLAMA_NUM_PARALLEL": str(parallel),
+        }
+        self.process: Process | None = None
+
+    def stock(self, **names: str) -> "RealOllama":
+        """Installs models before the start: each keyword is a name, for `smol` or `mini-embed`."""
+        store = model_store(self._binary)
+        shutil.copytree(store / "blobs", self.models / "blobs")
+        for name, source in names.items():
+            shutil.copytree(
+                store / LIBRARY / source, self.models / LIBRARY / name.replace("_", "-")
+            )
+        return self
+
+    def start(self) -> "RealOllama":
+        if self.process is None:
+            pin = [] if self._core is None else ["taskset", "-c", str(self._core)]
+            quiet = subprocess.DEVNULL
+            variables = os.environ | self.variables
+            command = [*pin, self._binary, "serve"]
+            self.process = Process(command, env=variables, stdout=quiet, stderr=quiet)
+            self.process.wait_for(f"{self.url}/api/version")
+        return self
+
+    def kill(self) -> None:
+        if self.process:
+            self.process.kill()
+            self.process = None
+
+    def kill_runners(self) -> None:
+        assert self.process
+        for runner in psutil.Process(self.process.popen.pid).children():
+            runner.kill()
+
+
+def model_store(binary: str) -> Path:
+    """Converts the models from Hugging Face on first use."""
+    if not _STORE.exists():
+        home = _STORE.with_suffix(".partial")
+        shutil.rmtree(home, ignore_errors=True)
+        home.mkdir(parents=True)
+        builder = RealOllama(binary, home).start()
+        try:
+            for name, (repository, recipe) in _MODELS.items():
+                _import_model(builder.url, name, repository, recipe)
+        finally:
+            builder.kill()
+        builder.start().kill()  # a start prunes the blobs that only the conversion needed
+        builder.models.rename(_STORE)
+        shutil.rmtree(home)
+    return _STORE
+
+
+def model_files(repository: str) -> Path:
+    patterns = ["*.json", "model.safetensors"]
+    return Path(snapshot_download(repository, allow_patterns=patterns))
+
+
+def _import_model(url: str, name: str, repository: str, recipe: dict[str, object]) -> None:
+    # Through the API, since the CLI drops the folder from 1_Pooling/config.json.
+    folder, files = model_files(repository), {}
+    with httpx.Client(base_url=url, timeout=300, trust_env=False) as client:
+        for path in filter(Path.is_file, folder.rglob("*")):
+            content = path.read_bytes()
+            digest = files[str(path.relative_to(folder))] = f"sha256:{sha256(content).hexdigest()}"
+            if client.head(f"/api/blobs/{digest}").status_code != 200:
+                client.post(f"/api/blobs/{digest}", content=content).raise_for_status()
+        body = {"model": name, "files": files, "stream": False, **recipe}
+        client.post("/api/create", json=body).raise_for_status()

@@ -1,0 +1,49 @@
+"""Request bodies, names and errors, as the real server treats them."""
+
+import json
+from typing import Any
+
+from aiohttp import web
+
+from simulator.dialects import dump
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str):
+        super().__init__(message)
+        self.status = status
+
+
+def read_json(raw: bytes) -> dict[str, Any]:
+    text = raw.decode(errors="replace").strip()
+    if not text:
+        raise Refusal(400, "missing request body")
+    try:
+        json.JSONDecoder().raw_decode(text)[0].items()
+    except (ValueError, AttributeError):
+        raise Refusal(400, "unexpected EOF") from None
+    objects: list[list[tuple[str, Any]]] = []
+
+    def keep(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        objects.append(pairs)
+        return dict(pairs)
+
+    json.JSONDecoder(object_pairs_hook=keep).raw_decode(text)
+    return {key.lower(): value for key, value in objects[-1] if value is not None}
+
+
+def full_name(name: str) -> str:
+    name = name.strip().lower().removesuffix(":local").removeprefix("https://")
+    name = name.removeprefix("registry.ollama.ai/").removeprefix("library/")
+    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+
+
+def json_reply(value: object, status: int = 200) -> web.Response:
+    return web.Response(status=status, body=dump(value), content_type="application/json")
+
+
+def cut(request: web.BaseRequest) -> web.Response:
+    """Closes the connection as a killed server's would be."""
+    if request.transport:
+        request.transport.close()
+    return web.Response()

@@ -1,0 +1,55 @@
+"""Fixtures for the tests on real Ollama."""
+
+import asyncio
+import shutil
+
+import pytest
+
+from simulator.real import LIBRARY, RealOllama
+from tests.support.processes import program, run
+
+
+@pytest.fixture(scope="session")
+def _real_servers(tmp_path_factory):
+    binary = program("ollama")
+    a = RealOllama(binary, tmp_path_factory.mktemp("a")).stock(smol="smol", only_a="smol")
+    b = RealOllama(binary, tmp_path_factory.mktemp("b")).stock(smol="smol", mini_embed="mini-embed")
+    yield a, b
+    a.kill()
+    b.kill()
+
+
+@pytest.fixture
+async def real(_real_servers):
+    """Both have `smol`. Only a has `only-a`, and only b has `mini-embed`."""
+    await asyncio.gather(*(asyncio.to_thread(server.start) for server in _real_servers))
+    libraries = [server.models / LIBRARY for server in _real_servers]
+    stocked = {model for library in libraries for model in library.iterdir()}
+    yield dict(zip("ab", _real_servers, strict=True))
+    for created in {model for library in libraries for model in library.iterdir()} - stocked:
+        shutil.rmtree(created)
+
+
+@pytest.fixture
+async def real_corral(real, fleet):
+    entries = [{"name": name, "url": server.url} for name, server in real.items()]
+    return await fleet.corral(*entries, health={"interval": "200ms", "timeout": "5s"})
+
+
+@pytest.fixture
+def own_real(tmp_path):
+    """Starts servers that a test may change as it likes."""
+    binary, started = program("ollama"), []
+
+    async def start(parallel=1, **models):
+        (home := tmp_path / f"ollama-{len(started)}").mkdir()
+        started.append(server := RealOllama(binary, home, parallel))
+        return await asyncio.to_thread((server.stock(**models) if models else server).start)
+
+    yield start
+    for server in started:
+        server.kill()
+
+
+async def ollama_cli(url, *arguments):
+    return await run(program("ollama"), *arguments, OLLAMA_HOST=url)
