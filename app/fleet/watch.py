@@ -52,7 +52,7 @@ class Poller:
                 log.exception("a backend's answer could not be handled")
             finally:
                 self.is_reading = False
-                if done:
+                if done and not done.cancelled():
                     done.set_result(None)
 
     def close(self) -> None:

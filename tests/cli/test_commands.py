@@ -1,0 +1,114 @@
+import asyncio
+import json
+import re
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+import yaml
+
+from simulator.processes import free_port
+from tests.support.answers import Answer
+from tests.support.processes import run_corral
+from tests.support.waiting import eventually
+
+
+async def test_check_passes_a_sound_fleet_and_names_each_problem(fleet):
+    a = await fleet.backend()
+    sound = await run_corral("check", a.url)
+    assert (sound.returncode, "up, Ollama 0.24.0: m:latest" in sound.stdout) == (0, True)
+    Path("corral.yaml").write_text("aliases: {helper: absent}")
+    unsound = await run_corral(
+        "check", a.url, f"127.0.0.1:{free_port()}", "--config", "corral.yaml"
+    )
+    assert unsound.returncode == 1
+    assert "refuses connections" in unsound.stderr
+    assert "the alias helper needs the model absent" in unsound.stderr
+
+
+async def test_mistakes_get_one_line_and_no_traceback():
+    Path("corral.yaml").write_text("helth: {}")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address, nobody = f"127.0.0.1:{taken.getsockname()[1]}", f"127.0.0.1:{free_port()}"
+        for arguments, message in [
+            (["serve", "--config", "corral.yaml"], "corral.yaml: helth: unknown setting"),
+            (["check", "--config", "absent.yaml"], "absent.yaml: cannot be read"),
+            (["serve", nobody, "--listen", address], "the port is in use"),
+            (["status", "--url", nobody], "no Corral answers"),
+        ]:
+            done = await run_corral(*arguments)
+            assert done.returncode
+            (line,) = done.stderr.splitlines()
+            assert message in line
+
+
+async def test_a_new_key_works_for_status_and_maintenance(fleet):
+    printed = (await run_corral("key", "no")).stdout
+    key = re.search(r"corral-\S+", printed)[0]
+    (client,) = yaml.safe_load(printed[printed.index("clients:") :])["clients"]
+    a = await fleet.backend()
+    corral = await fleet.corral(a.entry(name="[red]a"), clients=[client | {"admin": True}])
+    assert "--key" in (await run_corral("status", "--url", corral.url)).stderr
+
+    async def command(*arguments):
+        done = await run_corral(*arguments, CORRAL_URL=corral.url, CORRAL_KEY=key)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    gate, running = a.hold(), asyncio.create_task(corral.chat(headers={"X-Api-Key": key}))
+    await eventually(lambda: a.log)
+    draining = asyncio.create_task(command("drain", "[red]a", "--wait"))
+    await eventually(lambda: corral.core.roster.backends["[red]a"].is_draining)
+    assert re.search(r"\[red\]a +up, draining +1 ", await command("status"))
+    assert not draining.done()
+    gate.set()
+    assert "is idle" in await draining
+    assert (await running).status == 200
+    await command("undrain", "[red]a")
+    assert await command("reload") == "Reloaded.\n"
+    assert not json.loads(await command("status", "--json"))["backends"][0]["draining"]
+
+
+@pytest.mark.parametrize("log_format", ["text", "json"])
+async def test_each_request_is_one_log_line_that_says_why(fleet, processes, log_format):
+    backends = [each.entry() for each in await fleet.pair()]
+    process = await processes.corral(backends=backends, log={"format": log_format})
+    corral = fleet.client(process.url)
+    await eventually(lambda: corral.has_states(a="up", b="up"))
+    await corral.chat("my diary", headers={"X-Request-Id": "mine"})
+    await corral.get("/nope%0Aforged")
+    await eventually(lambda: "forged" in process.log.read_text())
+    *_, chat, odd = (text := process.log.read_text()).splitlines()
+    fields = json.loads(chat) if log_format == "json" else dict(re.findall(r"(\w+)=(\S+)", chat))
+    assert {
+        "id": "mine",
+        "model": "m:latest",
+        "backend": "a",
+        "why": "turn",
+    }.items() <= fields.items()
+    assert r"/nope\nforged" in odd
+    assert "diary" not in text
+
+
+async def test_sighup_reloads_and_sigterm_lets_accepted_work_finish(fleet, processes):
+    a = await fleet.backend(tokens_per_second=50, answer_tokens=100_000, slots=2)
+    b = await fleet.backend("quick")
+    process = await processes.corral(backends=[a.entry()], timeouts={"shutdown": "3s"})
+    corral, settings = fleet.client(process.url), json.loads(process.config.read_text())
+    process.config.write_text(json.dumps(settings | {"backends": [a.entry(), b.entry(slots=1)]}))
+    process.signal(signal.SIGHUP)
+    await eventually(lambda: corral.has_states(b="up"))
+
+    gate, accepted = b.hold(), asyncio.ensure_future(corral.chats(2, model="quick"))
+    async with corral.stream() as endless:
+        await eventually(lambda: corral.metric("corral_queued_requests"))
+        process.signal(signal.SIGTERM)
+        await eventually(lambda: "stopping" in process.log.read_text())
+        assert [(await corral.get(path)).status for path in ("/readyz", "/healthz")] == [503, 200]
+        assert (await corral.chat()).status == 503
+        gate.set()
+        assert all(reply.answer.is_complete for reply in await accepted)
+        assert "Corral stopped" in Answer(await endless.read()).error
+    assert await asyncio.to_thread(process.popen.wait, 20) == 0
+    assert "Traceback" not in process.log.read_text()

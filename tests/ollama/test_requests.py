@@ -1,0 +1,134 @@
+import json
+from contextlib import suppress
+
+import pytest
+import zstandard
+from hypothesis import given
+from hypothesis import strategies as st
+
+from app.ollama.errors import ApiError
+from app.ollama.requests import LoadOptions, read_request
+from app.ollama.routes import ROUTES, Kind, find_route
+
+FORM = (
+    b'--x\r\nContent-Disposition: form-data; name="file"; filename="a.wav"\r\n\r\nRIFF\r\n'
+    b'--x\r\nContent-Disposition: form-data; name="model"\r\n\r\nwhisper\r\n--x--\r\n'
+)
+MULTIPART = {"content-type": "multipart/form-data; boundary=x"}
+ZSTD = {"content-encoding": "zstd"}
+KEYS = [
+    "model",
+    "messages",
+    "content",
+    "role",
+    "options",
+    "num_ctx",
+    "tools",
+    "input",
+    "keep_alive",
+]
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS), inner),
+    max_leaves=12,
+)
+RELAYED = st.sampled_from([r for r in ROUTES if r.kind in (Kind.GENERATE, Kind.EMBED, Kind.SHOW)])
+
+
+def read(body, path="/api/chat", query="", headers=None):
+    body = json.dumps(body).encode() if isinstance(body, dict) else body
+    return read_request(find_route(path), path, query, headers or {}, body, 2**20)
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "cause"),
+    [
+        (b'{"model": NaN}', 400, "NaN"),
+        (b'{"model": 5}', 400, "must be a string"),
+        ('{"model": "m"}'.encode("utf-16"), 400, "not valid JSON"),
+        (b'{"model": "m", "x": ' + b"[" * 100_000, 400, "nested too deeply"),
+        (b'{"model": "m", "x": [' + b"[]," * 600_000 + b"[]]}", 413, "commas and brackets"),
+    ],
+    ids=range(5),
+)
+def test_refusals(body, status, cause):
+    with pytest.raises(ApiError, match=cause) as refusal:
+        read(body)
+    assert refusal.value.status == status
+
+
+def test_a_nested_model_key_is_not_the_model():
+    assert read({"model": "outer", "options": {"model": "inner"}}).model == "outer"
+
+
+def test_zstd_is_read_on_v1_only_and_within_the_limit():
+    packed = zstandard.compress(b'{"model": "m"}')
+    assert read(packed, "/v1/responses", headers=ZSTD).body == packed
+    with pytest.raises(ApiError, match="not valid JSON"):
+        read(packed, headers=ZSTD)
+    with pytest.raises(ApiError, match="once decompressed"):
+        read(zstandard.compress(b" " * 2**26), "/v1/responses", headers=ZSTD)
+
+
+@pytest.mark.parametrize(
+    ("query", "model"), [("", "whisper"), ("model=a&model=b", "a"), ("model=a;b", "whisper")]
+)
+def test_a_transcription_names_its_model_in_the_query_or_else_the_form(query, model):
+    assert read(FORM, "/v1/audio/transcriptions", query, MULTIPART).model == model
+
+
+@pytest.mark.parametrize(
+    ("fields", "unloads"),
+    [
+        ({"keep_alive": 0}, True),
+        ({"keep_alive": "0s", "prompt": ""}, True),
+        ({"keep_alive": "0h0m"}, True),
+        ({"keep_alive": 0, "prompt": "hi"}, False),
+        ({"keep_alive": "10s"}, False),
+        ({}, False),
+    ],
+)
+def test_unloads(fields, unloads):
+    assert read({"model": "m"} | fields, "/api/generate").unloads == unloads
+
+
+def test_only_options_that_reload_count_and_only_on_native_routes():
+    body = {"model": "m", "options": {"num_ctx": 8192.0, "temperature": 0, "num_gpu": 0}}
+    assert read(body).options == LoadOptions(8192, (("num_gpu", 0),))
+    assert read(body, "/v1/chat/completions").options == LoadOptions()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b'{"model": "m:cloud", "MODEL": "m"}',
+        b'{"model": "m", "tools": [{"TYPE": "web_search_20250305"}]}',
+        b'{"model": "m", "tools": [{"type": "web_search", "type": null}], "tools": [{}]}',
+    ],
+)
+def test_repeated_keys_do_not_hide_the_cloud(body):
+    assert read(body, "/v1/messages").uses_cloud
+
+
+def test_changing_the_model_keeps_everything_else():
+    changed = read(b'{"model": "a", "n": 1e999, "x": null} junk').for_model("b")
+    assert changed.body == b'{"model": "a", "n": 1e999, "x": null,"model":"b"}'
+
+
+@given(RELAYED, st.binary(max_size=60), st.sampled_from([{}, ZSTD, MULTIPART]), st.integers(0, 130))
+def test_arbitrary_bytes_are_read_or_refused(route, junk, headers, cut):
+    for body in (junk, FORM[:cut] + junk, b'{"model": "m", "x": "' + junk + b'"}'):
+        try:
+            request = read(body, route.path, headers=headers)
+        except ApiError as error:
+            assert 400 <= error.status < 500  # noqa: PT017
+        else:
+            assert request.body == body
+
+
+@given(RELAYED, st.dictionaries(st.sampled_from(KEYS), VALUES))
+def test_arbitrary_json_keeps_its_model(route, fields):
+    with suppress(ApiError):
+        request = read(fields | {"model": "m"}, route.path)
+        assert request.name.key == "m:latest"
+        assert request.for_model("other").model == "other"

@@ -1,0 +1,53 @@
+import asyncio
+
+import pytest
+
+from tests.support.waiting import eventually
+
+ALIAS = {"target": "big", "labels": ["gpu"], "fallback": ["absent", "small"]}
+
+
+@pytest.fixture
+async def machines(fleet):
+    return await fleet.backend("big"), await fleet.backend("big", "small")
+
+
+async def test_an_alias_is_listed_shown_and_answered_by_its_target(fleet, machines):
+    a, b = machines
+    corral = await fleet.corral(a.entry(labels=["gpu"]), b, aliases={"Helper": ALIAS})
+    assert "Helper:latest" in await corral.model_names()
+    assert (await corral.post("/api/show", {"name": "helper"})).status == 200
+    for reply in await corral.chats(4, model="helper:latest", unknown=[1]):
+        assert (reply.backend, reply.headers.get("X-Corral-Degraded")) == ("a", None)
+    assert (a.bodies()[0]["model"], a.bodies()[0]["unknown"]) == ("big", [1])
+
+
+async def test_a_fallback_answers_when_the_target_is_down_and_says_so(fleet, machines):
+    a, b = machines
+    corral = await fleet.corral(a.entry(labels=["gpu"]), b, aliases={"helper": ALIAS})
+    await a.kill()
+    reply = await corral.chat(model="helper")
+    assert reply.headers["X-Corral-Degraded"] == "fallback=small"
+    assert reply.answer.frames[-1]["model"] == "small"
+
+
+@pytest.mark.parametrize("after", [None, "50ms"])
+async def test_a_busy_target_gives_way_only_after_fallback_after(fleet, machines, after):
+    a, b = machines
+    aliases = {"helper": ALIAS | {"fallback_after": after}}
+    corral = await fleet.corral(a.entry(labels=["gpu"], slots=1), b, aliases=aliases)
+    gate, first = a.hold(), asyncio.create_task(corral.chat(model="helper"))
+    await eventually(lambda: a.log)
+    second = asyncio.create_task(corral.chat(model="helper"))
+    await asyncio.wait([second], timeout=20 if after else 0.3)
+    gate.set()
+    assert ((await first).backend, (await second).backend) == ("a", "b" if after else "a")
+
+
+async def test_no_other_model_is_ever_substituted(fleet):
+    a, b = await fleet.backend("big"), await fleet.backend("small")
+    corral = await fleet.corral(a, b, aliases={"helper": {"target": "big", "fallback": ["small"]}})
+    await a.kill()
+    reply = await corral.chat(model="big")
+    assert (reply.status, b.log) == (503, [])
+    assert "a is down" in reply.json["error"]

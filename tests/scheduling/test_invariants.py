@@ -1,0 +1,126 @@
+"""Random arrivals, completions, cancellations and outages."""
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from tests.support.scheduling import Desk, turns
+
+BACKEND = st.fixed_dictionaries(
+    {
+        "slots": st.sampled_from([1, 2, "auto"]),
+        "weight": st.sampled_from([0.4, 1, 3]),
+        "tier": st.integers(0, 1),
+        "labels": st.sampled_from([[], ["gpu"]]),
+        "models": st.sampled_from([["*"], ["m"]]),
+    }
+)
+NAME = st.sampled_from("abc")
+PICK = st.integers(0, 50)
+
+
+class Scheduling(RuleBasedStateMachine):
+    desk = None
+
+    @initialize(
+        strategy=st.sampled_from(["least-inflight", "fastest", "weighted"]),
+        backends=st.fixed_dictionaries(dict.fromkeys("abc", BACKEND)),
+    )
+    def start(self, strategy, backends):
+        self.desk, self.backends, self.calls = Desk(strategy, **backends), backends, []
+
+    @property
+    def running(self):
+        return [each for each in self.calls if each.lease]
+
+    @property
+    def waiting(self):
+        return [each for each in self.calls if each.is_waiting]
+
+    @rule(
+        count=st.integers(1, 6),
+        model=st.sampled_from("mn"),
+        client=st.sampled_from("xy"),
+        priority=st.sampled_from(["high", "normal", "low"]),
+        labels=st.frozensets(st.just("gpu")),
+        backend=st.none() | NAME,
+        num_ctx=st.sampled_from([None, 8192]),
+        messages=st.sampled_from([[], turns("x" * 9000), turns("x" * 9000, "y", "z")]),
+    )
+    def arrive(self, count, **asking):
+        self.calls += [self.desk.ask(**asking) for _ in range(count)]
+
+    @precondition(lambda self: self.running)
+    @rule(
+        pick=PICK, seconds=st.sampled_from([0.1, 5]), how=st.sampled_from(["timed", "", "failed"])
+    )
+    def end(self, pick, seconds, how):
+        asked = self.running[pick % len(self.running)]
+        self.calls.remove(asked)
+        self.desk.wait(seconds)
+        if how == "failed":
+            asked.lease.backend.health.strike("fails", asked.lease.granted, self.desk.now)
+            self.desk.scheduler.release(asked.lease, self.desk.now)
+            self.desk.wait(0)
+        else:
+            self.desk.finish(asked, seconds if how else None)
+        while self.desk.scheduler.surveys_due:
+            (runner := self.desk.scheduler.surveys_due.pop()).slots.surveyed(2)
+            self.desk.scheduler.end_survey(runner, self.desk.now)
+
+    @precondition(lambda self: self.waiting)
+    @rule(pick=PICK)
+    def cancel(self, pick):
+        asked = self.waiting[pick % len(self.waiting)]
+        self.calls.remove(asked)
+        self.desk.scheduler.withdraw(asked.ticket)
+
+    @rule(name=NAME, is_up=st.booleans(), is_draining=st.booleans())
+    def change(self, name, is_up, is_draining):
+        self.desk[name].is_draining = is_draining and is_up
+        self.desk.up(name) if is_up else self.desk.down(name)
+
+    @invariant()
+    def counts_match_the_calls(self):
+        assert self.desk.scheduler.queued == len(self.waiting)
+        for name in self.backends:
+            assert set(self.desk[name].leases) == {c.lease for c in self.running if c.on == name}
+
+    @invariant()
+    def no_configured_slot_count_is_exceeded(self):
+        for name, given in self.backends.items():
+            for model in "mn" if given["slots"] != "auto" else "":
+                assert self.in_flight(name, model) <= given["slots"]
+
+    @invariant()
+    def least_inflight_leaves_no_call_beside_an_eligible_backend(self):
+        for asked in self.waiting if self.desk.scheduler.strategy == "least-inflight" else ():
+            needs = asked.ticket.demand.needs
+            for name, given in self.backends.items():
+                backend = self.desk[name]
+                if (
+                    backend.health.is_reachable
+                    and backend.health.allowance is None
+                    and not backend.is_draining
+                    and given["models"] in (["*"], [needs.model])
+                    and needs.labels <= set(given["labels"])
+                    and needs.backend in (None, name)
+                ):
+                    slots = backend.runners[needs.model].slots.count
+                    assert self.in_flight(name, needs.model) >= slots
+
+    def in_flight(self, name, model):
+        return sum(c.on == name and c.ticket.demand.needs.model == model for c in self.running)
+
+    def teardown(self):
+        """Nothing starves and nothing leaks: once the work is done, all is empty."""
+        if self.desk:
+            while self.running:
+                self.end(0, 1, "timed")
+            assert not self.waiting
+            assert not self.desk.scheduler.queues
+            assert not any(self.desk[name].leases for name in self.backends)
+
+
+TestScheduling = Scheduling.TestCase
+TestScheduling.settings = settings(max_examples=120, stateful_step_count=40)

@@ -1,0 +1,89 @@
+import pytest
+
+from app.ollama.replies import Usage
+from tests.support.scheduling import Desk
+
+
+def serve(desk, true_slots, seconds, rounds, timings=True):
+    """Keeps a backlog on backend a, which runs `true_slots` of its requests in each round."""
+    calls = [desk.ask() for _ in range(rounds * true_slots + 9)]
+    for _ in range(rounds):
+        running = [each for each in calls if each.lease in desk["a"].leases][:true_slots]
+        desk.wait(seconds)
+        for asked in running:
+            desk.finish(asked, seconds if timings else None)
+
+
+@pytest.fixture
+def desk():
+    (desk := Desk(a={})).loaded("a", "m")
+    return desk
+
+
+def test_one_request_goes_ahead_and_only_when_no_slot_is_free():
+    desk = Desk(a={}, b={})
+    calls = [desk.ask() for _ in range(5)]
+    assert [each.lease and each.lease.is_ahead for each in calls] == [
+        False,
+        False,
+        True,
+        True,
+        None,
+    ]
+
+
+@pytest.mark.parametrize("true_slots", [1, 3, 8])
+def test_overlapping_replies_reveal_the_count_and_then_long_answers_get_none_ahead(
+    desk, true_slots
+):
+    serve(desk, true_slots, seconds=5, rounds=16)
+    assert desk.slots("a") == (true_slots, "learned")
+    assert len(desk["a"].leases) == true_slots
+
+
+def test_short_answers_keep_one_ahead(desk):
+    serve(desk, 1, seconds=0.3, rounds=10)
+    assert desk.slots("a") == (1, "learned")
+    assert len(desk["a"].leases) == 2
+
+
+def test_replies_that_are_read_late_do_not_look_simultaneous(desk):
+    first, second = desk.ask(), desk.ask()
+    desk.wait(60)
+    for asked, total in ((first, 1), (second, 2)):
+        usage = Usage(total_seconds=total, answer_seconds=1)
+        desk.scheduler.release(asked.lease, desk.now, usage)
+    assert desk.slots("a")[0] == 1
+
+
+def test_streams_that_produce_tokens_together_reveal_slots_before_any_ends(desk):
+    calls = [desk.ask() for _ in range(9)]
+    for _ in range(20):
+        for asked in [each for each in calls if each.lease][:4]:
+            desk.token(asked)
+    assert desk.slots("a")[0] == 4
+
+
+def test_one_stream_after_another_reveals_nothing(desk):
+    first, second = desk.ask(), desk.ask()
+    for asked in [first] * 9 + [second, first] + [second] * 9:  # one token of the first was late
+        desk.token(asked)
+    assert desk.slots("a")[0] == 1
+
+
+def test_a_backlog_with_no_sign_asks_for_a_survey(desk):
+    serve(desk, 4, seconds=5, rounds=4, timings=False)
+    assert desk.scheduler.surveys_due == [desk["a"].runners["m"]]
+    assert not desk["a"].leases
+
+
+def test_the_count_is_relearned_once_the_model_has_been_unloaded(desk):
+    serve(desk, 3, seconds=5, rounds=12)
+    desk.loaded("a")
+    assert desk.slots("a") == (1, "learning")
+
+
+def test_a_configured_count_is_a_hard_cap():
+    desk = Desk(a={"slots": 2})
+    serve(desk, 8, seconds=0.1, rounds=5)
+    assert len(desk["a"].leases) == 2

@@ -1,0 +1,109 @@
+from pathlib import Path
+
+import pytest
+
+from app.settings import SettingsError, load_settings
+
+YAML = "# café\nbackends:\n  - gpu-1\n  - {url: gpu-2, labels: [no, 007]}\nqueue:\n  timeout: 10m\n"
+
+
+def load(text, **flags):
+    Path("corral.yaml").write_bytes(text.encode() if isinstance(text, str) else text)
+    return load_settings(Path("corral.yaml"), **flags)
+
+
+def test_with_no_settings_it_fronts_the_local_ollama():
+    settings = load_settings()
+    assert [each.url.url for each in settings.backends] == ["http://127.0.0.1:11434"]
+    assert settings.listen.authority == "127.0.0.1:11435"
+
+
+def test_flags_beat_variables_which_beat_dotenv_which_beats_the_file(monkeypatch):
+    text = "listen: 1\nhealth: {fall: 9, rise: 9, interval: 9}\nbackends: [file]"
+    Path(".env").write_text("CORRAL_HEALTH__FALL=7\nCORRAL_HEALTH__RISE=7\nOTHER=$x\n")
+    monkeypatch.setenv("CORRAL_HEALTH__RISE", "5")
+    monkeypatch.setenv("CORRAL_LISTEN", "127.0.0.1:2")
+    monkeypatch.setenv("CORRAL_BACKENDS", "http://a:11434, b")
+    settings = load(text, listen="127.0.0.1:3")
+    assert (settings.health.interval, settings.health.fall, settings.health.rise) == (9, 7, 5)
+    assert settings.listen.port == 3
+    assert [each.name for each in settings.backends] == ["a:11434", "b:11434"]
+    assert [each.name for each in load(text, backends=["c,d"]).backends] == ["c:11434", "d:11434"]
+
+
+def test_dotenv_may_name_the_file_and_other_programs_variables_are_ignored(monkeypatch):
+    Path("named.yaml").write_text("allow_cloud: yes")
+    Path(".env").write_bytes("CORRAL_CONFIG = named.yaml \r\nCORRAL_KEY=k\r\n".encode("utf-8-sig"))
+    monkeypatch.setenv("CORRAL_PORT", "tcp://10.0.0.1:11435")
+    monkeypatch.setenv("CORRAL_SERVICE_HOST", "10.0.0.1")
+    assert load_settings().allow_cloud
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        YAML.encode("utf-8-sig"),
+        YAML.encode("utf-16"),
+        YAML.encode("cp1252"),
+        YAML.replace("\n", "\r\n"),
+        YAML.replace("\n", " \t\n"),
+        YAML.replace(" ", "\N{NO-BREAK SPACE}"),
+        YAML.replace("10m", '" 600 s "').replace("gpu-1", '" GPU-1 "'),
+        YAML + "log:\nclients:\n",
+    ],
+    ids=range(8),
+)
+def test_other_spellings_give_the_same_settings(saved):
+    assert load(saved) == load(YAML)
+    assert load(saved).backends[1].labels == {"no", "007"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("backend: [a]", "corral.yaml: backend: unknown setting; did you mean backends?"),
+        ("strategy: fastest", "did you mean routing.strategy"),
+        (
+            "backends: [{url: a, wieght: 2}]",
+            "backends[0].wieght: unknown setting; did you mean weight",
+        ),
+        ("backends: [{name: a}]", "backends[0].url: this key is required"),
+        ("backends: [{url: a, weight: 0}]", "backends[0].weight: should be greater than 0"),
+        ("backends: [{url: a, slots: many}]", "neither auto nor a whole number"),
+        ("backends: [localhost, 'http://127.0.0.1:11434/']", "is listed twice"),
+        ("backends: ['ftp://u:secret@a']", "must start with http://"),
+        ("queue: {timeout: soon}", "queue.timeout: 'soon' is not a duration"),
+        ("limits: {max_body: 5 parsecs}", "is not a size"),
+        ("routing: fastest", "routing: expected `key: value` pairs under it, out of strategy"),
+        ("routing: {strategy: random}", "'least-inflight', 'fastest' or 'weighted'"),
+        ("log: {}\nlog: {}", "corral.yaml, line 2: 'log' is given twice"),
+        ("log:\n\tlevel: info", "line 2: YAML does not allow a tab"),
+        ("clients: [{name: a, key: 'secret]", "line 2"),
+        ("- a", "expected `key: value` lines"),
+        ("aliases: {a: b, b: c}", "a points to the alias b"),
+        ("clients: [{name: a}]", "needs a key or networks"),
+        ("clients: [{name: a, key: secret}, {name: b, key: secret}]", "the same key"),
+        ("allowed_origins: [example.com]", "needs a scheme"),
+        ("#" * 2**21, "at most 1 MiB"),
+    ],
+    ids=range(21),
+)
+def test_a_mistake_names_its_place_and_fix(text, message):
+    with pytest.raises(SettingsError) as error:
+        load(text)
+    assert message in str(error.value)
+    assert "secret" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("CORRAL_QUEUE__TIMEOUT", "CORRAL_QUEUE__TIMEOUT: queue.timeout: 'x' is not a duration"),
+        ("CORRAL_BACKEND", "did you mean backends"),
+        ("CORRAL_LOG_LEVEL", "CORRAL_LOG__LEVEL"),
+    ],
+)
+def test_a_mistake_in_a_variable_names_the_variable(monkeypatch, name, message):
+    monkeypatch.setenv(name, "x")
+    with pytest.raises(SettingsError, match=message):
+        load(YAML)

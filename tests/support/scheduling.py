@@ -1,0 +1,112 @@
+"""A scheduler on a fake clock."""
+
+from app.ollama.inventory import Listed
+from app.ollama.prompts import fingerprint
+from app.ollama.replies import Usage
+from app.ollama.requests import LoadOptions
+from app.scheduling.demand import Demand, Needs, Priority
+from app.scheduling.queue import Ticket
+from app.scheduling.roster import Roster
+from app.scheduling.scheduler import Scheduler
+from app.settings.schema import BackendSettings, HealthSettings
+
+
+def listing(*models, context=None):
+    return {model: Listed(model, "digest", 100, 0, context, False, {}) for model in models}
+
+
+def turns(*texts, system=None):
+    messages = [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)]
+    return [{"role": "system", "content": system}] * bool(system) + messages
+
+
+class Asked:
+    lease = None
+    was_refused = False
+
+    def answer(self, lease):
+        assert self.is_waiting, "answered twice"
+        self.lease, self.was_refused = lease, lease is None
+
+    @property
+    def is_waiting(self):
+        return self.lease is None and not self.was_refused
+
+    @property
+    def on(self):
+        return self.lease and self.lease.backend.name
+
+
+class Desk:
+    """Each keyword is a backend, with its settings. All have the models `m` and `n`."""
+
+    def __init__(self, strategy="least-inflight", **backends):
+        self.now = 1000.0
+        self.roster = Roster()
+        self.scheduler = Scheduler(self.roster, strategy)
+        entries = [BackendSettings(name=name, url=name, **more) for name, more in backends.items()]
+        self.roster.configure(entries, allow_cloud=False)
+        for name, backend in self.roster.backends.items():
+            self.roster.take_installed(backend, listing("m", "n"))
+            self.up(name)
+
+    def __getitem__(self, name):
+        return self.roster.backends[name]
+
+    def slots(self, name):
+        slots = self[name].runners["m"].slots
+        return slots.count, slots.certainty
+
+    def up(self, name):
+        self[name].health.probe_passed(HealthSettings(), self.now)
+        self.wait(0)
+
+    def down(self, name):
+        self[name].health.mark_down("is off")
+        self.wait(0)
+
+    def loaded(self, name, *models, context=None):
+        self[name].take_loaded(listing(*models, context=context), self.now)
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.scheduler.reconsider(self.now)
+
+    def ask(self, model="m", client="", priority="normal", messages=(), num_ctx=None, **needs):
+        is_resumed = needs.pop("is_resumed", False)
+        needs = Needs(model, options=LoadOptions(num_ctx), **needs)
+        prompt = fingerprint({"messages": list(messages), "prompt": "hi"})
+        demand = Demand(needs, client, Priority[priority.upper()], prompt, is_resumed=is_resumed)
+        asked = Asked()
+        asked.ticket = Ticket(demand, asked.answer)
+        self.scheduler.submit(asked.ticket, self.now)
+        return asked
+
+    def finish(self, asked, seconds=None, prompt_seconds=0.0, load_seconds=0.0):
+        """`seconds` is the time spent answering, as a native reply reports it."""
+        usage = Usage(10, 100)
+        if seconds:
+            total = self.now - asked.lease.granted
+            usage = Usage(10, 100, total, load_seconds, prompt_seconds, seconds)
+        self.scheduler.release(asked.lease, self.now, usage)
+
+    def run(self, seconds=1.0, prompt_seconds=0.0, load_seconds=0.0, **asking):
+        asked = self.ask(**asking)
+        self.wait(seconds + prompt_seconds + load_seconds)
+        self.finish(asked, seconds, prompt_seconds, load_seconds)
+        return asked
+
+    def token(self, asked):
+        lease = asked.lease
+        lease.first_heard, lease.pulses = lease.first_heard or self.now, lease.pulses + 1
+        if lease.is_ahead:
+            self.scheduler.heard(lease, self.now)
+
+    def order_served(self, running, **waiting):
+        order = []
+        while waiting:
+            self.finish(running)
+            (name,) = [name for name, asked in waiting.items() if asked.lease]
+            order.append(name)
+            running = waiting.pop(name)
+        return order
