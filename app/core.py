@@ -35,17 +35,16 @@ class Core:
         self.buffers = Buffers(live)
         self.metrics = Metrics()
         self.reporter = Reporter(self.metrics)
-        self.relay = Relay(
-            Means(
-                live,
-                self.scheduler,
-                self.monitor,
-                self.catalog,
-                self.client,
-                self.buffers,
-                self.metrics,
-            )
+        self.means = Means(
+            live,
+            self.scheduler,
+            self.monitor,
+            self.catalog,
+            self.client,
+            self.buffers,
+            self.metrics,
         )
+        self.relay = Relay(self.means)
         self._tasks: set[asyncio.Task[None]] = set()
 
     def spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
@@ -68,6 +67,7 @@ class Core:
             await asyncio.gather(*self._tasks, return_exceptions=True)
             await self.monitor.close()
             await self.client.close()
+            self.reporter.flush()
 
     async def apply_settings(self) -> None:
         """Waits a moment for new backends, so that the first request finds them. No longer."""

@@ -2,13 +2,17 @@
 
 import asyncio
 import gc
+import os
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from operator import attrgetter
+from typing import TYPE_CHECKING
 
 from app import __version__
 from app.access.limits import Limits
+from app.api.conversations import conversation_routes
 from app.api.front import Front, RouteHandler
 from app.api.inference import Inference
 from app.api.listings import Listings
@@ -16,38 +20,59 @@ from app.api.models import Models
 from app.api.own import maintenance_routes, own_app, watching_routes
 from app.api.server import Server, listen
 from app.api.status import Status
+from app.conversations.archive import Archive
+from app.conversations.sqlite import SqliteStore
+from app.conversations.store import Store
+from app.conversations.turns import Turns
 from app.core import Core
 from app.fleet.blobs import Blobs
 from app.fleet.changes import Changes
 from app.ollama.errors import ApiError
 from app.ollama.routes import Kind
+from app.pipelines.pipelines import Pipelines
+from app.pipelines.steps import Steps
 from app.settings import Settings, SettingsError
 from app.telemetry.logs import configure_logs, log
 
-_NEED_RESTART = ("listen",)
+if TYPE_CHECKING:
+    from app.cluster.replica import Replica
+
+_NEED_RESTART = ("listen", "cluster.url", "conversations.path")
 
 
 class Proxy:
     def __init__(self, settings: Settings, load: Callable[[], Settings]):
+        self._first = settings
         self._load = load
         self._reloading = asyncio.Lock()
         self.hurry = asyncio.Event()
         """Set it to stop waiting for accepted work."""
         self.core = core = Core(settings)
 
-        status = Status(core.scheduler, core.reporter)
-        status.contributors.append(core.membership.add_to_status)
-        own = own_app(
-            watching_routes(core.scheduler, core.catalog, status, core.metrics),
-            maintenance_routes(core.scheduler, self.reload),
+        self._replica = replica = _join_cluster(settings.cluster.url, core)
+        self._store: Store = replica.store if replica else SqliteStore(settings.conversations.file)
+        self._archive = Archive(self._store, core.roster, core.live)
+        steps = Steps(core.relay, core.client, core.reporter, core.live)
+        pipelines = Pipelines(core.relay, steps, core.live)
+        turns = Turns(self._store, pipelines, core.live)
+        inference = Inference(
+            pipelines, turns, core.buffers, replica.permits if replica else Limits()
         )
-        inference = Inference(core.relay, core.buffers, Limits())
+
+        status = Status(core.scheduler, core.reporter)
+        status.contributors += [core.membership.add_to_status, self._archive.add_to_status]
+        status.contributors += [replica.hub.add_to_status] if replica else []
+        own = own_app(
+            watching_routes(core.scheduler, core.catalog, status, core.metrics, core.reporter),
+            maintenance_routes(core.scheduler, self.reload),
+            conversation_routes(self._archive),
+        )
         changes, blobs = (
             Changes(core.client, core.monitor, core.live),
             Blobs(core.client, core.live),
         )
         handlers: dict[Kind, RouteHandler] = dict.fromkeys(Kind, inference.handle) | {
-            Kind.LISTING: Listings(core.roster, core.monitor, core.catalog).handle,
+            Kind.LISTING: Listings(core.roster, core.monitor, core.catalog, pipelines).handle,
             Kind.MANAGE: Models(core.roster, core.monitor, changes, blobs, core.buffers).handle,
         }
         self.front = Front(core.live, handlers, own, core.reporter)
@@ -56,7 +81,15 @@ class Proxy:
     async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
         """Leaving the block stops the proxy cleanly."""
         server = Server(self.front)
-        async with self.core.running():
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self._store.close)
+            if self._replica:
+                stack.push_async_callback(self._replica.hub.close)
+            await stack.enter_async_context(self.core.running())
+            if self._replica:
+                self.core.spawn(self._replica.hub.run())
+            self.core.spawn(self._archive.keep_pruning())
+            self.core.spawn(self.front.watch_uploads())
             serving = asyncio.create_task(server.serve([listener]))
             try:
                 yield
@@ -74,21 +107,34 @@ class Proxy:
                 log.error("the old settings stay: %s", error)
                 raise ApiError(400, f"the old settings stay: {error}") from None
             live = self.core.live
-            kept = {
-                name: getattr(live.settings, name)
+            stale = [
+                name
                 for name in _NEED_RESTART
-                if getattr(settings, name) != getattr(live.settings, name)
-            }
+                if attrgetter(name)(settings) != attrgetter(name)(self._first)
+            ]
             if settings.log != live.settings.log:
                 configure_logs(settings.log)
-            live.settings = settings.model_copy(update=kept)
+            # The Host check depends on where Corral really listens.
+            live.settings = settings.model_copy(update={"listen": self._first.listen})
             await self.core.apply_settings()
-        log.info("settings reloaded%s", "".join(f"; {name} needs a restart" for name in kept))
-        return list(kept)
+        log.info("settings reloaded%s", "".join(f"; {name} needs a restart" for name in stale))
+        return stale
+
+
+def _join_cluster(url: str | None, core: Core) -> "Replica | None":
+    if url is None:
+        return None
+    from app.cluster.replica import Replica  # it needs an optional package
+
+    replica = Replica(url, core.scheduler)
+    core.means.confirm = replica.slots.confirm
+    return replica
 
 
 async def serve(load: Callable[[], Settings]) -> None:
     settings = load()
+    if os.environ.get("CORRAL_IMAGE") and "backends" not in settings.model_fields_set:
+        raise SettingsError("a container has no local Ollama; name yours in CORRAL_BACKENDS")
     configure_logs(settings.log)
     listener, proxy, stop = listen(settings), Proxy(settings, load), asyncio.Event()
 
@@ -102,6 +148,9 @@ async def serve(load: Callable[[], Settings]) -> None:
 
     async with proxy.serving(listener):
         gc.freeze()  # what exists by now lives for ever, and need not be scanned again and again
+        gc.set_threshold(
+            20_000, 20, 50
+        )  # requests leave no cycles, so collecting often finds nothing
         address = settings.listen.url.rpartition(":")[0] + f":{listener.getsockname()[1]}"
         log.info(
             "Corral %s is listening on %s; status at %s/corral/", __version__, address, address

@@ -17,7 +17,7 @@ from app.settings.schema import ClientSettings
 _FORWARDING_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Caller:
     address: str
     client: ClientSettings | None

@@ -1,28 +1,29 @@
 """One request and its reply, over plain ASGI. It is the relay's sink."""
 
-import asyncio
 import re
 from collections.abc import AsyncIterator, Awaitable
-from os import urandom
+from math import inf
+from random import getrandbits
 from time import monotonic
 
 from starlette.types import Message, Receive, Scope, Send
 
 from app.access.callers import identify
+from app.api.protocol import GuardedProtocol
 from app.ollama.dialects import Dialect, encode
 from app.ollama.errors import ApiError
 from app.relay.buffers import Claim
-from app.relay.call import ClientGone, Headers
+from app.relay.call import JSON, ClientGone, Headers
 from app.relay.interrupt import Interruptible
 from app.settings import Settings
 from app.telemetry.record import Outcome, Record
 
-JSON = (b"content-type", b"application/json; charset=utf-8")
 TEXT = (b"content-type", b"text/plain; charset=utf-8")
 UPLOAD_GRACE = 10.0
 _SLOWEST_UPLOAD = 8192
 """Bytes a second, on average, after the grace."""
 
+_CONVERSATIONS = "/corral/conversations/"
 _is_usable_id = re.compile(r"[\w.:-]{1,128}", re.ASCII).fullmatch
 
 
@@ -40,50 +41,46 @@ class Exchange:
         self.caller = identify(peer, self.headers, settings)
 
         offered_id = self.headers.get("x-request-id", "")
-        request_id = offered_id if _is_usable_id(offered_id) else urandom(8).hex()
-        self.record = Record(request_id, monotonic(), self.method, self.path, self.caller.address)
+        request_id = offered_id if _is_usable_id(offered_id) else f"{getrandbits(64):016x}"
+        self.record = Record(
+            request_id, monotonic(), self.method, _loggable(self.path), self.caller.address
+        )
         self.record.client = self.caller.name or self.record.client
         self.dialect = Dialect.NATIVE
         self.extra_headers: Headers = [(b"x-request-id", request_id.encode())]
         self.work = Interruptible()
         self._is_complete = False
-        self._hang_up_watch: asyncio.Task[None] | None = None
+        self._upload_due = inf
+        self._patience = UPLOAD_GRACE
+        self._has_more_body = True
+        self._connection: GuardedProtocol = scope["state"]["connection"]
 
     async def read_body(self, claim: Claim) -> bytes:
         max_body = self.settings.limits.max_body
-        too_large = f"the request is larger than {max_body:,} bytes (limits.max_body)"
-        if int(self.headers.get("content-length", 0)) > max_body:
-            raise ApiError(413, too_large)
-        chunks, size = [], 0
-        async for chunk in self.stream_body():
-            if (size := size + len(chunk)) > max_body:
-                raise ApiError(413, too_large)
-            claim.grow_to(size)
-            chunks.append(chunk)
+        size = int(self.headers.get("content-length", 0))
+        chunks, received = [], 0
+        while self._has_more_body and size <= max_body:
+            chunks.append(await self._read_chunk())
+            received += len(chunks[-1])
+            size = max(size, received)
+            claim.grow_to(min(received, max_body))
+        if size > max_body:
+            raise ApiError(413, f"the request is larger than {max_body:,} bytes (limits.max_body)")
         return b"".join(chunks)
 
     async def stream_body(self) -> AsyncIterator[bytes]:
-        """Only time spent waiting for the client counts against it."""
-        stall = self.settings.timeouts.stall
-        patience, has_more = UPLOAD_GRACE, True
-        while has_more:
-            began = monotonic()
-            try:
-                async with asyncio.timeout(min(patience, stall)):
-                    message = await self.receive()
-            except TimeoutError:
-                self.extra_headers.append((b"connection", b"close"))
-                raise ApiError(408, "the request's body arrived too slowly") from None
-            if message["type"] == "http.disconnect":
-                raise ClientGone
-            chunk, has_more = message["body"], message["more_body"]
-            patience += len(chunk) / _SLOWEST_UPLOAD - (monotonic() - began)
-            patience = min(patience, 3 * UPLOAD_GRACE)
-            yield chunk
-        self._hang_up_watch = asyncio.create_task(self._watch_for_hang_up())
+        while self._has_more_body:
+            yield await self._read_chunk()
+
+    def end_if_upload_is_slow(self, now: float) -> None:
+        if now > self._upload_due:
+            self._upload_due = inf
+            self.extra_headers.append((b"connection", b"close"))
+            self.work.interrupt(ApiError(408, "the request's body arrived too slowly"))
 
     async def reply(self, status: int, headers: Headers, body: bytes) -> None:
         length = [] if status == 204 else [(b"content-length", b"%d" % len(body))]
+        self._connection.join_head_and_body()
         await self._start(status, [*headers, *length])
         await self.end(body)
 
@@ -113,7 +110,7 @@ class Exchange:
         record = self.record
         if self._is_complete:
             return
-        record.error, record.outcome = error.loggable, Outcome.of(error.status)
+        record.error, record.outcome = error.loggable[:500], Outcome.of(error.status)
         if record.status:
             await self.end(self.dialect.error_frame(error, record.id))
             return
@@ -130,13 +127,31 @@ class Exchange:
         self.record.outcome = Outcome.CANCELLED
         self.record.status = self.record.status or 499
         self.close()
-        self.scope["state"]["abort"]()
+        self._connection.transport.abort()
         while (await self.receive())["type"] != "http.disconnect":
             pass
 
     def close(self) -> None:
-        if self._hang_up_watch:
-            self._hang_up_watch.cancel()
+        if self._connection.on_hang_up == self._hang_up:  # a pipelined request may have taken over
+            self._connection.on_hang_up = None
+
+    async def _read_chunk(self) -> bytes:
+        """Only time spent waiting for the client counts against it."""
+        began = monotonic()
+        self._upload_due = began + min(self._patience, self.settings.timeouts.stall)
+        message = await self.receive()
+        self._upload_due = inf
+        if message["type"] == "http.disconnect":
+            raise ClientGone
+        chunk: bytes = message["body"]
+        self._has_more_body = message["more_body"]
+        if self._has_more_body:
+            earned = len(chunk) / _SLOWEST_UPLOAD - (monotonic() - began)
+            self._patience = min(self._patience + earned, 3 * UPLOAD_GRACE)
+        else:
+            self._connection.on_hang_up = self._hang_up
+            self._connection.flow.resume_reading()  # a paused socket would hide the hang-up
+        return chunk
 
     async def _start(self, status: int, headers: Headers) -> None:
         record = self.record
@@ -150,9 +165,7 @@ class Exchange:
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         record.status = status
 
-    async def _watch_for_hang_up(self) -> None:
-        # Sending to a client that has gone still succeeds. Only receiving tells.
-        await self.receive()
+    def _hang_up(self) -> None:
         if not self._is_complete:
             self.work.interrupt(ClientGone())
 
@@ -163,3 +176,8 @@ def _read_headers(raw: list[tuple[bytes, bytes]]) -> dict[str, str]:
         name, value = raw_name.decode(), raw_value.decode(errors="ignore")
         headers[name] = f"{headers[name]}, {value}" if name in headers else value
     return headers
+
+
+def _loggable(path: str) -> str:
+    """A conversation's ID can be its only secret."""
+    return f"{_CONVERSATIONS}*" if path.startswith(_CONVERSATIONS) else path[:200]

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from time import monotonic
 from urllib.parse import quote
 
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -50,6 +51,14 @@ class Front:
             exchange.close()
             self._exchanges.discard(exchange)
             self._reporter.report(exchange.record)
+
+    async def watch_uploads(self) -> None:
+        """One loop for all is far cheaper than a timer for each."""
+        while True:
+            await asyncio.sleep(0.5)
+            now = monotonic()
+            for exchange in self._exchanges:
+                exchange.end_if_upload_is_slow(now)
 
     async def finish(self, hurry: asyncio.Event) -> None:
         """Refuse new work, and give accepted work until `timeouts.shutdown`, or until `hurry`."""

@@ -11,13 +11,17 @@ Reading = Callable[[dict[str, Any]], float | None]
 _OF_FLEET: dict[str, tuple[str, Reading]] = {
     "queued_requests": ("Calls waiting for a slot.", lambda s: s["queued"]),
     "queue_longest_wait_seconds": ("The oldest one's wait.", lambda s: s["longest_wait_seconds"]),
+    "cluster_up": (
+        "1 while the cluster's store answers.",
+        lambda s: s["cluster"]["state"] == "up" if "cluster" in s else None,
+    ),
     "warnings": ("Things that status asks an operator to look at.", lambda s: len(s["warnings"])),
 }
 _OF_BACKEND: dict[str, tuple[str, Reading]] = {
     "backend_up": ("1 unless down or ejected.", lambda b: b["state"] == "up"),
     "backend_ejected": ("1 while ejected.", lambda b: b["state"] == "ejected"),
     "backend_draining": ("1 while draining.", lambda b: b["draining"]),
-    "inflight_requests": ("Requests in flight.", lambda b: b["in_flight"]),
+    "inflight_requests": ("This replica's requests in flight.", lambda b: b["in_flight_here"]),
 }
 _OF_MODEL: dict[str, tuple[str, Reading]] = {
     "slots": ("Requests that it runs at once.", lambda m: m["slots"]),

@@ -1,21 +1,24 @@
-"""The routes that a backend answers: read the request, check the caller, hand it to the relay."""
+"""The routes that a backend answers: read the request, check the caller, hand it on."""
 
 import asyncio
-from contextlib import nullcontext
+from functools import partial
 
 from app.access.limits import Limits
 from app.api import headers
 from app.api.exchange import Exchange
+from app.conversations.store import Key
+from app.conversations.turns import Turns
 from app.ollama.errors import ApiError
-from app.ollama.requests import read_request
+from app.ollama.requests import Request, read_request
 from app.ollama.routes import Kind, Route
-from app.relay.buffers import Buffers
+from app.relay.buffers import Buffers, Claim
 from app.relay.call import Call, Handler
 
 
 class Inference:
-    def __init__(self, handler: Handler, buffers: Buffers, limits: Limits):
+    def __init__(self, handler: Handler, turns: Turns, buffers: Buffers, limits: Limits):
         self._handler = handler
+        self._turns = turns
         self._buffers = buffers
         self._limits = limits
 
@@ -23,39 +26,44 @@ class Inference:
         caller = exchange.caller
         exchange.record.is_inference = route.kind in (Kind.GENERATE, Kind.EMBED)
         caller.require_known()
-        limited = None if route.kind is Kind.SHOW else caller.client
         timer = _start_deadline(exchange)
         try:
-            async with self._limits.admit(limited) if limited else nullcontext():
-                with self._buffers.claim() as claim:
-                    call = _read_call(exchange, route, await exchange.read_body(claim))
-                    await self._handler.run(call, exchange)
+            if caller.client and route.kind is not Kind.SHOW:
+                async with self._limits.admit(caller.client):
+                    await self._answer(exchange, route)
+            else:
+                await self._answer(exchange, route)
         finally:
             if timer:
                 timer.cancel()
 
+    async def _answer(self, exchange: Exchange, route: Route) -> None:
+        with self._buffers.claim() as claim:
+            forwarded = headers.forwarded(exchange.headers, exchange.record.id)
+            request = Request(route, await exchange.read_body(claim), forwarded, exchange.query)
+            conversation = exchange.headers.get("x-corral-conversation")
+            if conversation and route.kind is Kind.GENERATE:
+                key = Key(exchange.caller.name or "", conversation)
+                await self._turns.run(key, request, partial(_make_call, exchange, claim), exchange)
+            else:
+                await self._handler.run(_make_call(exchange, claim, request), exchange)
 
-def _read_call(exchange: Exchange, route: Route, body: bytes) -> Call:
+
+def _make_call(exchange: Exchange, claim: Claim, request: Request) -> Call:
     caller, given = exchange.caller, exchange.headers
-    request = read_request(
-        route,
-        exchange.path,
-        exchange.query,
-        headers.forwarded(given, exchange.record.id),
-        body,
-        exchange.settings.limits.max_body,
-    )
-    if route.kind is not Kind.SHOW and not request.unloads:
+    claim.grow_to(len(request.body))  # a conversation has added its history
+    read_request(request, exchange.path, exchange.settings.limits.max_body)
+    if request.route.kind is not Kind.SHOW and not request.unloads:
         caller.require_client()
-    if request.name:
-        caller.require_model(request.name.key)
+    if request.key:
+        caller.require_model(request.key)
     return Call(
         request,
         exchange.record,
-        client=caller.name or caller.address,
-        priority=caller.priority(headers.asked_priority(given)),
-        labels=headers.asked_labels(given),
-        backend=headers.asked_backend(given),
+        caller.name or caller.address,
+        caller.priority(headers.asked_priority(given)),
+        headers.asked_labels(given),
+        headers.asked_backend(given),
     )
 
 

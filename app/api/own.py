@@ -21,6 +21,7 @@ from app.ollama.errors import ApiError
 from app.scheduling.scheduler import Scheduler
 from app.telemetry.logs import log
 from app.telemetry.metrics import Metrics
+from app.telemetry.reporter import Reporter
 
 _PAGE = Path(__file__).with_name("page")
 _PAGE_HEADERS = {
@@ -52,7 +53,7 @@ def own_app(*routers: APIRouter) -> FastAPI:
 
 
 def watching_routes(
-    scheduler: Scheduler, catalog: Catalog, status: Status, metrics: Metrics
+    scheduler: Scheduler, catalog: Catalog, status: Status, metrics: Metrics, reporter: Reporter
 ) -> APIRouter:
     router = APIRouter(tags=["Watching"])
     metrics.registry.register(StatusCollector(status.whole))
@@ -78,6 +79,7 @@ def watching_routes(
     async def prometheus_metrics(_: KnownCaller) -> Response:
         """Metrics in Prometheus's text format."""
         # Read here, where nothing changes meanwhile. Rendering is slow, and would stall streams.
+        reporter.flush()
         snapshot = metrics.snapshot()
         text = await asyncio.to_thread(generate_latest, snapshot)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
@@ -102,7 +104,9 @@ def maintenance_routes(
         backends[name].is_draining = is_draining
         log.info("backend %s is %s", name, "draining" if is_draining else "no longer draining")
         scheduler.reconsider(monotonic())
-        return {"name": name, "draining": is_draining, "in_flight": len(backends[name].leases)}
+        if scheduler.observer:
+            scheduler.observer.changed()
+        return {"name": name, "draining": is_draining, "in_flight": backends[name].in_flight}
 
     @router.post("/backends/{name:path}/drain")
     async def drain(name: str) -> dict[str, Any]:

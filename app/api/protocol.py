@@ -1,6 +1,8 @@
 """Adds to uvicorn's protocol the limits that it lacks."""
 
 import asyncio
+from collections.abc import Callable
+from typing import cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -9,19 +11,23 @@ MAX_HEAD = 2**17
 
 
 class GuardedProtocol(HttpToolsProtocol):
-    """Bounds the time and size of a request's head, and lets the app drop a connection."""
+    """Bounds the time and size of a request's head, and gives the app its connection."""
 
+    on_hang_up: Callable[[], None] | None = None
+    """ASGI tells of a hang-up only through `receive`, which would cost each request a task."""
     _deadline: asyncio.TimerHandle | None = None
     _head_size: int | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.app_state = {"abort": transport.abort}
+        self.app_state = {"connection": self}
         self._start_deadline()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._end_deadline()
         super().connection_lost(exc)
+        if self.on_hang_up:
+            self.on_hang_up()
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
@@ -42,6 +48,11 @@ class GuardedProtocol(HttpToolsProtocol):
         self._end_deadline()
         super().on_headers_complete()
 
+    def join_head_and_body(self) -> None:
+        """uvicorn sends them apart, which wakes the client twice for one small reply."""
+        if not self.pipeline and self.cycle.scope["method"] != "HEAD":
+            self.cycle.transport = cast(asyncio.Transport, _Joining(self.transport))
+
     def _start_deadline(self) -> None:
         self._deadline = self._deadline or self.loop.call_later(HEAD_TIMEOUT, self.transport.close)
 
@@ -49,3 +60,19 @@ class GuardedProtocol(HttpToolsProtocol):
         if self._deadline:
             self._deadline.cancel()
             self._deadline = None
+
+
+class _Joining:
+    __slots__ = ("_head", "_writelines", "close")
+
+    def __init__(self, transport: asyncio.Transport):
+        self._head: bytes | None = None
+        self._writelines = transport.writelines
+        self.close = transport.close
+
+    def write(self, data: bytes) -> None:
+        if self._head is None:
+            self._head = data
+        else:
+            self._writelines((self._head, data))
+            self._head = b""

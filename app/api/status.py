@@ -29,7 +29,7 @@ class Status:
         is_admin = caller.is_admin
         recent = [
             _describe(record)
-            for record in reversed(self._reporter.recent)
+            for record in self._reporter.recent()
             if is_admin or _is_from(record, caller)
         ]
         return self.whole(caller.may_use) | {"admin": is_admin, "recent": recent}

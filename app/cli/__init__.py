@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from app import __version__
-from app.cli import maintenance, running, status
+from app.cli import batch, conversations, maintenance, running, status
 
 cli = typer.Typer(
     help="Makes several Ollama servers behave as one.",
@@ -19,12 +19,14 @@ for command in (
     running.serve,
     running.check,
     status.status,
+    batch.batch,
     maintenance.drain,
     maintenance.undrain,
     maintenance.reload,
     maintenance.key,
 ):
     cli.command()(command)
+cli.add_typer(conversations.cli, name="conversations")
 
 
 def _print_version(asked: bool) -> None:

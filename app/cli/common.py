@@ -2,6 +2,7 @@
 
 from collections.abc import Coroutine
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, NoReturn, TypeVar
 
 import typer
@@ -13,6 +14,9 @@ Url = Annotated[
     typer.Option("--url", help="The running Corral. [env: CORRAL_URL; default: 127.0.0.1:11435]"),
 ]
 Key = Annotated[str | None, typer.Option("--key", help="Its API key. [env: CORRAL_KEY]")]
+Config = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A YAML settings file. [env: CORRAL_CONFIG]")
+]
 
 
 def fail(message: object, status: int = 1) -> NoReturn:

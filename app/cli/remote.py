@@ -7,38 +7,41 @@ from typing import Any
 import httpx
 
 from app.cli.common import fail, printable
-from app.settings.addresses import CORRAL_PORT, parse_address
+from app.settings.addresses import CORRAL_PORT, Address, parse_address
 from app.settings.files import SettingsError, read_dotenv
+
+
+def locate(url: str | None, key: str | None) -> tuple[Address, dict[str, str]]:
+    """Its address, and the headers that carry the key."""
+    try:
+        variables = read_dotenv(Path(".env")) | dict(os.environ)
+        address = parse_address(url or variables.get("CORRAL_URL") or "127.0.0.1", CORRAL_PORT)
+    except SettingsError as error:
+        fail(error)
+    except ValueError as error:
+        fail(f"--url: {error}")
+    key = (key or variables.get("CORRAL_KEY", "")).strip()
+    if not (key.isascii() and key.isprintable()):
+        fail("--key: a key is one line of ASCII")
+    headers = {"x-api-key": key, "authorization": address.authorization}
+    return address, {name: value for name, value in headers.items() if value}
 
 
 class Remote:
     def __init__(self, url: str | None, key: str | None):
-        try:
-            variables = read_dotenv(Path(".env")) | dict(os.environ)
-            self.address = parse_address(
-                url or variables.get("CORRAL_URL") or "127.0.0.1", CORRAL_PORT
-            )
-        except SettingsError as error:
-            fail(error)
-        except ValueError as error:
-            fail(f"--url: {error}")
-        key = (key or variables.get("CORRAL_KEY", "")).strip()
-        if not (key.isascii() and key.isprintable()):
-            fail("--key: a key is one line of ASCII")
-        self.headers = {"x-api-key": key} if key else {}
-        if self.address.authorization:
-            self.headers["authorization"] = self.address.authorization
-        self._client = httpx.Client(headers=self.headers, timeout=30, trust_env=False)
+        self.address, headers = locate(url, key)
+        self._client = httpx.Client(headers=headers, timeout=60, trust_env=False)
 
-    def ask(self, method: str, path: str, **query: str | int) -> Any:
+    def ask(self, method: str, path: str, **query: str | int | None) -> Any:
         """Ends the command, with the reason, unless it succeeds."""
         try:
             return self.try_asking(method, path, **query)
         except RemoteError as error:
             fail(error)
 
-    def try_asking(self, method: str, path: str, **query: str | int) -> Any:
+    def try_asking(self, method: str, path: str, **query: str | int | None) -> Any:
         url = self.address.url
+        query = {name: value for name, value in query.items() if value is not None}
         try:
             response = self._client.request(method, url + path, params=query or None)
         except httpx.HTTPError:

@@ -1,12 +1,11 @@
 """`corral serve` and `corral check`."""
 
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from app.cli.common import fail, printable, run_async
+from app.cli.common import Config, fail, printable, run_async
 
 if TYPE_CHECKING:
     from app.settings import Settings
@@ -14,9 +13,6 @@ if TYPE_CHECKING:
 Backends = Annotated[
     list[str] | None,
     typer.Argument(metavar="[URL]...", help="Ollama servers. [default: 127.0.0.1:11434]"),
-]
-Config = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="A YAML settings file. [env: CORRAL_CONFIG]")
 ]
 Listen = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="[default: 127.0.0.1:11435]")]
 
@@ -63,5 +59,5 @@ async def _inspect(settings: "Settings") -> tuple[dict[str, Any], list[str]]:
     async with core.running():
         await core.membership.discover()
         await core.monitor.settle()
-        status = fleet_status(core.scheduler, lambda model: True)
+        status = fleet_status(core.scheduler)
         return status, list(diagnose(core.roster, settings))

@@ -16,16 +16,15 @@ def status(
     key: Key = None,
 ) -> None:
     """Show a running proxy's backends, models and queue."""
-    from rich.console import Console, RenderableType
+    from rich.console import RenderableType
     from rich.live import Live
     from rich.text import Text
 
+    from app.cli import status_view
     from app.cli.remote import Remote, RemoteError
     from app.cli.status_view import render
 
-    remote, console = Remote(url, key), Console()
-    if not console.is_terminal:
-        console.width = 160
+    remote, console = Remote(url, key), status_view.console()
     first = remote.ask("GET", "/corral/status")
     if not watch:
         console.print(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rich.console import Group, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -26,6 +26,11 @@ def render(status: dict[str, Any], recent: int = 0) -> RenderableType:
         parts += ["", _requests(status["recent"][:recent])]
     parts += [Text(printable(f"Warning: {warning}"), "yellow") for warning in status["warnings"]]
     return Group(*parts)
+
+
+def console() -> Console:
+    """Output that goes to a program is not wrapped."""
+    return Console(width=None if Console().is_terminal else 200)
 
 
 def table(columns: list[str], rows: list[list[object]]) -> Table:

@@ -1,7 +1,6 @@
 """The fleet's models and version, as one Ollama would list them."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 
 from app.ollama.inventory import Listed, version_order
 from app.ollama.names import parse_name
@@ -17,7 +16,7 @@ def installed(roster: Roster, settings: Settings) -> dict[str, Listed]:
     for name, alias in settings.aliases.items():
         keys = (parse_name(model).key for model in (alias.target, *alias.fallback))
         if listed := next((models[key] for key in keys if key in models), None):
-            aliases[parse_name(name).key] = renamed(listed, name)
+            aliases[parse_name(name).key] = listed.renamed(name)
     return _latest_first(models | aliases)
 
 
@@ -29,11 +28,6 @@ def lowest_version(roster: Roster) -> str | None:
     """Clients choose features by version, and every backend must then have them."""
     versions = [backend.version for backend in roster.backends.values() if backend.version]
     return min(versions, key=version_order, default=None)
-
-
-def renamed(listed: Listed, name: str) -> Listed:
-    tagged = name if ":" in name.rpartition("/")[2] else f"{name}:latest"
-    return replace(listed, name=tagged, entry=listed.entry | {"name": tagged, "model": tagged})
 
 
 def _merge(listings: Iterable[tuple[Backend, Mapping[str, Listed]]]) -> dict[str, Listed]:

@@ -11,7 +11,7 @@ from app.scheduling.scheduler import Scheduler
 from app.scheduling.slots import Certainty
 
 
-def fleet_status(scheduler: Scheduler, may_see: Callable[[str], bool]) -> dict[str, Any]:
+def fleet_status(scheduler: Scheduler, may_see: Callable[[str], bool] = bool) -> dict[str, Any]:
     now = monotonic()
     waits = [
         now - ticket.submitted
@@ -47,12 +47,13 @@ def _backend(backend: Backend, may_see: Callable[[str], bool], now: float) -> di
         "state": state,
         "reason": reason,
         "draining": backend.is_draining,
-        "in_flight": len(backend.leases),
+        "in_flight": backend.in_flight,
+        "in_flight_here": len(backend.leases),
         "version": backend.version,
         "weight": settings.weight,
         "tier": settings.tier,
         "labels": sorted(settings.labels),
-        "tokens": backend.answer_tokens,
+        "tokens": backend.answer_tokens + sum(lease.pulses for lease in backend.leases),
         "models": [
             _runner(runner, now) for model, runner in backend.runners.items() if may_see(model)
         ],
@@ -66,7 +67,7 @@ def _runner(runner: Runner, now: float) -> dict[str, Any]:
         "digest": runner.listed.digest,
         "loaded": runner.backend.health.is_reachable and runner.model in runner.backend.loaded,
         "avoided": now < runner.avoided_until,
-        "in_flight": len(runner.leases),
+        "in_flight": runner.in_flight,
         "slots": runner.slots.count,
         "slots_source": runner.slots.certainty,
         "tokens_per_second": round(1 / per_token, 1) if per_token else None,
@@ -82,7 +83,7 @@ def _warnings(scheduler: Scheduler, may_see: Callable[[str], bool]) -> list[str]
             continue
         if len({runner.listed.digest for runner in runners}) > 1:
             copies = ", ".join(f"{r.backend.name} has {r.listed.digest[:12]}" for r in runners)
-            warnings.append(f"{model} has different digests: {copies}. Pull it again to match them")
+            warnings.append(f"{model} has different digests: {copies}. A cut answer cannot move")
         warnings += [
             f"Corral cannot tell how many requests {runner.backend.name} runs at once for {model}:"
             " set its `slots` to its OLLAMA_NUM_PARALLEL"

@@ -45,9 +45,9 @@ async def survey(runner: Runner, scheduler: Scheduler, client: Client, live: Liv
 async def _falls_idle(runner: Runner) -> bool:
     """Running requests would hide their slots, but one long answer must not idle the others."""
     deadline = monotonic() + 2 + 3 * runner.pace.slot_time.value
-    while runner.leases and monotonic() < deadline:  # noqa: ASYNC110
+    while runner.in_flight and monotonic() < deadline:  # noqa: ASYNC110
         await asyncio.sleep(0.01)
-    return not runner.leases
+    return not runner.in_flight
 
 
 async def _count_slots(runner: Runner, client: Client, live: Live) -> int | None:

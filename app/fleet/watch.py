@@ -19,6 +19,8 @@ INSTANCE_HEADER = "x-corral-instance"
 INSTANCE = token_hex(8)
 """Sent with `/api/version`, so that a Corral listed as its own backend knows itself."""
 
+_LISTINGS_A_SECOND = 20
+"""Over the whole fleet, so that a large one reads each backend's less often than it probes."""
 _LISTING_TIMEOUTS = 5
 """A listing may take this many probe timeouts: it reads the disk, or waits for a load."""
 
@@ -67,6 +69,7 @@ class Watch:
         self._scheduler = scheduler
         self._live = live
         self._prober = Prober()
+        self._listed = monotonic()
         self._last_tags = b""
         self._tags_problem = ""
         self.probe = Poller(self._probe)
@@ -98,14 +101,20 @@ class Watch:
             if backend.health.probe_failed(settings, str(error)):
                 log.warning("backend %s is down: it %s", backend.name, error)
                 self._scheduler.reconsider(monotonic())
+            if not backend.health.is_reachable:
+                backend.memory.clear()  # its copies of models no longer count
             return
 
         backend.last_heard = monotonic()
-        tags, ps = self.tags.request(), self.ps.request()
         if not backend.health.is_reachable:
             backend.forget()
+            tags, ps = self.tags.request(), self.ps.request()
             await asyncio.wait([tags], timeout=settings.timeout)
             await asyncio.wait([ps], timeout=0.05)
+        elif began - self._listed >= len(self._scheduler.roster.backends) / _LISTINGS_A_SECOND:
+            self._listed = began
+            self.tags.request()
+            self.ps.request()
         if backend.health.probe_passed(settings, monotonic()):
             models = len(backend.runners)
             log.info(

@@ -5,7 +5,8 @@ A plain `json.loads(body)["model"]` can name a different model from the one that
 
 import io
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -18,13 +19,15 @@ from app.ollama.errors import ApiError
 
 MAX_VALUES = 1_000_000
 """Each value costs far more memory and time to decode than its bytes suggest."""
+_CONTENT = re.compile(r"[^\s,:]")
 _MAX_DECOMPRESSED = 20 * 2**20  # Ollama's own limit
 
 
 class JsonBody:
     """The first JSON object of a body. Keys ignore case, the last wins, and null is no value."""
 
-    def __init__(self, body: bytes):
+    def __init__(self, body: bytes, keeps_nulls: bool = False):
+        """`keeps_nulls` leaves the nulls in nested values, for those who will pass them on."""
         if len(body) > MAX_VALUES and sum(map(body.count, b",[{")) > MAX_VALUES:
             raise ApiError(413, f"the request has over {MAX_VALUES:,} commas and brackets")
         self._text = body.decode(errors="replace").lstrip(" \t\r\n")
@@ -35,11 +38,11 @@ class JsonBody:
         def build_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             nonlocal outermost
             outermost = pairs  # the outermost object is the last to close
-            return {key: value for key, value in pairs if value is not None}
+            return {key: value for key, value in pairs if keeps_nulls or value is not None}
 
         decoder = json.JSONDecoder(object_pairs_hook=build_object, parse_constant=_refuse_constant)
         try:
-            value, self._end = decoder.raw_decode(self._text)
+            value, _ = decoder.raw_decode(self._text)
         except RecursionError:
             raise ApiError(400, "the request's JSON is nested too deeply") from None
         except ValueError as error:
@@ -60,10 +63,16 @@ class JsonBody:
         return value
 
     def overriding(self, changes: Mapping[str, object]) -> bytes:
-        """The body with fields added last, where they win, and all else as the client wrote it."""
-        opening = self._text[: self._end - 1].rstrip()
-        separator = "" if opening == "{" else ","
-        return (opening + separator).encode() + encode(changes)[1:]
+        """The body with some fields replaced, and all others as the client wrote them."""
+        kept = [text for key, text in self._members() if key.casefold() not in changes]
+        return "".join(["{", *(f"{text}," for text in kept)]).encode() + encode(changes)[1:]
+
+    def _members(self) -> Iterator[tuple[str, str]]:
+        text, decoder, end = self._text, json.JSONDecoder(), 1
+        while text[start := _skip_punctuation(text, end)] != "}":
+            key, end = decoder.raw_decode(text, start)
+            _, end = decoder.raw_decode(text, _skip_punctuation(text, end))
+            yield key, text[start:end]
 
 
 def decompress(body: bytes, max_size: int) -> bytes:
@@ -99,6 +108,12 @@ def form_field(body: bytes, content_type: str, name: str) -> str:
         ).write(body)
     values = (field.value or b"" for field in fields if field.field_name == name.encode())
     return next(values, b"").decode(errors="replace")
+
+
+def _skip_punctuation(text: str, position: int) -> int:
+    found = _CONTENT.search(text, position)
+    assert found
+    return found.start()
 
 
 def _refuse_constant(name: str) -> NoReturn:

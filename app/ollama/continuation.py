@@ -10,9 +10,11 @@ from typing import Any
 import msgspec
 
 from app.ollama import routes
+from app.ollama.chats import CHAT_ROUTES, options_of
 from app.ollama.dialects import Dialect, encode
 from app.ollama.replies import GarbledReply, Transcript
 from app.ollama.requests import Request
+from app.ollama.voices import Voice
 
 _REPEAT_GUARD = 30
 """Ollama ends a stream, with no error, when one token repeats more often than this."""
@@ -27,7 +29,6 @@ _UNSAFE_FIELDS = (
     "logprobs",
 )
 _HARMLESS_VALUES = ({"type": "text"}, "none", {"effort": "none"})
-_OPENAI_OPTIONS = ("temperature", "top_p", "seed", "stop", "frequency_penalty", "presence_penalty")
 
 
 def hit_repeat_guard(transcript: Transcript) -> bool:
@@ -37,7 +38,7 @@ def hit_repeat_guard(transcript: Transcript) -> bool:
 
 def obstacle(request: Request, transcript: Transcript) -> str:
     """Why this stream cannot safely be continued; empty if it can."""
-    if request.route not in (routes.CHAT, routes.GENERATE, routes.OPENAI_CHAT):
+    if request.route not in CHAT_ROUTES:
         return f"streams on {request.route.path} cannot be continued"
     fields = request.json().fields
     for name in _UNSAFE_FIELDS:
@@ -76,7 +77,8 @@ class Continuation:
     def __init__(self, request: Request, transcript: Transcript):
         self._request = request
         self._fields = request.json().fields
-        self._template = transcript.latest
+        envelope = transcript.latest if request.route is routes.OPENAI_CHAT else {}
+        self._voice = Voice(request.route, self._fields, envelope)
         self._tokens_before = transcript.tokens
         self._text = "".join(transcript.pieces)
         self._exhausted = False
@@ -129,59 +131,25 @@ class Continuation:
             text, self._owes_no_space = text.removeprefix(" "), False
         if not text and not self._leg.finished:
             return []
-        if self._request.route is routes.OPENAI_CHAT:
-            return self._as_chunks(text, line)
-        return [self._as_line(text, line, elapsed)]
+        totals = self._totals(elapsed) if self._leg.finished else {}
+        return self._voice.frames(line | {"response": text} | totals)
 
-    def _as_line(self, text: str, line: dict[str, Any], elapsed: float) -> bytes:
-        line = line | {"response": text}
-        if self._request.route is routes.CHAT:
-            line["message"] = {"role": "assistant", "content": line.pop("response")}
-        if self._leg.finished:
-            leg = self._leg.usage
-            prompt_tokens, answer_tokens = self._totals()
-            # The first leg's timings died with it. Scaling keeps tokens per second true.
-            answer_seconds = leg.answer_seconds * answer_tokens / max(leg.answer_tokens, 1)
-            line |= {
-                "prompt_eval_count": prompt_tokens,
-                "eval_count": answer_tokens,
-                "eval_duration": round(min(answer_seconds, elapsed) * 1e9),
-                "total_duration": round(elapsed * 1e9),
-            }
-        return Dialect.NATIVE.frame(line)
-
-    def _as_chunks(self, text: str, line: dict[str, Any]) -> list[bytes]:
-        reason = (line.get("done_reason") or "stop") if self._leg.finished else None
-        delta = {"role": "assistant", "content": text}
-        choices = [{"index": 0, "delta": delta, "finish_reason": reason}]
-        frames = [Dialect.OPENAI.frame(self._template | {"choices": choices})]
-        if not self._leg.finished:
-            return frames
-        wishes = self._fields.get("stream_options")
-        if isinstance(wishes, dict) and wishes.get("include_usage"):
-            prompt_tokens, answer_tokens = self._totals()
-            usage = {
-                "prompt_tokens": prompt_tokens,
-                "completion_tokens": answer_tokens,
-                "total_tokens": prompt_tokens + answer_tokens,
-            }
-            frames.append(Dialect.OPENAI.frame(self._template | {"choices": [], "usage": usage}))
-        return [*frames, b"data: [DONE]\n\n"]
-
-    def _totals(self) -> tuple[int, int]:
-        """This leg counted the earlier text as prompt; move it back to the answer."""
+    def _totals(self, elapsed: float) -> dict[str, int]:
         leg, before = self._leg.usage, self._tokens_before
-        added = 0 if self._exhausted else leg.answer_tokens
-        return max(leg.prompt_tokens - before, 0), before + added
+        answer_tokens = before + (0 if self._exhausted else leg.answer_tokens)
+        # The first leg's timings died with it. Scaling keeps tokens per second true.
+        answer_seconds = leg.answer_seconds * answer_tokens / max(leg.answer_tokens, 1)
+        return {
+            "prompt_eval_count": max(leg.prompt_tokens - before, 0),  # it read the answer so far
+            "eval_count": answer_tokens,
+            "eval_duration": round(min(answer_seconds, elapsed) * 1e9),
+            "total_duration": round(elapsed * 1e9),
+        }
 
     def _options(self) -> dict[str, Any]:
-        if self._request.route.dialect is Dialect.NATIVE:
-            options = self._fields.get("options")
-            return dict(options) if isinstance(options, dict) else {}
-        given = {name: self._fields[name] for name in _OPENAI_OPTIONS if name in self._fields}
-        if isinstance(given.get("stop"), str):
-            given["stop"] = [given["stop"]]
-        return {"temperature": 1.0, "top_p": 1.0} | given  # Ollama's defaults on /v1
+        route = self._request.route
+        defaults = {"temperature": 1.0, "top_p": 1.0} if route is routes.OPENAI_CHAT else {}
+        return defaults | options_of(route, self._fields)
 
 
 def _has_media(message: object) -> bool:

@@ -20,6 +20,8 @@ class Fault(Enum):
     BROKEN = "broken"
     """The connection broke, stalled or carried nonsense."""
     FROZEN = "frozen"
+    LATE = "late"
+    """It ran past the time that its caller allows for one attempt."""
 
 
 # Anchored, because Ollama's messages can go on to quote what the client sent.

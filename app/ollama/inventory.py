@@ -1,13 +1,13 @@
 """The entries of `/api/tags` and `/api/ps`, read without trusting their shape."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
 import msgspec
 
-from app.ollama.names import parse_name
+from app.ollama.names import namespace_of, parse_name
 from app.ollama.replies import GarbledReply
 
 
@@ -22,6 +22,17 @@ class Listed:
     is_remote: bool
     entry: dict[str, Any]
     """As the backend sent it, unknown fields included."""
+
+    def renamed(self, name: str) -> "Listed":
+        tagged = name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+        return replace(self, name=tagged, entry=self.entry | {"name": tagged, "model": tagged})
+
+    def as_native(self) -> dict[str, Any]:
+        return self.entry | {"digest": self.digest.ljust(12, "0")}  # `ollama list` panics on less
+
+    def as_openai(self) -> dict[str, Any]:
+        owner = namespace_of(self.name)
+        return {"id": self.name, "object": "model", "created": int(self.stamp), "owned_by": owner}
 
 
 class _Listing(msgspec.Struct):
@@ -43,7 +54,7 @@ def read_listing(body: bytes) -> dict[str, Listed]:
         try:
             name = entry.get("model") or entry["name"]
             listing[parse_name(name).key] = _read_entry(name, entry)
-        except (AttributeError, KeyError, ValueError):
+        except (AttributeError, KeyError, TypeError, ValueError):
             continue
     return listing
 

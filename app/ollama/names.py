@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from enum import Enum
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import NamedTuple
 
 _NAME = re.compile(
@@ -32,12 +33,15 @@ class ModelName(NamedTuple):
     source: Source
 
 
+@lru_cache(maxsize=4096)
 def parse_name(text: str) -> ModelName:
     """Raises ValueError for a name that Ollama would refuse."""
+    if len(text) > _LONGEST:
+        raise ValueError("invalid model name")
     base, source = _split_source(text.strip())
     if source is not Source.ANY and _split_source(base)[1] is not Source.ANY:
         raise ValueError("use either :local or :cloud, not both")
-    match = _NAME.fullmatch(base) if len(base) < _LONGEST else None
+    match = _NAME.fullmatch(base)
     if not match:
         raise ValueError("invalid model name")
     host, namespace, model, tag = (part.lower() for part in match.groups(""))

@@ -10,7 +10,7 @@ from app.ollama import routes
 from app.ollama.bodies import JsonBody, decompress, form_field
 from app.ollama.dialects import Dialect
 from app.ollama.errors import ApiError
-from app.ollama.names import ModelName, is_cloud, parse_name
+from app.ollama.names import ModelName, Source, is_cloud, parse_name
 from app.ollama.prompts import Prompt, fingerprint
 from app.ollama.routes import Kind, Route
 
@@ -41,6 +41,10 @@ class Request:
     uses_cloud: bool = False
 
     @property
+    def key(self) -> str | None:
+        return self.name.key if self.name else None
+
+    @property
     def target(self) -> str:
         """Rebuilt from the route table, so that the path checked is the path sent."""
         path = self.route.path
@@ -48,11 +52,11 @@ class Request:
             path = path[:-1] + quote(self.model, safe=":")
         return f"{path}?{self.query}" if self.query else path
 
-    def json(self, max_size: int = 2**63) -> JsonBody:
+    def json(self, max_size: int = 2**63, keeps_nulls: bool = False) -> JsonBody:
         compressed = self.headers.get("content-encoding") == "zstd"
         if compressed and self.route.dialect is not Dialect.NATIVE:
-            return JsonBody(decompress(self.body, max_size))
-        return JsonBody(self.body)
+            return JsonBody(decompress(self.body, max_size), keeps_nulls)
+        return JsonBody(self.body, keeps_nulls)
 
     def overriding(self, changes: Mapping[str, object]) -> Self:
         headers = {key: value for key, value in self.headers.items() if key != "content-encoding"}
@@ -66,10 +70,9 @@ class Request:
         return replace(self.overriding({"model": model}), model=model)
 
 
-def read_request(
-    route: Route, path: str, query: str, headers: dict[str, str], body: bytes, max_size: int
-) -> Request:
-    request = Request(route, body, headers, query)
+def read_request(request: Request, path: str = "", max_size: int = 2**63) -> Request:
+    """Fills in what its body says. `path` matters only on the route that names a model there."""
+    route = request.route
     if route.kind in (Kind.WEB, Kind.ANY_BACKEND):
         request.uses_cloud = route.kind is Kind.WEB
         return request
@@ -89,7 +92,7 @@ def read_request(
         request.name = parse_name(request.model)
     except ValueError as error:
         raise ApiError(400, str(error)) from None
-    request.uses_cloud = request.uses_cloud or is_cloud(request.model)
+    request.uses_cloud = request.uses_cloud or request.name.source is Source.CLOUD
     return request
 
 

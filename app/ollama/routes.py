@@ -36,6 +36,7 @@ CHAT = Route("/api/chat", _POST, Kind.GENERATE)
 GENERATE = Route("/api/generate", _POST, Kind.GENERATE)
 OPENAI_CHAT = Route("/v1/chat/completions", _POST, Kind.GENERATE, Dialect.OPENAI)
 TRANSCRIBE = Route("/v1/audio/transcriptions", _POST, Kind.GENERATE, Dialect.OPENAI)
+EMBED = Route("/api/embed", _POST, Kind.EMBED)
 SHOW = Route("/api/show", _POST, Kind.SHOW)
 OPENAI_MODEL = Route("/v1/models/*", _GET, Kind.SHOW, Dialect.OPENAI)
 
@@ -49,7 +50,7 @@ ROUTES = (
     Route("/v1/messages", _POST, Kind.GENERATE, Dialect.ANTHROPIC),
     Route("/v1/images/generations", _POST, Kind.GENERATE, Dialect.OPENAI),
     Route("/v1/images/edits", _POST, Kind.GENERATE, Dialect.OPENAI),
-    Route("/api/embed", _POST, Kind.EMBED),
+    EMBED,
     Route("/api/embeddings", _POST, Kind.EMBED),
     Route("/v1/embeddings", _POST, Kind.EMBED, Dialect.OPENAI),
     SHOW,

@@ -5,7 +5,7 @@ from time import monotonic
 
 from app.ollama import continuation
 from app.ollama.continuation import Continuation
-from app.ollama.errors import ApiError
+from app.ollama.errors import REPEATED_ITSELF, ApiError
 from app.ollama.faults import Fault, classify
 from app.ollama.frames import STREAM_TYPES, FrameSplitter
 from app.ollama.replies import GarbledReply, ReportedError, Transcript, Usage, error_text, usage_of
@@ -55,9 +55,9 @@ class Attempt:
             raise Failure(classify(500, str(error)), "reported an error", str(error)) from None
 
     async def _start(self, claim: Claim) -> Reply:
-        self._delivery.transcript = Transcript(self.request.route.dialect)
         with await self._ask(self.request) as response:
             if response.status == 200 and response.content_type in STREAM_TYPES:
+                self._delivery.transcript = Transcript(self.request.route.dialect)
                 return await self._stream(response, claim)
             self.lease.first_heard = monotonic()
             reply = await self._whole(response, claim)
@@ -104,7 +104,7 @@ class Attempt:
             if len(splitter.unfinished) > _UNCOUNTED:
                 _hold(claim, len(splitter.unfinished), MAX_FRAME)
 
-            sound, error = bytearray(), None
+            sound, error = b"", None
             try:
                 for received in frames:
                     for frame in translate(received) if translate else (received,):
@@ -116,14 +116,14 @@ class Attempt:
             if sound and not delivery.has_begun:
                 await delivery.begin(relayed_headers(response.headers))
             if transcript.finished:
-                return Reply(200, [], bytes(sound), transcript.usage)
+                return Reply(200, [], sound, transcript.usage)
             if sound:
                 if len(chunk) < _FRESH_READ:
                     lease.pulses += 1
                     if lease.is_ahead:
                         self._means.scheduler.heard(lease, monotonic())
                 self.is_writing = True
-                await write(bytes(sound))
+                await write(sound)
                 self.is_writing = False
                 self.steps += 1
             if error:
@@ -178,6 +178,6 @@ def _hold(claim: Claim, size: int, limit: int) -> None:
 
 def _ended_early(transcript: Transcript) -> Exception:
     if continuation.hit_repeat_guard(transcript):
-        return ApiError(502, "Ollama stopped the answer because the model kept repeating one token")
+        return ApiError(502, REPEATED_ITSELF)
     # On the /v1 routes this is how a runner's death looks, so it is no proof of a bad machine.
     return Failure(Fault.CRASH, "ended the stream before its final frame")

@@ -49,6 +49,8 @@ class Case:
             self._charges.append(_Charge(lease, runner, failure))
 
     def close(self, succeeded_on: Lease | None) -> None:
+        if not self._charges:
+            return
         accused = {charge.lease.backend for charge in self._charges}
         for lease, runner, failure in self._charges:
             runner.suspicions -= 1

@@ -10,6 +10,8 @@ from app.telemetry.record import Record
 
 Headers = list[tuple[bytes, bytes]]
 
+JSON = (b"content-type", b"application/json; charset=utf-8")
+
 
 @dataclass(slots=True)
 class Call:
@@ -20,6 +22,11 @@ class Call:
     priority: Priority = Priority.NORMAL
     labels: frozenset[str] = frozenset()
     backend: str | None = None
+    attempts: int | None = None
+    """Overrides `retries.attempts`, and lets an attempt repeat on the same backend."""
+    attempt_timeout: float | None = None
+    seniority: float | None = None
+    """If it carries on work that has already had its turn in the queue, when that work began."""
 
 
 class Sink(Protocol):

@@ -8,10 +8,12 @@ from app.relay.outcomes import Reply
 
 
 class Delivery:
+    transcript: Transcript
+    """Of the stream, if there is one."""
+
     def __init__(self, call: Call, sink: Sink):
         self.record = call.record
         self.sink = sink
-        self.transcript = Transcript(call.request.route.dialect)
         self.has_begun = False
         """Until then, a failed attempt can start afresh."""
 

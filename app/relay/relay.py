@@ -112,17 +112,13 @@ class _Journey:
                 request.prompt,
                 request.max_tokens,
                 generates=request.route.kind is Kind.GENERATE,
-                is_resumed=record.attempts > 0,
+                seniority=call.seniority or (record.started if record.attempts else None),
             ): prospect
             for prospect in self._prospects
         }
-        scheduler, limits, began = (
-            self._means.scheduler,
-            self._means.live.settings.queue,
-            monotonic(),
-        )
+        began = monotonic()
         try:
-            lease = await wait_for_lease(scheduler, [*demands], self._plan.fallback_after, limits)
+            lease = await wait_for_lease(self._means, [*demands], self._plan.fallback_after)
         finally:
             record.queue_seconds += monotonic() - began
         return (demands[lease.demand], lease) if lease else None
@@ -133,7 +129,7 @@ class _Journey:
         if prospect.model != request.model:
             request = request.for_model(prospect.model)
         attempt = Attempt(self._means, request, lease, self._delivery)
-        self._watchdog.watch(attempt, self._prospects)
+        self._watchdog.watch(attempt, self._prospects, self._call.attempt_timeout)
         try:
             return await attempt.run()
         finally:
@@ -158,7 +154,7 @@ class _Journey:
         means, backend, prospects = self._means, lease.backend.name, self._prospects
         means.metrics.failures.labels(backend, failure.fault.value).inc()
         log.debug("request %s: backend %s %s", self._call.record.id, backend, failure.cause)
-        failed.failed_on(backend, failure.fault)
+        failed.failed_on(backend, failure.fault, insists=self._call.attempts is not None)
 
         retries = means.live.settings.retries
         if self._delivery.has_begun:
@@ -171,7 +167,9 @@ class _Journey:
             failed.needs = failed.needs._replace(digest=lease.runner.listed.digest)
             prospects = [failed]
 
-        prospects = [each for each in prospects if not each.is_spent(retries.attempts)]
+        prospects = [
+            each for each in prospects if not each.is_spent(self._call.attempts or retries.attempts)
+        ]
         if not any(means.catalog.is_available(each.needs) for each in prospects):
             return []
         if self._has_free_move and failure.fault in DEAD_BACKEND:
@@ -196,4 +194,4 @@ class _Journey:
 
     def _gave_up(self, failure: Failure, why: str) -> ApiError:
         message = f"{why}; backend {self._call.record.backend} {failure.cause}"
-        return ApiError(502, message, detail=failure.detail)
+        return ApiError(504 if failure.fault is Fault.LATE else 502, message, detail=failure.detail)

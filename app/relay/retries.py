@@ -10,7 +10,7 @@ _SAME_AGAIN = (Fault.MISSING, Fault.BUSY, Fault.LOAD, Fault.UNEXPLAINED, Fault.U
 """Asking the same backend again at once would give the same result."""
 DEAD_BACKEND = (Fault.UNREACHABLE, Fault.BROKEN, Fault.FROZEN)
 _MOST_CRASHES = 2
-"""A request that has killed two runners is probably the cause."""
+"""A request that has killed two runners before it got anywhere is probably the cause."""
 
 
 class RetryBudget:
@@ -48,10 +48,10 @@ class Prospect:
     def of(cls, targets: list[Target]) -> "list[Prospect]":
         return [cls(*target, is_fallback=index > 0) for index, target in enumerate(targets)]
 
-    def failed_on(self, backend: str, fault: Fault) -> None:
+    def failed_on(self, backend: str, fault: Fault, insists: bool) -> None:
         self.failures += 1
-        self.crashes += fault is Fault.CRASH
-        if fault in _SAME_AGAIN:
+        self.crashes += fault is Fault.CRASH and self.needs.digest is None
+        if fault in _SAME_AGAIN and not insists:
             self.needs = self.needs._replace(barred=self.needs.barred | {backend})
         else:
             self.needs = self.needs._replace(tried=self.needs.tried | {backend})

@@ -6,6 +6,7 @@ from math import inf
 from time import monotonic
 
 from app.ollama.errors import ApiError
+from app.relay.means import Means
 from app.scheduling.demand import Demand
 from app.scheduling.queue import Ticket
 from app.scheduling.runner import Lease
@@ -14,25 +15,42 @@ from app.settings.schema import QueueSettings
 
 
 async def wait_for_lease(
+    means: Means, demands: Sequence[Demand], fallback_after: float | None
+) -> Lease | None:
+    """None if no backend can take any of them."""
+    scheduler, limits, began = means.scheduler, means.live.settings.queue, monotonic()
+    while lease := await _wait(scheduler, demands, fallback_after, limits, began):
+        is_ours = False
+        try:
+            is_ours = means.confirm is None or await means.confirm(lease)
+        finally:
+            if not is_ours:
+                scheduler.take_back(lease, monotonic())
+        if is_ours:
+            return lease
+        for demand in demands:  # another replica got there first, so back to the front
+            demand.seniority = demand.seniority or began
+    return None
+
+
+async def _wait(
     scheduler: Scheduler,
     demands: Sequence[Demand],
     fallback_after: float | None,
     limits: QueueSettings,
+    began: float,
 ) -> Lease | None:
-    """None if no backend can take any of them.
-
-    Each demand joins when those before it have no backend left, or have waited `fallback_after`.
-    """
+    """A demand joins when those before it have no backend left, or have waited `fallback_after`."""
     tickets = _Tickets(scheduler)
     now = monotonic()
-    deadline, widen_at, joined = now + limits.timeout, now, 0
+    deadline, widen_at, joined = began + limits.timeout, began, 0
     try:
         while tickets.lease is None:
             if joined < len(demands) and (now >= widen_at or not tickets.waiting):
                 demand, joined = demands[joined], joined + 1
-                widen_at = now + fallback_after if fallback_after and joined < len(demands) else inf
+                widen_at = min(now, widen_at) + (fallback_after or inf) if demands[joined:] else inf
                 tickets.submit(demand, now)
-                is_newcomer = tickets.waiting == 1 and not demand.is_resumed
+                is_newcomer = tickets.waiting == 1 and demand.seniority is None
                 if is_newcomer and scheduler.queued > limits.max_requests:
                     raise ApiError(503, "the queue is full (queue.max_requests); try again")
             elif not tickets.waiting:

@@ -19,6 +19,7 @@ class _Progress:
     steps: int
     since: float
     prospects: list[Prospect]
+    time_limit: float | None
 
 
 class Watchdog:
@@ -27,9 +28,9 @@ class Watchdog:
         self._live = live
         self._watched: dict[Attempt, _Progress] = {}
 
-    def watch(self, attempt: Attempt, prospects: list[Prospect]) -> None:
+    def watch(self, attempt: Attempt, prospects: list[Prospect], time_limit: float | None) -> None:
         """`prospects` are where its call could go instead."""
-        self._watched[attempt] = _Progress(0, attempt.lease.granted, prospects)
+        self._watched[attempt] = _Progress(0, attempt.lease.granted, prospects, time_limit)
 
     def unwatch(self, attempt: Attempt) -> None:
         self._watched.pop(attempt, None)
@@ -49,6 +50,10 @@ class Watchdog:
         backend, timeouts = lease.backend, settings.timeouts
         if attempt.is_writing:
             return ClientGone() if quiet_for > timeouts.stall else None
+        if (time_limit := self._watched[attempt].time_limit) and now - lease.granted > time_limit:
+            return Failure(
+                Fault.LATE, f"gave no whole answer within its timeout of {time_limit:g}s"
+            )
         if lease.first_heard and min(quiet_for, now - lease.first_heard) > timeouts.stall:
             return Failure(Fault.BROKEN, f"sent nothing for {timeouts.stall:g}s (timeouts.stall)")
         if not lease.first_heard and quiet_for > timeouts.first_byte:

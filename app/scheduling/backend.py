@@ -1,5 +1,7 @@
 """What the scheduler knows about one Ollama server."""
 
+from collections import Counter
+
 from app.ollama.inventory import Listed
 from app.ollama.names import matches
 from app.scheduling.health import Health
@@ -11,7 +13,7 @@ _FROZEN_AFTER = 10.0
 
 
 class Backend:
-    def __init__(self, settings: BackendSettings):
+    def __init__(self, settings: BackendSettings, copies_loaded: Counter[str]):
         self.settings = settings
         self.name = settings.name
         self.health = Health()
@@ -20,14 +22,20 @@ class Backend:
         self.installed: dict[str, Listed] | None = None
         """None until it has answered once. It is kept while the backend is down."""
         self.loaded: dict[str, Listed] = {}
-        self.memory = Memory()
+        self.memory = Memory(copies_loaded)
         self.runners: dict[str, Runner] = {}
         """One for each installed model that it may serve."""
         self.leases: dict[Lease, None] = {}
         """The requests in flight. Load is their number, so there is no count to get wrong."""
+        self.load_elsewhere = 0
         self.last_heard = 0.0
         self.last_turn = 0
         self.answer_tokens = 0
+
+    @property
+    def in_flight(self) -> int:
+        """Other replicas' requests included."""
+        return len(self.leases) + self.load_elsewhere
 
     def may_serve(self, model: str) -> bool:
         return matches(model, self.settings.models)

@@ -39,5 +39,5 @@ class Demand:
     max_tokens: int | None = None
     generates: bool = True
     """False for an embedding."""
-    is_resumed: bool = False
-    """It has had its turn in the queue once, and does not go to the back again."""
+    seniority: float | None = None
+    """When its work began, if that has had its turn already. It does not go to the back again."""

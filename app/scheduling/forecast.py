@@ -1,7 +1,5 @@
 """When a call would finish on a runner. What was never measured there is borrowed or guessed."""
 
-from collections.abc import Sequence
-
 from app.scheduling.caches import LIVE_FOR, stake
 from app.scheduling.demand import Demand
 from app.scheduling.runner import Lease, Runner
@@ -28,9 +26,10 @@ def load_time(runner: Runner) -> float:
 
 
 def time_to_a_slot(runner: Runner, now: float) -> float:
-    if len(runner.leases) < runner.slots.count:
+    if runner.in_flight < runner.slots.count:
         return 0
-    soonest = min(_time_left(lease, now) for lease in runner.leases if not lease.is_ahead)
+    running = (_time_left(lease, now) for lease in runner.leases if not lease.is_ahead)
+    soonest = min(running, default=runner.pace.slot_time.value / 2)  # another replica has them all
     return soonest + sum(_time_left(lease, now) for lease in runner.leases if lease.is_ahead)
 
 
@@ -42,7 +41,7 @@ def time_once_granted(runner: Runner, demand: Demand, now: float) -> float:
         seconds = run_time(runner, demand, cached_size)
         if not cached_size:
             seconds += _cache_loss(runner, now)
-        if len(backend.leases) > len(runner.leases):
+        if backend.in_flight > runner.in_flight:
             seconds *= 2  # another model is competing for the same processor
         first = next(iter(runner.leases), None)
         if runner.has_room and first and first.is_cold and not first.first_heard:
@@ -52,22 +51,19 @@ def time_once_granted(runner: Runner, demand: Demand, now: float) -> float:
     seconds = load_time(runner) + run_time(runner, demand, 0)
     victim = backend.memory.victim(runner.model, runner.listed.size)
     replaced = backend.runners.get(victim or runner.model)
-    if replaced and backend.memory.last_used(replaced.model) is not None:
-        seconds += max((_time_left(lease, now) for lease in replaced.leases), default=0)
+    if replaced and (last_used := backend.memory.last_used(replaced.model)) is not None:
+        if replaced.leases:
+            seconds += max(_time_left(lease, now) for lease in replaced.leases)
         seconds += _cache_loss(replaced, now)
+        if victim:
+            seconds += _eviction_cost(replaced, now - last_used)
     return seconds
 
 
-def eviction_cost(runner: Runner, copies: Sequence[Runner], now: float) -> float:
-    """What it would cost others to unload this runner, given every runner of its model."""
-    idle_for = now - (runner.backend.memory.last_used(runner.model) or 0)
-    wanted = max(1 - idle_for / LIVE_FOR, 0)
-    loaded = sum(
-        copy.backend.health.is_reachable and copy.backend.memory.last_used(copy.model) is not None
-        for copy in copies
-    )
+def _eviction_cost(runner: Runner, idle_for: float) -> float:
+    wanted, copies = max(1 - idle_for / LIVE_FOR, 0), runner.backend.memory.copies[runner.model]
     # The last copy will have to be loaded again, and will evict another model in its turn.
-    return wanted * load_time(runner) * (2 if loaded <= 1 else 0.5 / loaded)
+    return wanted * load_time(runner) * (2 if copies <= 1 else 0.5 / copies)
 
 
 def _time_left(lease: Lease, now: float) -> float:

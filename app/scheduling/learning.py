@@ -28,6 +28,8 @@ def learn_slots(runner: Runner, lease: Lease, usage: Usage, now: float) -> None:
     ahead_for = lease.started - lease.granted
     if usage.answer_seconds:
         began = now - usage.prompt_seconds - usage.answer_seconds
+        if lease.is_ahead and runner.held_elsewhere:  # nobody here saw the other request end
+            lease.started, ahead_for = began, began - lease.granted - usage.load_seconds
         if ahead_for >= _TELLING_WAIT and began >= lease.started - _TELLING_WAIT / 5:
             runner.slots.trial_waited()
     elif lease.pulses and ahead_for >= _TELLING_WAIT + 2 * abs(lease.first_heard - lease.started):

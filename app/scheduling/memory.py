@@ -4,6 +4,7 @@
 believed first and the listing corrects them.
 """
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -30,8 +31,12 @@ class _Resident:
 
 
 class Memory:
-    def __init__(self) -> None:
+    def __init__(self, copies: Counter[str]):
+        self.copies = copies
+        """How many backends have each model loaded. The whole fleet shares this counter."""
         self._residents: dict[str, _Resident] = {}
+        """Least recently used first."""
+        self._size = 0
         self._room = 0
         """The most bytes of models ever seen loaded together. No API tells the free memory."""
 
@@ -46,24 +51,20 @@ class Memory:
 
     def victim(self, model: str, size: int) -> str | None:
         """The model that would probably have to go for this one to load."""
-        residents = self._residents
-        if not residents or model in residents:
+        if model in self._residents or self._size + size <= self._room:
             return None
-        if sum(resident.size for resident in residents.values()) + size <= self._room:
-            return None
-        return min(residents, key=lambda name: residents[name].used)
+        return next(iter(self._residents), None)
 
     def use(self, model: str, size: int, options: LoadOptions, now: float) -> bool:
         """Returns whether the model has to be loaded first."""
         resident = self._residents.get(model)
         if resident and resident.suits(options):
-            resident.used = now
-            if resident.options is None:
-                resident.options = options
+            resident.used, resident.options = now, resident.options or options
+            self._residents[model] = self._residents.pop(model)
             return False
-        if victim := self.victim(model, size):
-            del self._residents[victim]
-        self._residents[model] = _Resident(size, now, options)
+        if replaced := model if resident else self.victim(model, size):
+            self._remove(replaced)
+        self._add(model, _Resident(size, now, options))
         return True
 
     def correct(
@@ -81,12 +82,26 @@ class Memory:
             return  # the listing still shows what is about to be replaced
         for model, resident in list(self._residents.items()):
             if model not in listing and model not in busy and resident.used < asked:
-                del self._residents[model]
+                self._remove(model)
         for model, listed in listing.items():
-            resident = self._residents.setdefault(model, _Resident(sizes[model], used=-1e9))
+            resident = self._residents.get(model) or self._add(model, _Resident(sizes[model], -1e9))
             if resident.context_length not in (None, listed.context_length):
                 resident.options = None
             resident.context_length = listed.context_length
+        self._residents = dict(sorted(self._residents.items(), key=lambda item: item[1].used))
 
     def clear(self) -> None:
-        self._residents.clear()
+        for model in list(self._residents):
+            self._remove(model)
+
+    def _add(self, model: str, resident: _Resident) -> _Resident:
+        self._residents[model] = resident
+        self._size += resident.size
+        self.copies[model] += 1
+        return resident
+
+    def _remove(self, model: str) -> None:
+        self._size -= self._residents.pop(model).size
+        self.copies[model] -= 1
+        if not self.copies[model]:
+            del self.copies[model]

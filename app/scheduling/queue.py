@@ -25,8 +25,8 @@ class Ticket:
     """Called once, unless withdrawn: with a lease, or with None if no backend is left for it."""
     submitted: float = 0
     arrival: int = 0
-    place: tuple[int, int] | None = None
-    """Its round and arrival, while it is queued."""
+    place: tuple[int, float, int] | None = None
+    """Its round, seniority and arrival, while it is queued."""
     passed_up_since: float | None = None
 
 
@@ -77,14 +77,18 @@ class ModelQueue:
     def __len__(self) -> int:
         return sum(len(lane.tickets) for lane in self.lanes.values())
 
-    def add(self, ticket: Ticket, now: float) -> None:
+    def add(self, ticket: Ticket, now: float) -> bool:
+        """Returns whether it is the only one in its lane."""
         demand = ticket.demand
-        round_ = -1 if demand.is_resumed else self._rounds[demand.priority].join(demand.client)
-        ticket.place = (round_, ticket.arrival)
+        if demand.seniority is None:
+            ticket.place = (self._rounds[demand.priority].join(demand.client), 0, ticket.arrival)
+        else:
+            ticket.place = (-1, demand.seniority, ticket.arrival)
         key = (demand.needs, demand.priority)
-        if key not in self.lanes:
-            self.lanes[key] = Lane(*key, served=now)
-        insort(self.lanes[key].tickets, ticket, key=_place)
+        if (lane := self.lanes.get(key)) is None:
+            lane = self.lanes[key] = Lane(*key, served=now)
+        insort(lane.tickets, ticket, key=_place)
+        return len(lane.tickets) == 1
 
     def remove(self, ticket: Ticket, served: float | None = None) -> None:
         assert ticket.place is not None
@@ -92,7 +96,7 @@ class ModelQueue:
         key = (demand.needs, demand.priority)
         lane = self.lanes[key]
         del lane.tickets[bisect_left(lane.tickets, ticket.place, key=_place)]
-        if not demand.is_resumed:
+        if demand.seniority is None:
             self._rounds[demand.priority].leave(demand.client, ticket.place[0], served is not None)
         ticket.place = None
         if not lane.tickets:

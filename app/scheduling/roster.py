@@ -1,6 +1,6 @@
 """Which backends there are, and which of them suit a call."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from app.ollama.inventory import Listed
@@ -16,6 +16,7 @@ class Roster:
         self.backends: dict[str, Backend] = {}
         self.holders: dict[str, list[Runner]] = {}
         """By model, including those on backends that are down."""
+        self.copies_loaded: Counter[str] = Counter()
         self._allow_cloud = False
         self._paces: defaultdict[str, Pace] = defaultdict(Pace)
 
@@ -26,7 +27,7 @@ class Roster:
         for settings in wanted:
             backend = former.get(settings.name)
             if backend is None or backend.settings.url != settings.url:
-                backend = Backend(settings)
+                backend = Backend(settings, self.copies_loaded)
             slots_changed = backend.settings.slots != settings.slots
             backend.settings = settings
             if slots_changed:
@@ -34,6 +35,7 @@ class Roster:
             self.backends[settings.name] = backend
         for backend in former.values():
             if self.backends.get(backend.name) is not backend:
+                backend.memory.clear()
                 self._set_runners(backend, {})
         for backend in self.backends.values():
             if backend.installed is not None:

@@ -38,6 +38,8 @@ class Lease:
     """If it was sent ahead, the slot count that it tested."""
     is_cold: bool = False
     cached_size: int = 0
+    load_elsewhere: int = 0
+    """What other replicas were known to have on the backend when it was chosen."""
     first_heard: float = 0
     pulses: int = 0
     """Reads that brought a fresh token, rather than a backlog of them."""
@@ -49,6 +51,9 @@ class Runner:
         self.model = model
         self.listed = listed
         self.leases: dict[Lease, None] = {}
+        self.held_elsewhere = 0
+        self.reserved = 0
+        """Slots that other replicas hold, and slots that it is their turn to take."""
         self.slots = Slots(backend.settings.slots)
         self.caches = PromptCaches()
         self.pace = Pace()
@@ -68,21 +73,28 @@ class Runner:
         self.cache_hits = 0
 
     @property
+    def in_flight(self) -> int:
+        return len(self.leases) + self.held_elsewhere
+
+    @property
     def has_room(self) -> bool:
-        return len(self.leases) < self.slots.count and self._is_admitting
+        return (
+            len(self.leases) + self.held_elsewhere + self.reserved < self.slots.count
+            and self._is_admitting
+        )
 
     def can_go_ahead(self, now: float) -> bool:
         """Whether to send one request more than there are slots."""
         certainty = self.slots.certainty
-        if len(self.leases) != self.slots.count or not self._is_admitting:
+        if self.in_flight + self.reserved != self.slots.count or not self._is_admitting:
             return False
         if certainty is not Certainty.LEARNED:
             return certainty is not Certainty.CONFIGURED
         # Ollama's work before the slot then overlaps another request's. Behind a long answer
         # that gains next to nothing, and strands a request that another backend could take.
         short = (self.pace.overhead.value or _USUAL_OVERHEAD) / _WORTHWHILE_GAIN
-        newest = next(reversed(self.leases))
-        return max(self.pace.slot_time.value, now - newest.started) < short
+        running_for = now - next(reversed(self.leases)).started if self.leases else 0
+        return max(self.pace.slot_time.value, running_for) < short
 
     @property
     def _is_admitting(self) -> bool:

@@ -6,6 +6,7 @@ Every method is synchronous. Choosing and counting are one step, and giving back
 
 from collections.abc import Sequence
 from itertools import count
+from typing import Protocol
 
 from app.ollama.replies import Usage
 from app.scheduling import learning, strategies
@@ -20,6 +21,14 @@ _LOOKAHEAD = 8
 """How far past calls that prefer to wait the scheduler looks for one that does not."""
 
 
+class Observer(Protocol):
+    """Hears of what other replicas need to know. It must not block."""
+
+    def changed(self) -> None: ...
+
+    def finished(self, lease: Lease, usage: Usage, now: float) -> None: ...
+
+
 class Scheduler:
     def __init__(self, roster: Roster, strategy: str = "least-inflight"):
         self.roster = roster
@@ -28,6 +37,8 @@ class Scheduler:
         self.queues: dict[str, ModelQueue] = {}
         self.surveys_due: list[Runner] = []
         """Runners that take no calls until someone has measured their slots."""
+        self.surveying: set[Runner] = set()
+        self.observer: Observer | None = None
         self._arrivals = count()
         self._turns = count(1)
         self._held_back: set[str] = set()
@@ -49,9 +60,12 @@ class Scheduler:
                 return
             self.queues[model] = ModelQueue()
         ticket.submitted, ticket.arrival = now, next(self._arrivals)
-        self.queues[model].add(ticket, now)
+        is_first = self.queues[model].add(ticket, now)
         self.queued += 1
-        self._dispatch(model, now)
+        if is_first and self.observer:
+            self.observer.changed()
+        if is_first or model in self._held_back:  # otherwise its lane is known to be blocked
+            self._dispatch(model, now)
 
     def withdraw(self, ticket: Ticket) -> None:
         """Harmless for a ticket that has been answered."""
@@ -62,7 +76,7 @@ class Scheduler:
         """A lease that was sent ahead has brought a token."""
         if runner := lease.runner:
             learning.call_the_roll(runner, lease)
-            if len(runner.leases) <= runner.slots.count:
+            if runner.in_flight <= runner.slots.count:
                 lease.is_ahead = False
                 self._dispatch(runner.model, now)
 
@@ -76,14 +90,25 @@ class Scheduler:
         runner.roll_call = {}
         if usage:
             self._learn(runner, lease, usage, now)
+        if self.observer:
+            self.observer.changed()
+            if usage:
+                self.observer.finished(lease, usage, now)
         if runner.leases and (newest := next(reversed(runner.leases))).is_ahead:
             newest.is_ahead, newest.started = False, now
         self._dispatch(runner.model, now)
         for model in self._held_back - {runner.model}:
             self._dispatch(model, now)
 
+    def take_back(self, lease: Lease, now: float) -> None:
+        """For a lease that was never used, because another replica got there first."""
+        if lease.runner and lease.cached_size:
+            lease.runner.caches.leave(lease.demand.prompt, lease.runner.slots.count, now)
+        self.release(lease, now)
+
     def end_survey(self, runner: Runner, now: float) -> None:
         runner.is_surveying = False
+        self.surveying.discard(runner)
         self._dispatch(runner.model, now)
 
     def reconsider(self, now: float) -> None:
@@ -131,9 +156,7 @@ class Scheduler:
         if ticket.passed_up_since is None:
             ticket.passed_up_since = now
         waited = now - ticket.passed_up_since
-        situation = Situation(
-            ticket.demand, ready, candidates, self.roster.holders, queued_before, waited, now
-        )
+        situation = Situation(ticket.demand, ready, candidates, queued_before, waited, now)
         runner, why = STRATEGIES[self.strategy](situation)
         if not runner.has_room and not runner.can_go_ahead(now):
             return None
@@ -144,7 +167,8 @@ class Scheduler:
     def _grant(self, runner: Runner, demand: Demand, why: str, now: float) -> Lease:
         backend = runner.backend
         lease = Lease(backend, runner, demand, why, granted=now, started=now)
-        if len(runner.leases) >= runner.slots.count:
+        lease.load_elsewhere = backend.load_elsewhere
+        if runner.in_flight >= runner.slots.count:
             lease.why, lease.is_ahead, lease.trial_of = "sent-ahead", True, runner.slots.count
             runner.last_crowded = now
         size, options = runner.listed.size, demand.needs.options
@@ -178,6 +202,7 @@ class Scheduler:
         runner.caches.leave(lease.demand.prompt, runner.slots.count, now)
         if runner.slots.needs_survey and runner.model in self.queues and not runner.is_surveying:
             runner.is_surveying = True
+            self.surveying.add(runner)
             self.surveys_due.append(runner)
 
     def _answer(self, ticket: Ticket, lease: Lease | None, now: float) -> None:

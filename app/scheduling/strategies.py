@@ -3,7 +3,7 @@
 A strategy names the runner that it wants. If that one is full, the call goes on waiting.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from app.scheduling import forecast
@@ -18,7 +18,6 @@ class Situation(NamedTuple):
     """The runners that could take it now, all of one tier. Never empty."""
     candidates: Sequence[Runner]
     """Those and the others that suit it, full or not."""
-    holders: Mapping[str, Sequence[Runner]]
     queued_before: int
     """Calls for this model that would get a busy runner first."""
     passed_up_for: float
@@ -29,6 +28,7 @@ class Situation(NamedTuple):
 Choice = tuple[Runner, str]
 """The runner, and why."""
 
+_COLD_CONTENDERS = 8
 _TIE_BREAKS = ("cached", "spares-cache", "loaded", "evicts-nothing", "turn")
 
 
@@ -36,7 +36,7 @@ def least_inflight(situation: Situation) -> Choice:
     ready, demand, now = situation.ready, situation.demand, situation.now
     if len(ready) == 1:
         return ready[0], "only-free"
-    loads = [(len(each.backend.leases) + 1) / each.backend.settings.weight for each in ready]
+    loads = [(each.backend.in_flight + 1) / each.backend.settings.weight for each in ready]
     least = min(loads) * (1 + 1e-9)  # 3 / 0.6 and 2 / 0.4 must tie
     tied = [runner for runner, load in zip(ready, loads, strict=True) if load <= least]
     if len(tied) == 1:
@@ -72,21 +72,23 @@ def fastest(situation: Situation) -> Choice:
 
     def finish(runner: Runner) -> tuple[float, int]:
         seconds = forecast.time_once_granted(runner, demand, now)
-        backend = runner.backend
-        victim = backend.memory.victim(runner.model, runner.listed.size)
-        if victim and victim in backend.runners:
-            copies = situation.holders[victim]
-            seconds += forecast.eviction_cost(backend.runners[victim], copies, now)
         if not runner.has_room:
             # Time already spent waiting counts against waiting on, so a wrong forecast can at
             # most double the cost.
             seconds += forecast.time_to_a_slot(runner, now) + backlog + situation.passed_up_for / 2
-        return seconds, backend.last_turn
+        return seconds, runner.backend.last_turn
 
-    best = min(runners, key=finish)
-    if not best.backend.memory.holds(best.model, demand.needs.options):
+    # Forecasting is the costly part on a large fleet, so only a few that need a load compete.
+    warm = [each for each in runners if each.backend.memory.holds(each.model, demand.needs.options)]
+    cold = sorted(set(runners) - set(warm), key=_readiness_to_load)[:_COLD_CONTENDERS]
+    best = min(warm + cold, key=finish)
+    if best in cold:
         return best, "worth-loading"
     return best, "cached" if best.caches.cached_size(demand.prompt) else "fastest"
+
+
+def _readiness_to_load(runner: Runner) -> tuple[int, int, str]:
+    return runner.backend.in_flight, runner.backend.last_turn, runner.backend.name
 
 
 def weighted(situation: Situation) -> Choice:

@@ -4,6 +4,7 @@ import re
 from base64 import b64encode
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from ipaddress import IPv6Address, ip_address
 from urllib.parse import quote, unquote_to_bytes
 
@@ -16,7 +17,7 @@ _HOST_PORT = re.compile(
 )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Address:
     host: str
     port: int
@@ -30,7 +31,7 @@ class Address:
     def authority(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
-    @property
+    @cached_property
     def url(self) -> str:
         """Without credentials, so that it is safe to show."""
         return f"{self.scheme}://{self.authority}{self.path}"
@@ -39,7 +40,7 @@ class Address:
     def is_tls(self) -> bool:
         return self.scheme == "https"
 
-    @property
+    @cached_property
     def is_loopback(self) -> bool:
         with suppress(ValueError):
             return ip_address(self.host).is_loopback

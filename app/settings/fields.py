@@ -43,7 +43,7 @@ def check_name(name: str) -> str:
     return name
 
 
-def _check_model(name: str) -> str:
+def check_model(name: str) -> str:
     try:
         parse_name(name)
     except ValueError:
@@ -57,6 +57,13 @@ def check_sha256(digest: str) -> str:
     return digest
 
 
+def check_store_url(url: str) -> str:
+    url = re.sub(r"^valkey", "redis", url)
+    if not url.startswith(("redis://", "rediss://", "unix://")):
+        raise ValueError("expected a URL such as redis://valkey:6379")
+    return url
+
+
 def hash_key(key: str) -> str:
     return sha256(key.encode(errors="replace")).hexdigest()
 
@@ -67,7 +74,7 @@ def _check_origin(origin: str) -> str:
     return origin.rstrip("/")
 
 
-def check_headers(headers: dict[str, str]) -> dict[str, str]:
+def _check_headers(headers: dict[str, str]) -> dict[str, str]:
     for name, value in headers.items():
         if not re.fullmatch(r"[\w-]+", name, re.ASCII) or not re.fullmatch(r"[ -~]*", value):
             raise ValueError(f"the header {name!r} must be one line of ASCII")
@@ -87,7 +94,7 @@ Duration = Annotated[float, PlainValidator(parse_duration)]
 Size = Annotated[int, PlainValidator(parse_size)]
 Count = Annotated[int, Field(ge=1)]
 Name = Annotated[str, AfterValidator(check_name)]
-Model = Annotated[str, AfterValidator(_check_model)]
+Model = Annotated[str, AfterValidator(check_model)]
 Words = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 Labels = Annotated[frozenset[str], BeforeValidator(as_list)]
 Origin = Annotated[str, AfterValidator(_check_origin)]
@@ -95,6 +102,7 @@ Network = Annotated[
     IPv4Network | IPv6Network, PlainValidator(lambda text: ip_network(str(text).strip(), False))
 ]
 Networks = Annotated[tuple[Network, ...], BeforeValidator(as_list)]
+Headers = Annotated[dict[str, str], AfterValidator(_check_headers)]
 AnyCase = BeforeValidator(_lower)
 
 

@@ -47,7 +47,7 @@ for _kind in ("bool", "int", "float", "timestamp"):
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    text = _read_text(path)
+    text = read_text(path)
     try:
         data = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -64,11 +64,11 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def read_dotenv(path: Path) -> dict[str, str]:
     if not path.is_file():
         return {}
-    values = dotenv_values(stream=io.StringIO(_read_text(path)), interpolate=False)
+    values = dotenv_values(stream=io.StringIO(read_text(path)), interpolate=False)
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(_MAX_SIZE + 1)
@@ -88,6 +88,8 @@ def _read_text(path: Path) -> str:
 def _explain(problem: str) -> str:
     if r"'\t'" in problem:
         return "YAML does not allow a tab here; use spaces"
+    if "unhashable key" in problem:
+        return 'a value that starts with {{ needs quotes, as in "{{ input }}"'
     if "given twice" in problem:
         return problem
     return f"{problem}; check the indentation, and quote values that hold *, # or ': '"

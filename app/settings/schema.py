@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+from platformdirs import user_data_path
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
     PlainValidator,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -19,6 +22,7 @@ from app.settings.fields import (
     AnyCase,
     Count,
     Duration,
+    Headers,
     Labels,
     Model,
     Name,
@@ -28,12 +32,13 @@ from app.settings.fields import (
     Size,
     Words,
     as_list,
-    check_headers,
     check_sha256,
+    check_store_url,
     hash_key,
     parse_slots,
     repeated,
 )
+from app.settings.pipelines import PipelineSettings
 
 
 class BackendSettings(Section):
@@ -45,9 +50,7 @@ class BackendSettings(Section):
     tier: int = 0
     labels: Labels = frozenset()
     models: Words = ("*",)
-    headers: Annotated[dict[str, str], AfterValidator(check_headers)] = Field(
-        default={}, repr=False
-    )
+    headers: Headers = Field(default_factory=dict, repr=False)
     discover: bool = False
 
     @model_validator(mode="before")
@@ -138,6 +141,21 @@ class LogSettings(Section):
     format: Annotated[Literal["text", "json"], AnyCase] = "text"
 
 
+class ConversationSettings(Section):
+    path: Path | None = None
+    max_age: Duration = 30 * 86400
+    max_size: Size = 8 * 2**20
+
+    @property
+    def file(self) -> Path:
+        default = user_data_path("corral", appauthor=False) / "conversations.db"
+        return self.path.expanduser() if self.path else default
+
+
+class ClusterSettings(Section):
+    url: Annotated[str, AfterValidator(check_store_url)] | None = Field(default=None, repr=False)
+
+
 class Settings(Section):
     listen: Annotated[Address, PlainValidator(parse_listen)] = Address("127.0.0.1", CORRAL_PORT)
     allowed_hosts: Words = ()
@@ -157,6 +175,13 @@ class Settings(Section):
     log: LogSettings = LogSettings()
     aliases: dict[Model, AliasSettings] = Field(default_factory=dict)
     clients: tuple[ClientSettings, ...] = ()
+    pipelines: dict[Model, PipelineSettings] = Field(default_factory=dict)
+    conversations: ConversationSettings = ConversationSettings()
+    cluster: ClusterSettings = ClusterSettings()
+
+    @cached_property
+    def pipelines_by_key(self) -> dict[str, PipelineSettings]:
+        return {parse_name(name).key: pipeline for name, pipeline in self.pipelines.items()}
 
     @cached_property
     def aliases_by_key(self) -> dict[str, AliasSettings]:
@@ -168,6 +193,10 @@ class Settings(Section):
             yield f"the alias {name}", alias.target, alias.labels, None
             for model in alias.fallback:
                 yield f"the alias {name}", model, frozenset(), None
+        for name, pipeline in self.pipelines.items():
+            for step in pipeline.steps:
+                if step.model and parse_name(step.model).key not in self.aliases_by_key:
+                    yield f"step {step.name} of {name}", step.model, step.labels, step.backend
 
     @field_validator("backends")
     @classmethod
@@ -209,3 +238,20 @@ class Settings(Section):
                 if parse_name(model).key in invented - {parse_name(name).key}:
                     raise ValueError(f"{name} points to the alias {model}; name a real model")
         return aliases
+
+    @field_validator("pipelines")
+    @classmethod
+    def _pipelines_fit_in(
+        cls, pipelines: dict[str, PipelineSettings], earlier: ValidationInfo
+    ) -> dict[str, PipelineSettings]:
+        keys = [parse_name(name).key for name in pipelines]
+        if key := repeated([*keys, *(parse_name(n).key for n in earlier.data.get("aliases", ()))]):
+            raise ValueError(f"{key} names two pipelines, or a pipeline and an alias; keep one")
+        backends = {backend.name for backend in earlier.data.get("backends", ())}
+        for name, step in ((n, step) for n, each in pipelines.items() for step in each.steps):
+            if step.model and parse_name(step.model).key in keys:
+                raise ValueError(f"step {step.name} of {name} names a pipeline; name a real model")
+            if step.backend and backends and step.backend not in backends:
+                known = ", ".join(sorted(backends))
+                raise ValueError(f"step {step.name} of {name} names a backend other than {known}")
+        return pipelines

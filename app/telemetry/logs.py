@@ -5,6 +5,8 @@ import logging
 import re
 import sys
 import time
+from collections.abc import Iterable, Mapping
+from operator import attrgetter
 
 from app.settings.schema import LogSettings
 from app.telemetry.record import Record
@@ -12,7 +14,13 @@ from app.telemetry.record import Record
 log = logging.getLogger("corral")
 
 _POLLED = ("/healthz", "/readyz", "/metrics", "/corral/status")
-_is_bare = re.compile(r"[!#-<>-~]+").fullmatch
+_FIELDS = (
+    *("id", "method", "path", "status", "outcome", "seconds", "address", "client", "pipeline"),
+    *("step", "model", "backend", "why", "queue_seconds", "attempts", "prompt_tokens"),
+    *("answer_tokens", "degraded", "error"),
+)
+_values_of = attrgetter(*_FIELDS)
+_needs_quotes = re.compile(r"[^!#-<>-~]").search
 
 
 def configure_logs(settings: LogSettings) -> None:
@@ -20,56 +28,50 @@ def configure_logs(settings: LogSettings) -> None:
     handler.setFormatter(_Formatter(as_json=settings.format == "json"))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     log.setLevel(settings.level.upper())
-    # Each of these is looked up for every line, and no format here shows them.
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
 
 
-def log_request(record: Record) -> None:
-    routine = record.path in _POLLED and record.status < 400
-    level = logging.DEBUG if routine else logging.INFO
-    if not log.isEnabledFor(level):
+def log_requests(records: Iterable[Record]) -> None:
+    if not log.isEnabledFor(logging.INFO):
         return
-    fields = {
-        "id": record.id,
-        "method": record.method,
-        "path": record.path[:200],
-        "status": record.status,
-        "outcome": record.outcome,
-        "seconds": round(record.seconds, 3),
-        "address": record.address,
-        "client": record.client,
-        "model": record.model,
-        "backend": record.backend,
-        "why": record.why,
-        "queue_seconds": round(record.queue_seconds, 3),
-        "attempts": record.attempts,
-        "prompt_tokens": record.prompt_tokens,
-        "answer_tokens": record.answer_tokens,
-        "degraded": record.degraded,
-        "error": record.error[:500],
-    }
-    # Made by hand, since log.info() walks the stack to find its caller.
-    log.handle(
-        log.makeRecord(log.name, level, "", 0, "request", (), None, extra={"fields": fields})
-    )
+    logs_all = log.isEnabledFor(logging.DEBUG)
+    requests = [
+        {name: value for name, value in zip(_FIELDS, _values_of(record), strict=True) if value}
+        for record in records
+        if logs_all or record.path not in _POLLED or record.status >= 400
+    ]
+    if requests:
+        log.info("requests", extra={"requests": requests})
 
 
 class _Formatter(logging.Formatter):
     def __init__(self, as_json: bool):
         super().__init__()
-        self._as_json = as_json
+        self._line = _json_line if as_json else _text_line
 
     def format(self, record: logging.LogRecord) -> str:
         stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created))
-        stamp = f"{stamp}.{int(record.msecs):03}Z"
-        level, message = record.levelname.lower(), record.getMessage()
-        fields = {key: value for key, value in getattr(record, "fields", {}).items() if value}
-        trace = self.formatException(record.exc_info) if record.exc_info else ""
-        if self._as_json:
-            line = {"time": stamp, "level": level, "message": message} | fields
-            return json.dumps(line | {"traceback": trace} if trace else line)
-        pairs = [
-            f"{key}={json.dumps(value) if type(value) is str and not _is_bare(value) else value}"
-            for key, value in fields.items()
-        ]
-        return " ".join([stamp, level, message, *pairs]) + (trace and f"\n{trace}")
+        stamp, level = f"{stamp}.{int(record.msecs):03}Z", record.levelname.lower()
+        if requests := getattr(record, "requests", None):
+            return "\n".join(
+                self._line(stamp, level, "step" if "step" in fields else "request", fields)
+                for fields in requests
+            )
+        trace = f"\n{self.formatException(record.exc_info)}" if record.exc_info else ""
+        return self._line(stamp, level, record.getMessage() + trace, {})
+
+
+def _json_line(stamp: str, level: str, message: str, fields: Mapping[str, object]) -> str:
+    rounded = {k: round(v, 3) if type(v) is float else v for k, v in fields.items()}
+    return json.dumps({"time": stamp, "level": level, "message": message} | rounded)
+
+
+def _text_line(stamp: str, level: str, message: str, fields: Mapping[str, object]) -> str:
+    parts = [stamp, level, message]
+    for name, value in fields.items():
+        if type(value) is float:
+            parts.append(f"{name}={value:.3f}")
+        elif type(value) is str and _needs_quotes(value):
+            parts.append(f"{name}={json.dumps(value)}")
+        else:
+            parts.append(f"{name}={value}")
+    return " ".join(parts)

@@ -50,6 +50,11 @@ class Metrics:
             histogram("request_duration", "From arrival to the end.", "backend", "model").labels
         )
         self._queue_wait = cache(histogram("queue_wait", "Time spent queued.", "model").labels)
+        self._steps = cache(
+            histogram(
+                "pipeline_step", "A step's time.", "pipeline", "step", "backend", "outcome"
+            ).labels
+        )
         self.failures = counter("failed_attempts", "Attempts that failed.", "backend", "fault")
         self.retries = counter("retries", "Calls started again after a failure.", "model")
         self.continuations = counter("continuations", "Cut streams carried on.", "model")
@@ -57,6 +62,11 @@ class Metrics:
 
     def snapshot(self) -> Collector:
         return _Snapshot(list(self.registry.collect()))
+
+    def count_step(self, record: Record) -> None:
+        self._steps(record.pipeline, record.step, record.backend, record.outcome).observe(
+            record.seconds
+        )
 
     def count_request(self, record: Record) -> None:
         backend, model, client = record.backend, record.model, record.client

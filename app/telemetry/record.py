@@ -12,6 +12,8 @@ class Outcome(StrEnum):
     TIMEOUT = "timeout"
     CANCELLED = "cancelled"
     """The client left."""
+    SKIPPED = "skipped"
+    """A pipeline's step whose `when` was false."""
 
     @classmethod
     def of(cls, status: int) -> "Outcome":
@@ -43,3 +45,14 @@ class Record:
     first_token_seconds: float | None = None
     prompt_tokens: int = 0
     answer_tokens: int = 0
+    pipeline: str = ""
+    step: str = ""
+
+    def for_step(self, step: str, now: float) -> "Record":
+        record = Record(self.id, now, path=self.path, address=self.address, client=self.client)
+        record.pipeline, record.step = self.model, step
+        return record
+
+    def degrade(self, how: str) -> None:
+        if how and how not in self.degraded.split(", "):
+            self.degraded = f"{self.degraded}, {how}" if self.degraded else how

@@ -7,6 +7,7 @@ times the CPU. Nearly every default is changed: they suit scripts, not a streami
 import asyncio
 import io
 from collections.abc import AsyncIterator, Mapping
+from functools import lru_cache
 from types import TracebackType
 from typing import Self
 from weakref import WeakSet
@@ -79,9 +80,9 @@ class Client:
         A request that meets a stale connection is sent again, so one that must be sent `only_once`
         gets a connection of its own.
         """
-        url = URL(backend.url.url + target, encoded=True)
+        url = _url(backend.url.url + target)
         headers = {**headers, **backend.all_headers}
-        timeout = aiohttp.ClientTimeout(total=None, connect=connect_timeout, ceil_threshold=1e9)
+        timeout = _timeout(connect_timeout)
         session = self._fresh if only_once else self._pooled
         while True:
             # aiohttp writes bytes in one go, which copies them, but a file in pieces.
@@ -110,6 +111,16 @@ class Client:
     async def close(self) -> None:
         await self._pooled.close()
         await self._fresh.close()
+
+
+@lru_cache(maxsize=1024)
+def _url(text: str) -> URL:
+    return URL(text, encoded=True)  # otherwise the query is quoted anew, and may change
+
+
+@lru_cache(maxsize=4)
+def _timeout(connect: float) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(total=None, connect=connect, ceil_threshold=1e9)
 
 
 class _StaleConnection(Exception):

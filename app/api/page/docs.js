@@ -1,0 +1,16 @@
+import { element, fillTable } from "./dom.js";
+
+const { paths } = await (await fetch("openapi.json")).json();
+const groups = new Map();
+for (const [path, methods] of Object.entries(paths)) {
+  for (const [method, { tags, description, parameters = [] }] of Object.entries(methods)) {
+    const query = parameters.filter((each) => each.in === "query").map((each) => each.name);
+    const row = [element("code", "", `${method.toUpperCase()} ${path}`), query.join(", "), description];
+    groups.set(tags[0], [...(groups.get(tags[0]) ?? []), row]);
+  }
+}
+for (const [title, rows] of groups) {
+  const table = element("table", "prose");
+  fillTable(table, ["Route", "Query", "Does"], rows);
+  document.querySelector("main").append(element("h2", "", title), element("div", "scroll", table));
+}

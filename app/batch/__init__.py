@@ -1,0 +1,1 @@
+"""Runs every row of a table through the fleet."""

@@ -1,0 +1,123 @@
+"""One run: check everything, ask about each row that has no answer yet, write the output."""
+
+import asyncio
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from app.batch.fleets import Fleet
+from app.batch.formats import excel, read_table, writer_for
+from app.batch.formats.answered import Answered
+from app.batch.job import Job, Questions, RowError
+from app.batch.journal import Journal, Result, digest_of
+from app.batch.progress import Progress
+from app.batch.sender import Sender
+from app.batch.table import BatchError, Hints, Row, column_index, free_name, text_of
+from app.ollama import routes
+from app.ollama.dialects import encode
+from app.ollama.errors import ApiError
+from app.ollama.replies import GarbledReply, ReportedError, read_line
+
+
+class Batch:
+    def __init__(self, source: Path, output: Path, job: Job, hints: Hints):
+        self._source, self._output, self._job = source, output, job
+        self._write = writer_for(output)
+        self._source_digest = digest_of(source)
+        if output.exists() and output.samefile(source):
+            raise BatchError("the output would overwrite the input; choose another --output")
+        if not output.parent.is_dir():
+            raise BatchError(f"there is no folder {output.parent} for the output")
+        self._table = read_table(source, hints)
+        for name in hints.wanted:
+            column_index(self._table.columns, name)
+        self._is_workbook = output.suffix.lower() == ".xlsx"
+        if self._is_workbook:
+            excel.check_fits(self._table)
+        self._input = f"{self._source_digest} {self._table.columns} {hints.sheet} {hints.encoding}"
+
+    async def run(self, fleet: Fleet, progress: Progress) -> None:
+        try:
+            with closing(Journal(self._output)) as journal:
+                journal.adopt({"input": self._input} | self._job.identity())
+                if (answered := journal.answered()) < self._table.length:
+                    questions = Questions(self._job, self._table.columns, await self._embeds(fleet))
+                    with progress.showing(self._table.length, answered):
+                        await self._ask_all(questions, Sender(fleet), journal, progress)
+                else:
+                    progress.total = progress.earlier = answered
+                journal.publish(lambda path: self._write_output(path, journal))
+        except sqlite3.Error as error:
+            raise BatchError(
+                f"the progress beside {self._output} cannot be saved: {error}"
+            ) from None
+
+    async def _embeds(self, fleet: Fleet) -> bool:
+        job = self._job
+        try:
+            shown = read_line((await fleet.ask(routes.SHOW, encode({"model": job.model}))).body)
+        except ApiError as error:
+            names = await _models_if_any(fleet)
+            raise BatchError(f"{error}" + (names and f"; the models are {names}")) from None
+        capabilities = shown.get("capabilities") or []
+        embeds = "embedding" in capabilities and "completion" not in capabilities
+        if embeds and (job.system or job.format):
+            raise BatchError(f"{job.model} gives vectors, so it takes no --system or --format")
+        return embeds
+
+    async def _ask_all(
+        self, questions: Questions, sender: Sender, journal: Journal, progress: Progress
+    ) -> None:
+        async def ask(number: int, row: Row) -> None:
+            result, backend = await self._result(questions, sender, row)
+            journal.record(number, result)
+            progress.count(number, backend, result.error)
+
+        running: set[asyncio.Task[None]] = set()
+        freed = asyncio.Event()
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                adjusting = tasks.create_task(sender.keep_adjusting())
+                for number, row in enumerate(self._table.rows(), 1):
+                    if journal.result(number).response is not None:
+                        continue
+                    running.add(task := tasks.create_task(ask(number, row)))
+                    task.add_done_callback(running.discard)
+                    task.add_done_callback(lambda _: freed.set())
+                    while len(running) >= sender.window:
+                        freed.clear()
+                        await freed.wait()
+                adjusting.cancel()
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _result(self, questions: Questions, sender: Sender, row: Row) -> tuple[Result, str]:
+        try:
+            reply = await sender.send(questions.route, questions.body(row))
+            answer = questions.answer(reply.body)
+        except (RowError, ApiError, ReportedError) as error:
+            return Result(error=str(error)), ""
+        except (GarbledReply, ValueError, LookupError, TypeError):
+            return Result(error="the backend's reply has no answer in it"), ""
+        if self._is_workbook and len(text_of(answer)) > excel.MAX_CELL:
+            return Result(error="the answer is too long for a workbook; write .csv or .jsonl"), ""
+        return Result(answer), reply.backend
+
+    def _write_output(self, path: Path, journal: Journal) -> None:
+        def answered() -> Iterator[Answered]:
+            for number, row in enumerate(self._table.rows(), 1):
+                yield Answered(row, *journal.result(number))
+
+        if digest_of(self._source) != self._source_digest:
+            raise BatchError(f"{self._source} changed during the run, so the rows may not match")
+        columns = self._table.columns
+        added = [free_name(name, columns) for name in ("response", "error")]
+        self._write(path, columns + added, answered())
+
+
+async def _models_if_any(fleet: Fleet) -> str:
+    try:
+        return ", ".join(await fleet.models())
+    except ApiError:
+        return ""

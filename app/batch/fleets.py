@@ -1,0 +1,91 @@
+"""The two ways to the fleet: through a running Corral, or through a relay in this process."""
+
+from collections.abc import Callable, Mapping
+from time import monotonic
+from typing import Any, NamedTuple, Protocol
+
+from app.ollama.errors import ApiError
+from app.ollama.replies import GarbledReply, error_text, read_line
+from app.ollama.requests import Request, read_request
+from app.ollama.routes import Route
+from app.relay.call import Call, Collector, Handler
+from app.settings import BackendSettings
+from app.settings.addresses import Address
+from app.telemetry.record import Record
+from app.upstream.client import Client
+from app.upstream.errors import UpstreamError
+
+_MAX_REPLY = 64 * 2**20
+_CONNECT_TIMEOUT = 10
+
+
+class Reply(NamedTuple):
+    body: bytes
+    backend: str
+
+
+class Fleet(Protocol):
+    """Any method may raise ApiError. Status 503 means that the fleet as a whole is out."""
+
+    async def ask(self, route: Route, body: bytes) -> Reply: ...
+
+    async def models(self) -> list[str]: ...
+
+    async def in_flight(self) -> int: ...
+
+
+class RunningCorral:
+    def __init__(self, client: Client, address: Address, headers: Mapping[str, str]):
+        self._client = client
+        self._corral = BackendSettings(url=address)
+        self._headers = {**headers, "x-corral-priority": "low"}
+
+    async def ask(self, route: Route, body: bytes) -> Reply:
+        return await self._request("POST", route.path, body)
+
+    async def models(self) -> list[str]:
+        return [model["name"] for model in (await self._get("/api/tags"))["models"]]
+
+    async def in_flight(self) -> int:
+        backends = (await self._get("/corral/status"))["backends"]
+        return sum(backend["in_flight"] for backend in backends)
+
+    async def _get(self, path: str) -> dict[str, Any]:
+        try:
+            return read_line((await self._request("GET", path, b"")).body)
+        except (ValueError, GarbledReply):
+            raise ApiError(404, f"{self._corral.url.url} is not a Corral") from None
+
+    async def _request(self, method: str, path: str, body: bytes) -> Reply:
+        asking = self._client.ask(self._corral, method, path, self._headers, body, _CONNECT_TIMEOUT)
+        try:
+            with await asking as response:
+                reply = await response.read_up_to(_MAX_REPLY)
+        except UpstreamError:
+            advice = "start it with `corral serve`, or name Ollama servers with --backend"
+            raise ApiError(503, f"no Corral answers at {self._corral.url.url}; {advice}") from None
+        if response.status != 200:
+            raise ApiError(response.status, error_text(reply))
+        headers = {name.lower(): value for name, value in response.headers}
+        return Reply(reply, headers.get(b"x-corral-backend", b"").decode())
+
+
+class OwnRelay:
+    def __init__(self, relay: Handler, status: Callable[[], dict[str, Any]]):
+        self._relay = relay
+        self._status = status
+
+    async def ask(self, route: Route, body: bytes) -> Reply:
+        call, reply = Call(read_request(Request(route, body)), Record("", monotonic())), Collector()
+        await self._relay.run(call, reply)
+        if reply.status != 200:
+            raise ApiError(reply.status, error_text(reply.body))
+        return Reply(reply.body, call.record.backend)
+
+    async def models(self) -> list[str]:
+        return sorted(
+            {m["name"] for backend in self._status()["backends"] for m in backend["models"]}
+        )
+
+    async def in_flight(self) -> int:
+        return sum(backend["in_flight"] for backend in self._status()["backends"])

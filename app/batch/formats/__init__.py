@@ -1,0 +1,41 @@
+"""Reads and writes tables in the format that a file's extension names."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+
+from app.batch.formats import delimited, excel, json_lines
+from app.batch.formats.answered import Answered
+from app.batch.table import BatchError, Hints, Table
+
+Writer = Callable[[Path, list[str], Iterable[Answered]], None]
+
+_READERS = {
+    **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), delimited.read),
+    **dict.fromkeys((".xlsx", ".xlsm"), excel.read),
+    **dict.fromkeys((".jsonl", ".ndjson"), json_lines.read),
+}
+_WRITERS: dict[str, Writer] = {
+    ".csv": partial(delimited.write, delimiter=","),
+    ".tsv": partial(delimited.write, delimiter="\t"),
+    ".xlsx": excel.write,
+    **dict.fromkeys((".jsonl", ".ndjson"), json_lines.write),
+}
+
+
+def read_table(path: Path, hints: Hints) -> Table:
+    if (read := _READERS.get(path.suffix.lower())) is None:
+        raise BatchError(f"{path}: save it as one of {', '.join(_READERS)}")
+    try:
+        table = read(path, hints)
+    except BatchError as error:
+        raise BatchError(f"{path}: {error}") from None
+    if not table.length:
+        raise BatchError(f"{path} has no rows")
+    return table
+
+
+def writer_for(path: Path) -> Writer:
+    if path.suffix.lower() not in _WRITERS:
+        raise BatchError(f"{path}: the output's name must end in one of {', '.join(_WRITERS)}")
+    return _WRITERS[path.suffix.lower()]

@@ -1,0 +1,122 @@
+"""Excel workbooks. openpyxl is slow to import, so that waits until there is one."""
+
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from app.batch.formats.answered import Answered
+from app.batch.table import (
+    HEADER_WITHIN,
+    BatchError,
+    Formatted,
+    Hints,
+    Row,
+    Table,
+    filled,
+    find_header,
+    measured,
+    plain,
+    text_of,
+)
+
+MAX_CELL = 32_767
+MAX_ROWS = 1_048_575
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+_ESCAPED = re.compile(r"_x(00[01][0-9A-F])_")
+
+
+def read(path: Path, hints: Hints) -> Table:
+    with _workbook(path) as book:
+        tops = {
+            sheet.title: list(islice(_cells(sheet), HEADER_WITHIN))
+            for sheet in book.worksheets
+            if (
+                plain(sheet.title) == plain(hints.sheet)
+                if hints.sheet
+                else sheet.sheet_state == "visible"
+            )
+        }
+        names = ", ".join(map(repr, book.sheetnames))
+    tops = {title: top for title, top in tops.items() if any(map(filled, top))}
+    if not tops:
+        which = f"sheet {hints.sheet!r}" if hints.sheet else "sheet"
+        raise BatchError(f"it has no {which} with rows; the sheets are {names}")
+    titles = [title for title, top in tops.items() if find_header(top, hints.wanted)[1]] or [*tops]
+    if len(titles) > 1:
+        raise BatchError(f"choose one of its sheets with --sheet: {', '.join(map(repr, titles))}")
+    header_at, _ = find_header(tops[titles[0]], hints.wanted)
+
+    def rows() -> Iterator[Row]:
+        with _workbook(path) as book:
+            yield from map(
+                Row, filter(filled, islice(_cells(book[titles[0]]), header_at + 1, None))
+            )
+
+    return measured(tops[titles[0]][header_at], rows)
+
+
+def write(path: Path, columns: list[str], rows: Iterable[Answered]) -> None:
+    from openpyxl import Workbook
+    from openpyxl.cell import WriteOnlyCell
+
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet("Sheet1")
+
+    def cell(value: object) -> object:
+        if isinstance(value, Formatted):
+            (made := WriteOnlyCell(sheet, value.value)).number_format = value.number_format
+            return made
+        if (
+            value is None
+            or isinstance(value, float)
+            or (isinstance(value, int) and abs(value) < 1e15)
+        ):
+            return value
+        text = _NOT_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", text_of(value))
+        (made := WriteOnlyCell(sheet, text)).data_type = "s"  # never a formula
+        return made
+
+    sheet.append([*map(cell, columns)])
+    for row, response, error in rows:
+        sheet.append([*map(cell, (*row.cells, response, error))])
+    book.save(path)
+
+
+def check_fits(table: Table) -> None:
+    if table.length > MAX_ROWS:
+        raise BatchError(f"a workbook holds {MAX_ROWS:,} rows; write .csv or .jsonl")
+    for number, row in enumerate(table.rows(), 1):
+        if any(len(text_of(cell)) > MAX_CELL for cell in row.cells):
+            raise BatchError(
+                f"row {number} has a cell too long for a workbook; write .csv or .jsonl"
+            )
+
+
+@contextmanager
+def _workbook(path: Path) -> Iterator[Any]:
+    from openpyxl import load_workbook
+
+    warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions
+    try:
+        with closing(load_workbook(path, read_only=True, data_only=True)) as book:
+            yield book
+    except (BatchError, OSError):
+        raise
+    except Exception as error:  # a broken archive or its XML can raise nearly anything
+        raise BatchError(f"it cannot be read as a workbook ({error}); save it as .xlsx") from None
+
+
+def _cells(sheet: Any) -> Iterator[list[object]]:
+    sheet.reset_dimensions()  # some programs record a size that is too small
+    for row in sheet.iter_rows():
+        yield [_value(cell) for cell in row]
+
+
+def _value(cell: Any) -> object:
+    if isinstance(cell.value, str):
+        return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), cell.value)
+    return None if cell.value is None else Formatted(cell.value, cell.number_format)

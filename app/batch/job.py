@@ -1,0 +1,94 @@
+"""What to ask about each row, and how to read the answer."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from app.batch.table import Row, column_index, text_of
+from app.ollama import routes
+from app.ollama.dialects import encode
+from app.ollama.errors import REPEATED_ITSELF
+from app.ollama.names import parse_name
+from app.ollama.replies import read_line
+from app.ollama.routes import Route
+from app.templates import Template, TemplateError
+
+
+class RowError(Exception):
+    """This row has no answer. The others go on."""
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    column: str | None = None
+    prompt: str | None = None
+    system: str | None = None
+    format: str | dict[str, Any] | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def identity(self) -> dict[str, str]:
+        """Results may be mixed only if all of this is the same."""
+        described = asdict(self) | {"model": parse_name(self.model).key}
+        return {name: json.dumps(value, sort_keys=True) for name, value in described.items()}
+
+    def columns_read(self) -> list[str]:
+        if self.prompt is None:
+            return [self.column or ""]
+        template = Template(self.prompt)
+        if template.variables != {"row"}:
+            raise TemplateError(
+                'it must use the row, and only that, as in {{ row["Review Text"] }}'
+            )
+        return template.fields_of("row") or []
+
+
+class Questions:
+    """A job, applied to one table and one kind of model."""
+
+    def __init__(self, job: Job, columns: Sequence[str], embeds: bool):
+        self._job = job
+        self._embeds = embeds
+        self._template = None if job.prompt is None else Template(job.prompt)
+        self._indexes = {name: column_index(columns, name) for name in job.columns_read()} or {
+            name: index for index, name in enumerate(columns) if name
+        }
+        self.route: Route = routes.EMBED if embeds else routes.CHAT
+
+    def body(self, row: Row) -> bytes:
+        job, text = self._job, self._text(row)
+        body: dict[str, object] = {"model": job.model, "options": job.options}
+        if self._embeds:
+            return encode(body | {"input": text})
+        system = [{"role": "system", "content": job.system}] if job.system else []
+        body |= {"messages": [*system, {"role": "user", "content": text}], "stream": False}
+        return encode(body | ({"format": job.format} if job.format else {}))
+
+    def answer(self, reply: bytes) -> str | list[float]:
+        line = read_line(reply)
+        if self._embeds:
+            return list(line["embeddings"][0])
+        if not line.get("done"):
+            raise RowError(REPEATED_ITSELF)
+        text = str(line["message"]["content"])
+        try:
+            if self._job.format:
+                json.loads(text)
+        except (ValueError, RecursionError):
+            raise RowError("the answer is not valid JSON; was it cut short?") from None
+        return text
+
+    def _text(self, row: Row) -> str:
+        if row.problem:
+            raise RowError(row.problem)
+        cells = {name: row.cells[index] for name, index in self._indexes.items()}
+        if not any(text_of(cell).strip() for cell in cells.values()):
+            raise RowError("the row is empty" if self._template else "the cell is empty")
+        if self._template is None:
+            return text_of(*cells.values())
+        values = {k: v if isinstance(v, dict | list) else text_of(v) for k, v in cells.items()}
+        try:
+            return self._template.text({"row": values})
+        except TemplateError as error:
+            raise RowError(f"the prompt could not be filled in: {error}") from None

@@ -1,0 +1,131 @@
+"""`corral batch`."""
+
+import json
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from app.cli.common import Key, Url, fail, printable, run_async
+
+if TYPE_CHECKING:
+    from app.batch.batch import Batch
+    from app.batch.progress import Progress
+
+SOME_FAILED, STOPPED, INTERRUPTED = 1, 2, 130
+
+
+def batch(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="CSV, TSV, Excel or JSON Lines.")],
+    model: Annotated[str, Option(help="A model, alias or pipeline.")],
+    output: Annotated[Path, Option(metavar="FILE", help="Ends in .csv, .tsv, .xlsx or .jsonl.")],
+    column: Annotated[str | None, Option(metavar="NAME", help="Send this column's text.")] = None,
+    prompt: Annotated[
+        str | None, Option(metavar="TEMPLATE", help='Or send this, as in {{ row["Title"] }}.')
+    ] = None,
+    system: Annotated[str | None, Option(metavar="TEXT", help="Taken literally.")] = None,
+    format: Annotated[str | None, Option(metavar="json|SCHEMA_FILE", help="Ask for JSON.")] = None,
+    temperature: Annotated[float | None, Option(min=0, max=100)] = None,
+    seed: int | None = None,
+    option: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="Any Ollama option; repeatable.")
+    ] = None,
+    backend: Annotated[
+        list[str] | None, Option(metavar="URL", help="Use this Ollama, with no Corral; repeatable.")
+    ] = None,
+    sheet: Annotated[str | None, Option(help="Of a workbook that has several.")] = None,
+    delimiter: Annotated[str | None, Option(help="[default: detected]")] = None,
+    encoding: Annotated[str | None, Option(help="[default: detected]")] = None,
+    url: Url = None,
+    key: Key = None,
+) -> None:
+    """Run every row of a table through the fleet. The same command carries on after a stop."""
+    from app.batch.batch import Batch
+    from app.batch.job import Job
+    from app.batch.progress import Progress
+    from app.batch.table import BatchError, Hints
+    from app.settings import SettingsError
+    from app.settings.fields import check_model
+    from app.templates import TemplateError
+
+    if (column is None) == (prompt is None):
+        fail("give either --column or --prompt", STOPPED)
+    named = {"temperature": temperature, "seed": seed}
+    options = dict(map(_option, option or ())) | {k: v for k, v in named.items() if v is not None}
+    progress = Progress()
+    try:
+        job = Job(check_model(model), column, prompt, system, _format(format), options)
+        work = Batch(file, output, job, Hints(job.columns_read(), sheet, delimiter, encoding))
+        run_async(_run(work, progress, backend, url, key))
+    except TemplateError as error:
+        fail(f"--prompt: {error}", STOPPED)
+    except OSError as error:
+        fail(f"{error.filename or output}: {error.strerror}", STOPPED)
+    except (BatchError, SettingsError, ValueError) as error:
+        fail(printable(error) + _what_is_kept(progress), STOPPED)
+    except KeyboardInterrupt:
+        fail("stopped" + _what_is_kept(progress), INTERRUPTED)
+    typer.echo(printable(f"{progress.summary()}\nWrote {output}"))
+    raise typer.Exit(SOME_FAILED if progress.failed else 0)
+
+
+async def _run(
+    work: "Batch",
+    progress: "Progress",
+    backends: list[str] | None,
+    url: str | None,
+    key: str | None,
+) -> None:
+    from app.batch.fleets import OwnRelay, RunningCorral
+    from app.cli.remote import locate
+    from app.core import Core
+    from app.fleet.status import fleet_status
+    from app.settings import load_settings
+    from app.settings.schema import LogSettings
+    from app.telemetry.logs import configure_logs
+    from app.upstream.client import Client
+
+    async with AsyncExitStack() as stack:
+        if backends:
+            configure_logs(LogSettings(level="warning"))
+            core = Core(load_settings(backends=backends))
+            await stack.enter_async_context(core.running())
+            await work.run(OwnRelay(core.relay, lambda: fleet_status(core.scheduler)), progress)
+        else:
+            stack.push_async_callback((client := Client()).close)
+            await work.run(RunningCorral(client, *locate(url, key)), progress)
+
+
+def _what_is_kept(progress: "Progress") -> str:
+    if not progress.total:
+        return ""
+    return (
+        f"\n{progress.answered:,} of {progress.total:,} rows are kept; the same command carries on."
+    )
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals or not name.strip():
+        fail(f"--option {text!r}: expected NAME=VALUE, as in num_predict=8", STOPPED)
+    parsed: Any = value
+    with suppress(ValueError):
+        parsed = json.loads(value)
+    is_one_stop = name.strip() == "stop" and not isinstance(parsed, list)
+    return name.strip(), [value] if is_one_stop else parsed
+
+
+def _format(given: str | None) -> str | dict[str, Any] | None:
+    from app.settings.files import read_text
+
+    if given is None or given.lower() == "json":
+        return given and "json"
+    try:
+        schema = json.loads(read_text(Path(given)))
+    except ValueError as error:
+        fail(f"{given} is not valid JSON: {error}", STOPPED)
+    if not isinstance(schema, dict):
+        fail(f"{given} must hold a JSON Schema, which is an object", STOPPED)
+    return schema

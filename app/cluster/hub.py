@@ -1,0 +1,174 @@
+"""Keeps one replica in step with the others, and knows whether the store is there."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from secrets import token_hex
+from time import monotonic
+from typing import Any, Protocol
+
+import msgspec
+
+from app.cluster.link import FAILURES, FORMAT, TIMEOUT, connect, describe, script
+from app.cluster.messages import Claim, Finished, State
+from app.telemetry.logs import log
+
+GRANTED, TAKEN = 0, -1
+HEARTBEAT = 0.5
+LIFETIME = 10.0
+"""What a silent replica holds is given up after this long."""
+
+_decode_state = msgspec.json.Decoder(State).decode
+_decode_news = msgspec.json.Decoder(list[Finished]).decode
+
+
+class Participant(Protocol):
+    def describe(self, state: State) -> None:
+        """Add what this replica holds and waits for."""
+
+    def react(self) -> None:
+        """The others' states have changed."""
+
+
+class Hub:
+    def __init__(self, url: str):
+        self._redis = connect(url, timeout=None)
+        self._sync = script(self._redis, "sync.lua")
+        database = self._redis.connection_pool.connection_kwargs.get("db", 0)
+        self._channel = f"corral:news:{FORMAT}:{database}"  # channels ignore the database
+        self._claims: list[tuple[Claim, Callable[[int | None], None]]] = []
+        self._has_news = asyncio.Event()
+        self.replica = token_hex(6)
+        self.participants: list[Participant] = []
+        self.on_finished: Callable[[Finished], None] = lambda finished: None
+        self.finished: list[Finished] = []
+        self.others: dict[str, State] = {}
+        self.draining: set[str] = set()
+        self.drains: dict[str, bool] = {}
+        """Changes to `draining` that the store has yet to hear of."""
+        self.problem = ""
+        self.clock_offset = 0.0
+        self.clock_error = TIMEOUT
+
+    def now(self) -> float:
+        return monotonic() + self.clock_offset
+
+    def held_elsewhere(self) -> Counter[str]:
+        return sum((Counter(state.held) for state in self.others.values()), Counter())
+
+    def notify(self) -> None:
+        self._has_news.set()
+
+    def claim(self, claim: Claim, then: Callable[[int | None], None]) -> None:
+        """`then` gets the verdict, or None if the store is out, before any further news is sent."""
+        if self.problem:
+            then(None)
+        else:
+            self._claims.append((claim, then))
+            self.notify()
+
+    async def run(self) -> None:
+        listening = asyncio.create_task(self._listen())
+        try:
+            while True:
+                self._has_news.clear()
+                await self._exchange()
+                if self.problem:
+                    await asyncio.sleep(HEARTBEAT)
+                    continue
+                timer = asyncio.get_running_loop().call_later(HEARTBEAT, self.notify)
+                await self._has_news.wait()
+                timer.cancel()
+        finally:
+            listening.cancel()
+            await asyncio.gather(listening, return_exceptions=True)
+
+    async def close(self) -> None:
+        with suppress(*FAILURES):
+            async with asyncio.timeout(TIMEOUT):
+                await self._redis.hdel("corral:replicas", self.replica)
+        await self._redis.aclose()
+
+    def add_to_status(self, status: dict[str, Any]) -> None:
+        status["cluster"] = {
+            "state": "down" if self.problem else "up",
+            "replicas": len(self.others) + 1,
+        }
+        if self.problem:
+            status["warnings"].append("the cluster's store is down, so this replica counts alone")
+
+    async def _exchange(self) -> None:
+        state = State(self.replica)
+        for participant in self.participants:
+            participant.describe(state)
+        claims, self._claims = self._claims, []
+        news, self.finished = self.finished, []
+        request = {
+            "state": state,
+            "claims": [claim for claim, _ in claims],
+            "drains": (drains := dict(self.drains)),
+            "draining": self.draining,
+            "lifetime": LIFETIME,
+            "channel": self._channel,
+        }
+        began, verdicts = monotonic(), None
+        try:
+            async with asyncio.timeout(TIMEOUT):
+                arguments = [msgspec.json.encode(request), msgspec.json.encode(news)]
+                now, verdicts, others, draining = await self._sync(args=arguments)
+            self.clock_error = monotonic() - began
+            self.clock_offset = float(now) - monotonic()
+            self._take_states([*map(_decode_state, others)])
+            self.draining = {name.decode() for name in draining}
+            self.drains = dict(self.drains.items() - drains.items())
+            self._set_problem("")
+        except (*FAILURES, ValueError) as error:
+            self._set_problem(describe(error))
+            self.others, claims, self._claims = {}, claims + self._claims, []
+            verdicts = None
+        for index, (_, then) in enumerate(claims):
+            then(None if verdicts is None else verdicts[index])
+        self._react()
+
+    def _take_states(self, states: list[State]) -> None:
+        """The channel may have brought a later one while this was on its way."""
+        known = self.others
+        self.others = {
+            state.replica: max(state, known.get(state.replica, state), key=lambda each: each.at)
+            for state in states
+        }
+
+    async def _listen(self) -> None:
+        while True:
+            with suppress(*FAILURES, ValueError):
+                async with self._redis.pubsub(ignore_subscribe_messages=True) as channel:
+                    await channel.subscribe(self._channel)
+                    heard = monotonic()
+                    while monotonic() - heard < LIFETIME:  # its own heartbeats come back too
+                        if message := await channel.get_message(timeout=TIMEOUT):
+                            heard = monotonic()
+                            self._take_message(message["data"])
+            await asyncio.sleep(HEARTBEAT / 5)
+
+    def _take_message(self, message: bytes) -> None:
+        encoded, _, news = message.partition(b"\n")
+        state = _decode_state(encoded)
+        if state.replica == self.replica or self.problem:
+            return
+        for finished in _decode_news(news):
+            self.on_finished(finished)
+        if state.at >= self.others.get(state.replica, state).at:
+            self.others[state.replica] = state
+            self._react()
+
+    def _react(self) -> None:
+        for participant in self.participants:
+            participant.react()
+
+    def _set_problem(self, problem: str) -> None:
+        if problem and not self.problem:
+            log.warning("the cluster's store is down, so this replica counts alone: %s", problem)
+        elif self.problem and not problem:
+            log.info("the cluster's store is back")
+        self.problem = problem

@@ -1,0 +1,113 @@
+"""Shares what a replica finds out: warm caches, slot counts, and drain flags."""
+
+from time import monotonic
+from typing import NamedTuple
+
+from app.cluster.hub import Hub
+from app.cluster.messages import Finished, State
+from app.cluster.slots import key_of, runner_at
+from app.ollama.prompts import Prompt
+from app.ollama.replies import Usage
+from app.ollama.requests import LoadOptions
+from app.scheduling.roster import Roster
+from app.scheduling.runner import Lease, Runner
+from app.scheduling.slots import Certainty, Slots, Span
+
+_PREFIXES_SENT = 8
+
+
+class _Found(NamedTuple):
+    slots: Slots
+    most: int
+    when: float
+
+
+class SharedKnowledge:
+    def __init__(self, hub: Hub, roster: Roster):
+        self._hub = hub
+        self._roster = roster
+        self._found: dict[Runner, _Found] = {}
+        self._draining: dict[str, bool] = {}
+        hub.on_finished = self._learn_from
+
+    def tell(self, lease: Lease, usage: Usage, now: float) -> None:
+        hub, runner, prompt = self._hub, lease.runner, lease.demand.prompt
+        if runner is None or hub.problem:
+            return
+        span = None
+        if runner.slots.certainty is not Certainty.CONFIGURED:
+            span = Span.of(usage, lease.granted, now)
+        if span and runner.last_crowded < lease.granted:  # another replica's trial may overlap it
+            runner.slots.saw_span(span)
+        # The clocks are compared over a round trip, so the span is shrunk by that much.
+        shared = span and (
+            span.start + hub.clock_offset + hub.clock_error,
+            span.end + hub.clock_offset,
+        )
+        options, prefixes = lease.demand.needs.options, [*prompt.prefixes.items()][-_PREFIXES_SENT:]
+        hub.finished.append(
+            Finished(
+                key_of(runner),
+                options.num_ctx,
+                [*options.others],
+                prompt.size,
+                prefixes,
+                [*prompt.marks],
+                prompt.is_dialogue,
+                shared,
+            )
+        )
+
+    def describe(self, state: State) -> None:
+        self._note_drains()
+        for runner in {lease.runner for b in self._roster.backends.values() for lease in b.leases}:
+            if runner:
+                self._note_slots(runner)
+        for runner in list(self._found):
+            found = self._note_slots(runner)
+            if runner_at(self._roster, key_of(runner)) is not runner:
+                del self._found[runner]
+            elif found.most > 1 and runner.slots.certainty is not Certainty.CONFIGURED:
+                state.slots[key_of(runner)] = (found.most, found.when)
+
+    def react(self) -> None:
+        hub = self._hub
+        self._note_drains()
+        for name, backend in self._roster.backends.items():
+            backend.is_draining = self._draining[name] = hub.drains.get(name, name in hub.draining)
+        for other in hub.others.values():
+            for key, (count, when) in other.slots.items():
+                if runner := runner_at(self._roster, key):
+                    found = self._note_slots(runner)
+                    # A count from before this replica saw the model unloaded may be out of date.
+                    if count > found.most and (found.most > 1 or when > found.when):
+                        runner.slots.saw_at_once(count)
+                        self._found[runner] = _Found(runner.slots, runner.slots.count, when)
+
+    def _note_slots(self, runner: Runner) -> _Found:
+        found = self._found.setdefault(runner, _Found(runner.slots, 1, 0))
+        if found.slots is not runner.slots or found.most != runner.slots.count:
+            found = self._found[runner] = _Found(runner.slots, runner.slots.count, self._hub.now())
+        return found
+
+    def _note_drains(self) -> None:
+        for name, backend in self._roster.backends.items():
+            if backend.is_draining != self._draining.get(name, False):
+                self._hub.drains[name] = self._draining[name] = backend.is_draining
+
+    def _learn_from(self, finished: Finished) -> None:
+        if (runner := runner_at(self._roster, finished.runner)) is None:
+            return
+        now, hub = monotonic(), self._hub
+        options = LoadOptions(finished.num_ctx, tuple(finished.other_options))
+        prompt = Prompt(
+            finished.size, dict(finished.prefixes), tuple(finished.marks), finished.is_dialogue
+        )
+        if runner.backend.memory.use(runner.model, runner.listed.size, options, now):
+            runner.caches.clear()
+        runner.caches.take(prompt)
+        runner.caches.leave(prompt, runner.slots.count, now)
+        if finished.span:
+            start, end = (time - hub.clock_offset for time in finished.span)
+            if start < end - hub.clock_error:
+                runner.slots.saw_span(Span(start, end - hub.clock_error))

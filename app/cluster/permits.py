@@ -1,0 +1,90 @@
+"""Things other than slots that replicas must count together: clients' requests, and turns."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from hashlib import sha256
+
+from app.access.limits import Limits, too_many_a_minute, too_many_at_once
+from app.cluster.hub import GRANTED, TAKEN, Hub
+from app.cluster.messages import Claim, State
+from app.conversations.store import Key, StoreError
+from app.settings.schema import ClientSettings
+
+
+class Permits(Limits):
+    def __init__(self, hub: Hub):
+        super().__init__()
+        self._hub = hub
+        self._held: Counter[str] = Counter()
+        self._waiting: dict[str, float] = {}
+        self._changed = asyncio.Event()
+
+    @asynccontextmanager
+    async def admit(self, client: ClientSettings) -> AsyncIterator[None]:
+        if not client.max_concurrent and not client.requests_per_minute:
+            yield
+            return
+        key = f"client:{client.name}"
+        async with self._claimed(
+            Claim(key, client.max_concurrent, None, client.requests_per_minute)
+        ) as verdict:
+            if verdict == TAKEN:
+                raise too_many_at_once(client)
+            if verdict is not None and verdict != GRANTED:
+                raise too_many_a_minute(client, verdict)
+            async with super().admit(client):  # all that is left while the store is out
+                yield
+
+    @asynccontextmanager
+    async def hold_turn(self, conversation: Key) -> AsyncIterator[None]:
+        key = "turn:" + sha256(repr(conversation).encode()).hexdigest()[:32]
+        since = self._waiting[key] = round(self._hub.now(), 3)
+        try:
+            while True:
+                async with self._claimed(Claim(key, 1, since)) as verdict:
+                    if verdict is None:
+                        raise StoreError("the cluster's store is down")
+                    if verdict == GRANTED:
+                        self._waiting.pop(key, None)
+                        yield
+                        return
+                while self._is_blocked(key, since):
+                    await self._changed.wait()
+        finally:
+            self._waiting.pop(key, None)
+            self._hub.notify()
+
+    def describe(self, state: State) -> None:
+        state.held |= self._held
+        state.waiting = dict(self._waiting)
+
+    def react(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    def _is_blocked(self, key: str, since: float) -> bool:
+        others = self._hub.others.values()
+        return any(key in other.held or other.waiting.get(key, since) < since for other in others)
+
+    @asynccontextmanager
+    async def _claimed(self, claim: Claim) -> AsyncIterator[int | None]:
+        verdict: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()
+
+        def take(decision: int | None) -> None:
+            if verdict.cancelled():
+                self._hub.notify()  # its next news will not count this claim
+                return
+            self._held[claim.key] += decision in (GRANTED, None)
+            verdict.set_result(decision)
+
+        self._hub.claim(claim, take)
+        try:
+            yield await verdict
+        finally:
+            if not verdict.cancelled() and verdict.result() in (GRANTED, None):
+                self._held[claim.key] -= 1
+                self._hub.notify()
+            if not self._held[claim.key]:
+                del self._held[claim.key]

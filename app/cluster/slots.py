@@ -1,0 +1,111 @@
+"""Shares the scheduler's counts: confirms its leases, and tells it of the other replicas'."""
+
+import asyncio
+from collections import Counter
+from math import inf
+from time import monotonic
+
+from app.cluster.hub import GRANTED, HEARTBEAT, Hub
+from app.cluster.messages import Claim, State
+from app.scheduling.roster import Roster
+from app.scheduling.runner import Lease, Runner
+from app.scheduling.scheduler import Scheduler
+
+Rank = tuple[float, float]
+
+_WANTS_LAST = 3 * HEARTBEAT
+"""No slot is left idle for a replica that has been silent this long."""
+_NOT_WAITING = (inf, inf)
+
+
+def key_of(runner: Runner) -> str:
+    return f"slot:{runner.model}|{runner.backend.name}"
+
+
+def runner_at(roster: Roster, key: str) -> Runner | None:
+    kind, _, place = key.partition(":")
+    model, _, name = place.partition("|")
+    backend = roster.backends.get(name) if kind == "slot" else None
+    return backend.runners.get(model) if backend else None
+
+
+class SharedSlots:
+    """Replicas take turns: each leaves one slot free for every other that ranks before it."""
+
+    def __init__(self, hub: Hub, scheduler: Scheduler):
+        self._hub = hub
+        self._scheduler = scheduler
+        self._confirmed: set[Lease] = set()
+        self._served: dict[str, float] = {}
+        """For each model with calls queued, when this replica last got a slot or began to wait."""
+        self._wants: dict[str, Rank] = {}
+        self._marked: set[Runner] = set()
+
+    async def confirm(self, lease: Lease) -> bool:
+        if (runner := lease.runner) is None:
+            return True
+        verdict = asyncio.get_running_loop().create_future()
+
+        def take(decision: int | None) -> None:
+            if is_ours := decision in (GRANTED, None):
+                self._confirmed.add(lease)
+                self._served[runner.model] = self._hub.now()
+                self._hub.notify()  # its rank has changed
+            if not verdict.done():
+                verdict.set_result(is_ours)
+
+        limit = runner.slots.count + lease.is_ahead
+        backend = runner.backend
+        claim = Claim(key_of(runner), limit, backend=backend.name, load_seen=lease.load_elsewhere)
+        self._hub.claim(claim, take)
+        return bool(await verdict)
+
+    def describe(self, state: State) -> None:
+        self._confirmed = {lease for lease in self._confirmed if lease in lease.backend.leases}
+        held = Counter(f"backend:{lease.backend.name}" for lease in self._confirmed)
+        held.update(key_of(lease.runner) for lease in self._confirmed if lease.runner)
+        state.held |= held
+        state.wants = self._wants = self._current_wants()
+        state.surveying = dict.fromkeys(map(key_of, self._scheduler.surveying), True)
+
+    def react(self) -> None:
+        hub, roster = self._hub, self._scheduler.roster
+        held, reserved = hub.held_elsewhere(), Counter[str]()
+        for other in hub.others.values():
+            if hub.now() - other.at < _WANTS_LAST:
+                reserved.update(
+                    key for key, rank in other.wants.items() if self._is_behind(key, rank, other)
+                )
+                reserved.update(dict.fromkeys(other.surveying, 10**6))
+
+        for backend in roster.backends.values():
+            backend.load_elsewhere = held[f"backend:{backend.name}"]
+        marked = set(
+            filter(None, (runner_at(roster, key) for key in held.keys() | reserved.keys()))
+        )
+        for runner in marked | self._marked:
+            runner.held_elsewhere, runner.reserved = held[key_of(runner)], reserved[key_of(runner)]
+        self._marked = marked
+        self._scheduler.reconsider(monotonic())
+        if self._current_wants() != self._wants:
+            hub.notify()
+
+    def _is_behind(self, key: str, rank: Rank, other: State) -> bool:
+        return (rank, other.replica) < (self._wants.get(key, _NOT_WAITING), self._hub.replica)
+
+    def _current_wants(self) -> dict[str, Rank]:
+        scheduler, now = self._scheduler, monotonic()
+        self._served = {
+            model: self._served.get(model) or self._hub.now() for model in scheduler.queues
+        }
+        wants: dict[str, Rank] = {}
+        for model, queue in scheduler.queues.items():
+            for lane in queue.lanes.values():
+                # Rounded, because the store's JSON keeps only 14 digits.
+                rank = (lane.urgency(now)[0], round(self._served[model], 3))
+                for runner in scheduler.roster.candidates(lane.needs, now):
+                    if (
+                        not runner.has_room
+                    ):  # one that it could have and passes up, it does not want
+                        wants[key_of(runner)] = min(rank, wants.get(key_of(runner), rank))
+        return wants

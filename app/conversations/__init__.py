@@ -1,0 +1,1 @@
+"""Conversations that are kept by ID, so that a client sends only its new message."""

@@ -1,0 +1,86 @@
+"""Lists, shows and prunes stored conversations."""
+
+import asyncio
+from datetime import UTC, datetime
+from typing import Any
+
+from app.conversations import history
+from app.conversations.store import Head, Key, Store, StoreError
+from app.conversations.turns import microseconds
+from app.ollama.dialects import Dialect
+from app.scheduling.roster import Roster
+from app.settings import Live
+from app.telemetry.logs import log
+
+_PRUNE_AT_LEAST_EVERY = 60.0
+
+
+class Archive:
+    def __init__(self, store: Store, roster: Roster, live: Live):
+        self.store = store
+        self._roster = roster
+        self._live = live
+        self._problem = ""
+
+    async def page(self, owner: str | None, before: int | None, limit: int) -> dict[str, Any]:
+        heads = await self.store.page(owner, before, limit + 1)
+        return {
+            "conversations": [self._describe(head) for head in heads[:limit]],
+            "next": heads[limit - 1].updated if len(heads) > limit else None,
+        }
+
+    async def show(self, key: Key) -> dict[str, Any] | None:
+        if (stored := await self.store.load(key)) is None:
+            return None
+        head, turns = stored
+        messages = history.messages_of(turns, Dialect.NATIVE)
+        return self._describe(head) | {"options": history.options_of(turns), "messages": messages}
+
+    async def prune(self, owner: str | None, older_than: float) -> int:
+        return await self.store.prune(owner, max(microseconds() - int(older_than * 1e6), 0))
+
+    async def keep_pruning(self) -> None:
+        """Its first round also finds a damaged store before any client does."""
+        while True:
+            max_age = self._live.settings.conversations.max_age
+            try:
+                if count := await self.prune(None, max_age):
+                    log.info("%d conversations passed max_age and were deleted", count)
+                self._problem = ""
+            except StoreError as error:
+                if str(error) != self._problem:
+                    log.error("%s", error)
+                self._problem = str(error)
+            await asyncio.sleep(2 if self._problem else min(max_age / 2, _PRUNE_AT_LEAST_EVERY))
+
+    def add_to_status(self, status: dict[str, Any]) -> None:
+        status["warnings"] += [self._problem] if self._problem else []
+
+    def _describe(self, head: Head) -> dict[str, Any]:
+        backend = self._roster.backends.get(head.backend)
+        runners = backend.runners.values() if backend and backend.health.is_reachable else ()
+        is_active = any(runner.caches.holds(head.mark) for runner in runners)
+        return {
+            "id": head.id,
+            "client": head.owner or None,
+            "model": head.model,
+            "turns": head.turns,
+            "size": head.size,
+            "created_at": datetime.fromtimestamp(head.created / 1e6, UTC).isoformat(),
+            "updated_at": datetime.fromtimestamp(head.updated / 1e6, UTC).isoformat(),
+            "state": "active" if is_active else "stored",
+            "backend": head.backend if is_active else None,
+        }
+
+
+async def copy_all(source: Store, target: Store) -> tuple[int, int]:
+    """Returns how many were copied, and how many the target already had and kept."""
+    copied = kept = 0
+    before = None
+    while heads := await source.page(None, before, 200):
+        for head in heads:
+            if stored := await source.load(head.key):
+                is_copied = await target.append(*stored)
+                copied, kept = copied + is_copied, kept + (not is_copied)
+        before = heads[-1].updated
+    return copied, kept

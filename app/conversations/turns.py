@@ -1,0 +1,99 @@
+"""Runs one turn of a stored conversation: wait for the one before, load, ask, store."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from weakref import WeakValueDictionary
+
+from msgspec import structs
+
+from app.conversations import history
+from app.conversations.recorder import Recorder
+from app.conversations.store import Head, Key, Store, Turn, encode
+from app.ollama import routes
+from app.ollama.chats import CHAT_ROUTES, Chat, Message
+from app.ollama.errors import ApiError
+from app.ollama.requests import Request
+from app.ollama.voices import Voice
+from app.relay.call import Call, Handler, Sink
+from app.relay.revoiced import Revoiced
+from app.settings import Live
+
+MAX_ID = 256
+
+
+def microseconds() -> int:
+    return time.time_ns() // 1000
+
+
+class Turns:
+    def __init__(self, store: Store, handler: Handler, live: Live):
+        self._store = store
+        self._handler = handler
+        self._live = live
+        self._locks: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
+
+    async def run(
+        self, key: Key, unread: Request, make_call: Callable[[Request], Call], sink: Sink
+    ) -> None:
+        """`make_call` reads the completed request, and checks the caller's right to its model."""
+        if len(key.id) > MAX_ID:
+            raise ApiError(400, f"X-Corral-Conversation has a limit of {MAX_ID} characters")
+        if unread.route not in CHAT_ROUTES:
+            paths = ", ".join(route.path for route in CHAT_ROUTES)
+            raise ApiError(400, f"X-Corral-Conversation works only on {paths}")
+        body = unread.json(self._live.settings.limits.max_body, keeps_nulls=True)
+        chat, model = Chat.read(unread.route, body.fields), body.text("model")
+
+        async with self._locks.setdefault(key, asyncio.Lock()), self._store.hold(key):
+            head, earlier = await self._load(key)
+            turn = history.new_turn(chat)
+            self._check_size(head, turn)
+            if not (model := model or head.model):
+                raise ApiError(400, "model is required, since this conversation is new")
+            request = unread.overriding(history.additions(chat, model, [*earlier, turn]))
+            if not chat.messages:  # only a load or an unload
+                await self._handler.run(make_call(request), sink)
+                return
+            if chat.route is routes.GENERATE:
+                request = replace(request, route=routes.CHAT)
+                sink = Revoiced(sink, Voice(chat.route, chat.fields, {}))
+            call = make_call(request)
+            # Even a short first turn will have a sequel, so its cache is worth protecting.
+            call.request.prompt = call.request.prompt._replace(is_dialogue=True)
+
+            async def store(answer: Message) -> None:
+                turn.messages.append(answer)
+                await self._append(head, turn, call)
+
+            await self._handler.run(call, Recorder(sink, store))
+
+    async def _load(self, key: Key) -> tuple[Head, list[Turn]]:
+        now, stored = microseconds(), await self._store.load(key)
+        if stored and now - stored[0].updated > self._live.settings.conversations.max_age * 1e6:
+            await self._store.delete(key)
+            stored = None
+        return stored or (Head(*key, created=now, updated=now), [])
+
+    def _check_size(self, head: Head, turn: Turn) -> None:
+        limit = self._live.settings.conversations.max_size
+        if head.size + len(encode(turn)) > limit:
+            advice = "it can still be read; start another"
+            raise ApiError(
+                413,
+                f"the conversation would pass {limit:,} bytes (conversations.max_size); {advice}",
+            )
+
+    async def _append(self, head: Head, turn: Turn, call: Call) -> None:
+        head = structs.replace(
+            head,
+            updated=microseconds(),
+            model=call.request.model,
+            turns=head.turns + 1,
+            size=head.size + len(encode(turn)),
+            backend=call.record.backend,
+            mark=call.request.prompt.marks[-1] if call.request.prompt.marks else 0,
+        )
+        if not await self._store.append(head, [turn]):
+            raise ApiError(409, "the conversation was deleted or changed while this turn ran")

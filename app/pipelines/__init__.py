@@ -1,0 +1,1 @@
+"""One model name that runs several steps, each where it belongs."""

@@ -1,0 +1,59 @@
+"""Gives the client a pipeline's answer, under the pipeline's name and in the client's dialect."""
+
+from datetime import UTC, datetime
+from time import monotonic
+
+from app.ollama.chats import Chat
+from app.ollama.dialects import Dialect, encode
+from app.ollama.voices import Voice
+from app.relay.call import JSON, Call, Headers, Sink
+from app.relay.revoiced import Revoiced
+from app.telemetry.record import Record
+
+
+class Answer(Revoiced):
+    def __init__(self, call: Call, chat: Chat, sink: Sink):
+        self._now = datetime.now(UTC)
+        self._streams = chat.streams
+        self._record = call.record
+        self.source: Record | None = None
+        """The record of the step that is streaming into it."""
+        envelope: dict[str, object] = {"model": call.request.model}
+        if chat.route.dialect is Dialect.OPENAI:
+            envelope |= {
+                "id": f"chatcmpl-{call.record.id}",
+                "created": int(self._now.timestamp()),
+                "system_fingerprint": "fp_ollama",
+            }
+        super().__init__(sink, Voice(chat.route, chat.fields, envelope))
+
+    async def reply(self, status: int, headers: Headers, body: bytes) -> None:
+        self._credit_source()
+        await super().reply(status, headers, body)
+
+    async def begin(self, headers: Headers) -> None:
+        self._credit_source()
+        await super().begin(headers)
+
+    async def say(self, text: str) -> None:
+        """For an answer that no model streams."""
+        self.source = None
+        if not self._streams:
+            await self.reply(200, [JSON], self._line(text, done=True, done_reason="stop"))
+            return
+        await self.begin([])
+        await self.end(self._line(text, done=False) + self._line("", done=True, done_reason="stop"))
+
+    async def acknowledge(self, reason: str) -> None:
+        """A pipeline has nothing of its own to load or unload."""
+        await self.reply(200, [JSON], self._line("", done=True, done_reason=reason))
+
+    def _credit_source(self) -> None:
+        self._record.first_token_seconds = monotonic() - self._record.started
+        if self.source:
+            self._record.backend, self._record.why = self.source.backend, "last-step"
+            self._record.degrade(self.source.degraded)
+
+    def _line(self, text: str, **fields: object) -> bytes:
+        message = {"role": "assistant", "content": text}
+        return encode({"created_at": self._now.isoformat(), "message": message, **fields}) + b"\n"

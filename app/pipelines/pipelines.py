@@ -1,0 +1,52 @@
+"""Stands in front of the relay, and takes the calls that name a pipeline."""
+
+from app.ollama import routes
+from app.ollama.chats import CHAT_ROUTES, Chat
+from app.ollama.dialects import encode
+from app.ollama.errors import ApiError
+from app.ollama.inventory import Listed
+from app.ollama.routes import Kind
+from app.pipelines.answer import Answer
+from app.pipelines.card import card, details
+from app.pipelines.run import Run
+from app.pipelines.steps import Steps
+from app.relay.call import JSON, Call, Handler, Sink
+from app.settings import Live
+
+
+class Pipelines:
+    def __init__(self, relay: Handler, steps: Steps, live: Live):
+        self._relay = relay
+        self._steps = steps
+        self._live = live
+
+    def listed(self) -> dict[str, Listed]:
+        settings = self._live.settings
+        keyed = zip(settings.pipelines_by_key, settings.pipelines.items(), strict=True)
+        return {key: card(name, pipeline) for key, (name, pipeline) in keyed}
+
+    async def run(self, call: Call, sink: Sink) -> None:
+        request = call.request
+        pipeline = self._live.settings.pipelines_by_key.get(key := request.key or "")
+        if pipeline is None:
+            await self._relay.run(call, sink)
+            return
+
+        call.record.model = key
+        if request.route.kind is Kind.SHOW:
+            as_openai = self.listed()[key].as_openai() | {"id": request.model}
+            shown = details(pipeline) if request.route is routes.SHOW else as_openai
+            await sink.reply(200, [JSON], encode(shown))
+            return
+        if request.route not in CHAT_ROUTES:
+            paths = ", ".join(route.path for route in CHAT_ROUTES)
+            raise ApiError(400, f"the pipeline '{request.model}' answers only on {paths}")
+        chat = Chat.read(request.route, request.json().fields)
+        if chat.fields.get("tools"):
+            raise ApiError(400, f"the pipeline '{request.model}' does not support tools")
+
+        answer = Answer(call, chat, sink)
+        if chat.messages:
+            await Run(self._steps, pipeline, call, chat).answer(answer)
+        else:
+            await answer.acknowledge("unload" if request.unloads else "load")
