@@ -1,0 +1,30 @@
+groups:
+  - name: corral
+    rules:
+      - alert: CorralDown
+        expr: absent(up{job="corral"} == 1)
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: No Corral answers.}
+      - alert: CorralBackendDown
+        expr: max by (backend) (corral_backend_up) == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "Backend {{ $labels.backend }} is down or ejected."}
+      - alert: CorralRequestsFailing
+        expr: >
+          sum(rate(corral_requests_total{outcome=~"error|timeout"}[5m]))
+          / sum(rate(corral_requests_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: Over 5% of requests fail.}
+      - alert: CorralQueueSlow
+        expr: max(corral_queue_longest_wait_seconds) > 600
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: A request has been queued for over ten minutes.}
+      - alert: CorralClusterStoreDown
+        expr: min(corral_cluster_up) == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: A replica cannot reach the cluster's store.}
