@@ -158,7 +158,7 @@ class Responses(OpenAIChat):
 
 class Anthropic(OpenAIChat):
     def opening(self) -> bytes:
-        message = self.whole(Result("", "", 1, 0, {})) | {"content": []}
+        message: dict[str, Any] = self.whole(Result("", "", 1, 0, {})) | {"content": []}
         block = {"type": "text", "text": ""}
         return _event("message_start", message=message) + _event(
             "content_block_start", index=0, content_block=block

@@ -1,7 +1,9 @@
 """Runs a simulated generation or embedding, taking the time that the spec says."""
 
 import asyncio
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from time import monotonic
 from typing import Any
 
@@ -77,8 +79,11 @@ class Inference:
                 unread = len(prompt_tokens) - slot.common_prefix(prompt_tokens)
                 await _spend(unread, self._spec.prompt_tokens_per_second, reading)
                 slot.cache, answering = prompt_tokens, monotonic()
-                tokens, reason = self._tokens(prompt, dialect.limit())
-                response = await self._speak(request, dialect, tokens)
+                length, reason = self._length(prompt, dialect.limit())
+                tokens: list[str] = []
+                response = await self._speak(
+                    request, dialect, language.answer(prompt, length), tokens
+                )
                 slot.cache, ended = prompt_tokens + [each.strip() for each in tokens], monotonic()
 
         if isinstance(response, _Sabotaged):
@@ -100,36 +105,43 @@ class Inference:
     def _can_render(self) -> bool:
         return [int(part) for part in self._spec.version.split(".")] >= [0, 11, 5]
 
-    def _tokens(self, prompt: str, limit: int | None) -> tuple[list[str], str]:
+    def _length(self, prompt: str, limit: int | None) -> tuple[int, str]:
         so_far = len(prompt.rpartition("<|assistant|>")[2].split()) if "<|" in prompt else 0
-        length = self._spec.answer_tokens
-        if limit and 0 < limit <= length - so_far:
-            return language.answer(prompt, so_far + limit), "length"
-        return language.answer(prompt, length), "stop"
+        if limit and 0 < limit <= self._spec.answer_tokens - so_far:
+            return so_far + limit, "length"
+        return self._spec.answer_tokens, "stop"
 
     async def _speak(
-        self, request: web.BaseRequest, dialect: Chat, tokens: list[str]
+        self, request: web.BaseRequest, dialect: Chat, tokens: Iterator[str], spoken: list[str]
     ) -> "web.StreamResponse | _Sabotaged | None":
         """Returns the open stream, or None if the answer is to be sent whole."""
-        sabotage, rate, began = self.sabotage, self._spec.tokens_per_second, monotonic()
-        if sabotage and sabotage.times > 0 and sabotage.after_tokens <= len(tokens):
+        rate, began, response = self._spec.tokens_per_second, monotonic(), None
+        sabotage = self.sabotage if self.sabotage and self.sabotage.times > 0 else None
+        if sabotage:
             sabotage.times -= 1
-            tokens = tokens[: sabotage.after_tokens]
-        else:
-            sabotage = None
+            tokens = islice(tokens, sabotage.after_tokens)
 
-        response = None
-        if dialect.body.get("stream", dialect.streams_by_default) and (tokens or not sabotage):
-            response = web.StreamResponse(headers={"Content-Type": dialect.content_type})
-            await _spend(1, rate, began)  # no headers come before the first token
-            await response.prepare(request)
-            await response.write(dialect.opening())
-            for index, token in enumerate(tokens, 1):
-                await _spend(index, rate, began)
-                await response.write(dialect.token(token))
-        else:
-            await _spend(len(tokens), rate, began)
-        return await _sabotage(sabotage.how, request, dialect, response) if sabotage else response
+        if not dialect.body.get("stream", dialect.streams_by_default):
+            spoken += tokens
+            await _spend(len(spoken), rate, began)
+        for token in tokens:
+            spoken.append(token)
+            await _spend(len(spoken), rate, began)
+            if response is None:  # no headers come before the first token
+                response = await _open(request, dialect)
+            await response.write(dialect.token(token))
+        if sabotage:
+            return await _sabotage(sabotage.how, request, dialect, response)
+        if response is None and dialect.body.get("stream", dialect.streams_by_default):
+            return await _open(request, dialect)
+        return response
+
+
+async def _open(request: web.BaseRequest, dialect: Chat) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"Content-Type": dialect.content_type})
+    await response.prepare(request)
+    await response.write(dialect.opening())
+    return response
 
 
 @dataclass

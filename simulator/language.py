@@ -1,6 +1,6 @@
 """The simulated model's answers. They depend only on the prompt, so that tests can predict them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 from zlib import crc32
 
@@ -16,16 +16,16 @@ def render(messages: Iterable[dict[str, Any]]) -> str:
     return "".join(turns) + _ANSWER_STARTS
 
 
-def answer(prompt: str, length: int) -> list[str]:
+def answer(prompt: str, length: int) -> Iterator[str]:
     """The tokens that follow a rendered prompt, which may already hold the first of them."""
     question, marker, so_far = prompt.rpartition(_ANSWER_STARTS)
     if not marker:
         question, so_far = prompt, ""
     seed = crc32(question.encode(errors="replace")) % 1000
-    return [
+    return (
         f"{' ' if index else ''}{_WORDS[index % len(_WORDS)]}{seed + index}"
         for index in range(len(so_far.split()), length)
-    ]
+    )
 
 
 def answer_to(question: str, length: int = 12) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -69,6 +70,11 @@ class CorralProcess(Process):
             variables = os.environ | {"PYTHONPATH": str(ROOT), "XDG_DATA_HOME": str(folder)}
             super().__init__(command, cwd=folder, stderr=log, env=variables)
         self.wait_for(self.url + wait_for)
+
+
+def find_program(*names: str) -> str | None:
+    folders = os.pathsep.join([str(ROOT / ".tools" / "bin"), os.environ["PATH"], "/usr/sbin"])
+    return next(filter(None, (shutil.which(name, path=folders) for name in names)), None)
 
 
 def free_port() -> int:

@@ -1,8 +1,10 @@
 """Real Ollama servers with two tiny models, to hold the simulator and Corral against."""
 
+import fcntl
 import os
 import shutil
 import subprocess
+import tempfile
 from hashlib import sha256
 from pathlib import Path
 
@@ -18,7 +20,7 @@ _CHATML = (
     "{{- range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n"
     "{{ end }}<|im_start|>assistant\n"
 )
-_MODELS = {
+_MODELS: dict[str, tuple[str, dict[str, object]]] = {
     "smol": (
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         {
@@ -79,30 +81,34 @@ class RealOllama:
 
 def model_store(binary: str) -> Path:
     """Converts the models from Hugging Face on first use."""
-    if not _STORE.exists():
-        home = _STORE.with_suffix(".partial")
-        shutil.rmtree(home, ignore_errors=True)
-        home.mkdir(parents=True)
-        builder = RealOllama(binary, home).start()
-        try:
-            for name, (repository, recipe) in _MODELS.items():
-                _import_model(builder.url, name, repository, recipe)
-        finally:
-            builder.kill()
-        builder.start().kill()  # a start prunes the blobs that only the conversion needed
-        builder.models.rename(_STORE)
-        shutil.rmtree(home)
+    _STORE.parent.mkdir(exist_ok=True)
+    with _STORE.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # tests run in several processes
+        if not _STORE.exists():
+            with tempfile.TemporaryDirectory(dir=_STORE.parent) as home:
+                _build_store(RealOllama(binary, Path(home)).start()).rename(_STORE)
     return _STORE
 
 
-def model_files(repository: str) -> Path:
-    patterns = ["*.json", "model.safetensors"]
-    return Path(snapshot_download(repository, allow_patterns=patterns))
+def _build_store(builder: RealOllama) -> Path:
+    try:
+        for name, (repository, recipe) in _MODELS.items():
+            _import_model(builder.url, name, repository, recipe)
+    finally:
+        builder.kill()
+    manifests = "".join(path.read_text() for path in (builder.models / LIBRARY).rglob("latest"))
+    for blob in (builder.models / "blobs").iterdir():
+        if blob.name.replace("-", ":") not in manifests:  # only the conversion needed it
+            blob.unlink()
+    return builder.models
 
 
 def _import_model(url: str, name: str, repository: str, recipe: dict[str, object]) -> None:
     # Through the API, since the CLI drops the folder from 1_Pooling/config.json.
-    folder, files = model_files(repository), {}
+    folder, files = (
+        Path(snapshot_download(repository, allow_patterns=["*.json", "model.safetensors"])),
+        {},
+    )
     with httpx.Client(base_url=url, timeout=300, trust_env=False) as client:
         for path in filter(Path.is_file, folder.rglob("*")):
             content = path.read_bytes()

@@ -80,6 +80,8 @@ class SimulatedOllama:
             if request.method not in ("POST", "DELETE"):
                 return web.Response(status=405, text="405 method not allowed")
             return await self._posted(request, read_json(await request.read()))
+        except ConnectionError:
+            return web.Response()  # the client has gone
         except Refusal as refusal:
             return json_reply(
                 error_body(request.path, refusal.status, str(refusal)), refusal.status

@@ -1,0 +1,1 @@
+"""One module for each workload. Each has `run(bench)`, which reports its figures."""
