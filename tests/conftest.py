@@ -3,7 +3,12 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["tests.support.fleet", "tests.support.processes", "tests.support.real"]
+pytest_plugins = [
+    "tests.support.fleet",
+    "tests.support.processes",
+    "tests.support.real",
+    "tests.support.valkey",
+]
 
 settings.register_profile(
     "seeded",

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from app.ollama.routes import ROUTES, Kind
-from tests.support.answers import GENERATING
+from simulator.answers import GENERATING
 from tests.support.waiting import eventually
 
 CLIENTS = [
@@ -24,6 +24,9 @@ OWN = {
     "/corral/reload": ADMIN,
     "/corral/backends/{name}/drain": ADMIN,
     "/corral/backends/{name}/undrain": ADMIN,
+    "/corral/conversations": ANY_CLIENT,
+    "/corral/conversations/prune": ANY_CLIENT,
+    "/corral/conversations/{id}": ANY_CLIENT,
 }
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from simulator.answers import Answer
 from simulator.processes import free_port
-from tests.support.answers import Answer
 from tests.support.processes import run_corral
 from tests.support.waiting import eventually
 

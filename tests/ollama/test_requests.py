@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from app.ollama.errors import ApiError
-from app.ollama.requests import LoadOptions, read_request
+from app.ollama.requests import LoadOptions, Request, read_request
 from app.ollama.routes import ROUTES, Kind, find_route
 
 FORM = (
@@ -37,7 +37,7 @@ RELAYED = st.sampled_from([r for r in ROUTES if r.kind in (Kind.GENERATE, Kind.E
 
 def read(body, path="/api/chat", query="", headers=None):
     body = json.dumps(body).encode() if isinstance(body, dict) else body
-    return read_request(find_route(path), path, query, headers or {}, body, 2**20)
+    return read_request(Request(find_route(path), body, headers or {}, query), path, 2**20)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_repeated_keys_do_not_hide_the_cloud(body):
 
 def test_changing_the_model_keeps_everything_else():
     changed = read(b'{"model": "a", "n": 1e999, "x": null} junk').for_model("b")
-    assert changed.body == b'{"model": "a", "n": 1e999, "x": null,"model":"b"}'
+    assert changed.body == b'{"n": 1e999,"x": null,"model":"b"}'
 
 
 @given(RELAYED, st.binary(max_size=60), st.sampled_from([{}, ZSTD, MULTIPART]), st.integers(0, 130))

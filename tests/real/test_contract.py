@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tests.support.answers import CONTINUABLE, GENERATING, body_for
+from simulator.answers import CONTINUABLE, GENERATING, body_for
 
 GREEDY = {"options": {"temperature": 0}}
 

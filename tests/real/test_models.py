@@ -1,5 +1,7 @@
 """The real CLI changes the models of two real servers through Corral."""
 
+import re
+
 import pytest
 from aiohttp import web
 
@@ -27,6 +29,14 @@ async def registry(fleet):
     return server.url.removeprefix("http://")
 
 
+def contents(server):
+    """Not the models' own digests, since a manifest can name its server's folder."""
+    return {
+        path.relative_to(server.models): re.findall(r"sha256:\w+", path.read_text())
+        for path in (server.models / "manifests").rglob("latest")
+    }
+
+
 async def test_pull_create_copy_and_remove(own_real, fleet, registry, tmp_path):
     a, b = await own_real(), await own_real()
     corral = await fleet.corral({"name": "a", "url": a.url}, {"name": "b", "url": b.url})
@@ -34,15 +44,9 @@ async def test_pull_create_copy_and_remove(own_real, fleet, registry, tmp_path):
     async def change(*arguments):
         done = await ollama_cli(corral.url, *arguments)
         assert done.returncode == 0, done.stderr
-        on_a, on_b = [
-            {
-                m["name"]: m["digest"]
-                for m in (await fleet.client(s.url).get("/api/tags")).json["models"]
-            }
-            for s in (a, b)
-        ]
-        assert on_a == on_b
-        return {name.removesuffix(":latest") for name in on_a}
+        assert contents(a) == contents(b)
+        assert await corral.model_names() == await fleet.client(a.url).model_names()
+        return {name.removesuffix(":latest") for name in await corral.model_names()}
 
     pulled = f"{registry}/lab/mini"
     assert await change("pull", "--insecure", pulled) == {pulled}

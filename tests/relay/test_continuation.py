@@ -5,9 +5,9 @@ import ollama
 import openai
 import pytest
 
+from simulator.answers import CONTINUABLE, GENERATING, Answer
 from simulator.inference import Sabotage
 from simulator.language import answer_to
-from tests.support.answers import CONTINUABLE, GENERATING, Answer
 from tests.support.fleet import line, open_stream
 
 QUESTION = [{"role": "user", "content": "hi"}]

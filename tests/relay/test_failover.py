@@ -212,6 +212,7 @@ async def test_what_a_backend_quotes_reaches_the_client_but_not_the_log(fleet, c
 
     a.answer_with(quote_the_prompt)
     assert "my diary" in (await corral.chat("my diary")).json["error"]
-    (logged,) = [record.fields for record in caplog.records if hasattr(record, "fields")]
+    corral.core.reporter.flush()
+    (logged,) = [fields for record in caplog.records for fields in getattr(record, "requests", ())]
     assert "status 500" in logged["error"]
     assert "diary" not in str(logged)

@@ -6,8 +6,8 @@ import pytest
 import zstandard
 from aiohttp import web
 
+from simulator.answers import GENERATING
 from simulator.language import answer_to
-from tests.support.answers import GENERATING
 from tests.support.waiting import eventually
 
 

@@ -9,7 +9,7 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 from yarl import URL
 
-from tests.support.answers import Answer, body_for
+from simulator.answers import Answer, body_for
 
 
 @dataclass

@@ -2,19 +2,17 @@
 
 import asyncio
 import os
-import shutil
 import subprocess
 import sys
 
 import pytest
 
-from simulator.processes import ROOT, CorralProcess, SimulatedFleet
+from simulator.processes import ROOT, CorralProcess, find_program
 
 
-def program(name):
-    """The path of a program that the test cannot do without."""
-    folders = [str(ROOT / ".tools" / "bin"), os.environ["PATH"], "/usr/sbin"]
-    return shutil.which(name, path=os.pathsep.join(folders)) or pytest.skip(f"needs {name}")
+def program(*names):
+    """The path of a program that the test cannot do without, under any of its names."""
+    return find_program(*names) or pytest.skip(f"needs {' or '.join(names)}")
 
 
 async def run(*command, timeout=120, **variables):
@@ -43,9 +41,6 @@ class Processes:
 
     async def corral(self, wait_for="/readyz", **settings):
         return self.own(await asyncio.to_thread(CorralProcess, self.folder, settings, wait_for))
-
-    def simulated(self, *specs):
-        return self.own(SimulatedFleet(specs))
 
 
 @pytest.fixture

@@ -73,10 +73,10 @@ class Desk:
         self.scheduler.reconsider(self.now)
 
     def ask(self, model="m", client="", priority="normal", messages=(), num_ctx=None, **needs):
-        is_resumed = needs.pop("is_resumed", False)
+        seniority = needs.pop("seniority", None)
         needs = Needs(model, options=LoadOptions(num_ctx), **needs)
         prompt = fingerprint({"messages": list(messages), "prompt": "hi"})
-        demand = Demand(needs, client, Priority[priority.upper()], prompt, is_resumed=is_resumed)
+        demand = Demand(needs, client, Priority[priority.upper()], prompt, seniority=seniority)
         asked = Asked()
         asked.ticket = Ticket(demand, asked.answer)
         self.scheduler.submit(asked.ticket, self.now)

@@ -1,0 +1,138 @@
+import csv
+import json
+from datetime import datetime
+from pathlib import Path
+
+import openpyxl
+import pytest
+
+from app.batch.formats import read_table, writer_for
+from app.batch.formats.answered import Answered
+from app.batch.table import BatchError, Hints, column_index, text_of
+
+CLEAN = 'id,Review Text\n007,"Good, très bon"\n008,"Two\nlines; ""quoted"""\n'
+ROWS = [["007", "Good, très bon"], ["008", 'Two\nlines; "quoted"']]
+
+
+def read(content, name="in.csv", wanted="Review Text", **hints):
+    if content is not None:
+        Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    table = read_table(Path(name), Hints([wanted], **hints))
+    column_index(table.columns, wanted)
+    return table
+
+
+def texts(table):
+    return [[text_of(cell) for cell in row.cells] for row in table.rows()]
+
+
+def write(table, name, response="yes"):
+    rows = (Answered(row, response, None) for row in table.rows())
+    writer_for(Path(name))(Path(name), [*table.columns, "response", "error"], rows)
+    return Path(name)
+
+
+def delimited_by(delimiter):
+    return CLEAN.replace(',"', f'{delimiter}"').replace("id,", f"id{delimiter}")
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        *(CLEAN.encode(codec) for codec in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252")),
+        *map(delimited_by, [";", "\t", "|", ", "]),
+        "sep=;\n" + delimited_by(";"),
+        CLEAN.replace('"\n', '"\r\n').replace("Text\n", "Text\r\n"),
+        CLEAN.replace('"\n', '" \n'),
+        CLEAN.replace('"\n', '",,\n'),
+        "\n" + CLEAN.replace("\n008", "\n\n,\n008") + "\n\n",
+        "Reviews, 2026\n\n" + CLEAN,
+        "Review Text,\n" + CLEAN,
+        CLEAN.replace("Review Text", " REVIEW  text"),
+        CLEAN.rstrip(),
+    ],
+    ids=range(18),
+)
+def test_a_file_as_people_save_it_reads_as_a_clean_one(saved):
+    table = read(saved)
+    assert (len(table.columns), texts(table)) == (2, ROWS)
+    assert not any(row.problem for row in table.rows())
+
+
+def test_one_column_needs_no_quotes_and_nor_does_tsv():
+    assert texts(read("Review Text\ngood, cheap; fast\n")) == [["good, cheap; fast"]]
+    assert texts(read('id\tReview Text\n1\t"Wow" I said\n2\t"open\n', "in.tsv")) == [
+        *(["1", '"Wow" I said'], ["2", '"open'])
+    ]
+
+
+def test_a_bad_row_keeps_its_cells_and_spoils_no_other():
+    table = read('id,Review Text\n1,good, cheap\n2,"Wow" I said\n3,fine\n')
+    assert texts(table) == [["1", "good", " cheap"], ["2", '"Wow" I said', ""], ["3", "fine", ""]]
+    assert [bool(row.problem) for row in table.rows()] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("in.csv", "Title\nid;Text\n1;a\n", "the columns are 'id', 'Text'"),
+        ("in.csv", "review text,REVIEW TEXT\na,b\n", "2 columns are named"),
+        ("in.csv", 'id,Review Text\n1,"open\n2,b\n', "line 2 opens a quote"),
+        ("in.csv", "id,Review Text\n1,Прекрасно\n".encode("cp1251"), "--encoding"),
+        ("in.csv", CLEAN.encode() + "9,été\n".encode("cp1252"), "line 5 is not UTF-8"),
+        ("in.csv", "id,Review Text\n", "has no rows"),
+        ("in.csv", "", "is it empty"),
+        ("in.xlsx", CLEAN, "cannot be read as a workbook"),
+        ("in.xls", CLEAN, "save it as one of"),
+        ("in.jsonl", '[{"Review Text": "a"}]', "one JSON document"),
+    ],
+)
+def test_what_is_wrong_or_ambiguous_is_named(name, content, cause):
+    with pytest.raises(BatchError, match=cause):
+        read(content, name)
+
+
+def test_a_workbook_keeps_its_numbers_dates_and_formats():
+    book = openpyxl.Workbook()
+    book.active.append(["Notes on the other sheet"])
+    sheet = book.create_sheet("Data")
+    for row in (["A title"], [], ["zip", "day", "Review Text"], [501, datetime(2026, 1, 2), "a"]):
+        sheet.append(row)
+    sheet["A4"].number_format, sheet["B4"].number_format = "00000", "dd/mm/yyyy"
+    book.save("in.xlsx")
+    table = read(None, "in.xlsx")
+    assert texts(table) == [["00501", "2026-01-02", "a"]]
+    zip_code, day, *_ = openpyxl.load_workbook(write(table, "out.xlsx")).active[2]
+    assert (zip_code.value, zip_code.number_format) == (501, "00000")
+    assert (day.value, day.number_format) == (datetime(2026, 1, 2), "dd/mm/yyyy")
+
+    book.copy_worksheet(sheet)
+    book.save("in.xlsx")
+    with pytest.raises(BatchError, match="--sheet"):
+        read(None, "in.xlsx")
+    assert read(None, "in.xlsx", sheet="data").length == 1
+
+
+def test_json_lines_are_written_as_they_were_read():
+    lines = ['{"Review Text": "a\u2028b", "n": 1.10, "deep": {"x": null}}', "", "broken", "{}"]
+    written = write(read("\r\n".join(lines), "in.jsonl"), "out.jsonl").read_text().split("\n")
+    assert written[0] == lines[0][:-1] + ', "response": "yes", "error": null}'
+    assert json.loads(written[1])["unreadable_line"] == "broken"
+    assert json.loads(written[2]) == {"response": "yes", "error": None}
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".xlsx", ".jsonl"])
+def test_every_output_format_keeps_the_cells(suffix):
+    write(read(CLEAN + "=1+1,bell\a\n"), f"out{suffix}")
+    expected = [[*row, "yes", ""] for row in [*ROWS, ["=1+1", "bell\a"]]]
+    assert texts(read(None, f"out{suffix}")) == expected
+
+
+@pytest.mark.parametrize("answer", ["=SUM(A1)", "+A1", "-2+A1", "@x", " =1", "-1.5"])
+def test_an_answer_never_becomes_a_formula(answer):
+    with write(read(CLEAN), "out.csv", answer).open() as file:
+        assert next(csv.DictReader(file))["response"] == (
+            answer if answer == "-1.5" else f"'{answer}"
+        )
+    cell = openpyxl.load_workbook(write(read(CLEAN), "out.xlsx", answer)).active["C2"]
+    assert (cell.value, cell.data_type) == (answer, "s")

@@ -1,0 +1,221 @@
+import asyncio
+import csv
+import json
+import os
+import shutil
+import signal
+import sys
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from subprocess import PIPE
+
+import pytest
+from typer.testing import CliRunner
+
+from app.batch import sender
+from app.cli import cli
+from simulator.language import answer_to, embed
+from simulator.processes import ROOT
+from simulator.wire import Refusal
+from tests.support.waiting import eventually
+
+USUAL = ["batch", "in.csv", "--output", "out.csv", "--model", "m"]
+
+
+def make_input(rows):
+    Path("in.csv").write_text("id,Text\n" + "".join(f"{n:03},row {n}\n" for n in range(rows)))
+
+
+def output():
+    with Path("out.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def asked(*backends):
+    return [body["messages"][-1]["content"] for each in backends for body in each.bodies()]
+
+
+async def batch(*arguments, column="text"):
+    chosen = ["--column", column] if column else []
+    return await asyncio.to_thread(CliRunner().invoke, cli, [*USUAL, *chosen, *arguments])
+
+
+@pytest.fixture(autouse=True)
+def _own_logging(monkeypatch):
+    monkeypatch.setattr("app.telemetry.logs.configure_logs", lambda settings: None)
+
+
+@pytest.mark.parametrize("through_corral", [True, False])
+async def test_every_row_comes_back_in_order_with_each_backends_share(fleet, through_corral):
+    a, b = await fleet.pair(tokens_per_second=3000)
+    corral = await fleet.corral(a, b)
+    make_input(300)
+    done = await batch(
+        *["--url", corral.url] if through_corral else ["--backend", a.url, "--backend", b.url]
+    )
+    assert done.exit_code == 0, done.output
+    assert output() == [
+        {"id": f"{n:03}", "Text": f"row {n}", "response": answer_to(f"row {n}"), "error": ""}
+        for n in range(300)
+    ]
+    assert all(f" {each.served} rows" in done.stdout for each in (a, b))
+
+
+async def test_a_colleague_goes_ahead_of_a_batch(fleet):
+    a = await fleet.backend()
+    corral, gate = await fleet.corral(a.entry(slots=1)), asyncio.Event()
+
+    async def wait(_):
+        await gate.wait()
+
+    a.answer_with(wait, "/api/chat")
+    make_input(20)
+    running = asyncio.create_task(batch("--url", corral.url))
+    await eventually(lambda: corral.core.scheduler.queued == 19)
+    chat = asyncio.create_task(corral.chat("colleague"))
+    await eventually(lambda: corral.core.scheduler.queued == 20)
+    gate.set()
+    await asyncio.gather(running, chat)
+    assert asked(a)[1] == "colleague"
+
+
+async def test_a_clients_limit_slows_it_and_fails_no_row(fleet, monkeypatch):
+    monkeypatch.setattr(sender, "_PAUSE", 0.05)
+    clients = [{"name": "x", "key": "k", "max_concurrent": 2}]
+    corral = await fleet.corral(await fleet.backend(tokens_per_second=3000), clients=clients)
+    make_input(60)
+    assert "API key" in (await batch("--url", corral.url)).stderr
+    assert (await batch("--url", corral.url, "--key", "k")).exit_code == 0
+
+
+async def test_templates_options_and_taken_names(fleet):
+    a = await fleet.backend()
+    Path("in.csv").write_text("Title,Review Text,Response\nA,{{ 7 * 7 }},old\n")
+    Path("schema.json").write_text('{"type": "object"}', "utf-8-sig")
+    done = await batch(
+        *("--backend", a.url, "--prompt", '{{ row.title }}: {{ row["Review Text"] }}'),
+        *(
+            "--system",
+            "{x} {{ y }}",
+            "--format",
+            "schema.json",
+            "--temperature",
+            "0",
+            "--seed",
+            "1",
+        ),
+        *("--option", "num_predict=3", "--option", "stop=END"),
+        column=None,
+    )
+    (body,) = a.bodies()
+    assert [each["content"] for each in body["messages"]] == ["{x} {{ y }}", "A: {{ 7 * 7 }}"]
+    assert body["options"] == {"temperature": 0, "seed": 1, "num_predict": 3, "stop": ["END"]}
+    assert (body["format"], done.exit_code) == ({"type": "object"}, 1)
+    (row,) = output()
+    assert (row["Response"], row["response_2"], "not valid JSON" in row["error"]) == (
+        "old",
+        "",
+        True,
+    )
+
+
+async def test_an_embedding_model_gives_vectors(fleet):
+    make_input(2)
+    await batch(
+        "--backend", (await fleet.backend("embed")).url, "--model", "embed", "--output", "v.jsonl"
+    )
+    rows = [json.loads(line) for line in Path("v.jsonl").read_text().splitlines()]
+    assert [row["response"] for row in rows] == [embed("row 0"), embed("row 1")]
+
+
+async def test_failed_rows_get_their_error_and_only_they_are_tried_again(fleet):
+    a = await fleet.backend()
+
+    async def refuse_one(request):
+        if "bad" in await request.text():
+            raise Refusal(400, "the input length exceeds the context length")
+
+    a.answer_with(refuse_one)
+    Path("in.csv").write_text("id,Text\n1,good\n2,\n3,bad\n")
+    assert (await batch("--backend", a.url)).exit_code == 1
+    assert [row["error"][:14] for row in output()] == ["", "the cell is em", "the input leng"]
+    a.intercept = None
+    await batch("--backend", a.url)
+    assert (asked(a), output()[2]["response"]) == (["good", "bad", "bad"], answer_to("bad"))
+
+
+async def test_mistakes_stop_it_before_any_work_and_overwrite_nothing(fleet):
+    a = await fleet.backend()
+    make_input(3)
+    Path("precious.csv").write_text("mine")
+    os.link("in.csv", "link.csv")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    for arguments, cause in [
+        (["--column", "Txet"], "the columns are 'id', 'Text'"),
+        (["--model", "absent"], "the models are m:latest"),
+        (["--output", "link.csv"], "overwrite the input"),
+        (["--output", "precious.csv"], "exists already"),
+        (["--output", "out.pdf"], "must end in"),
+        (["--output", "absent/out.csv"], "no folder"),
+        (["--prompt", "x"], "either --column or --prompt"),
+        (["--format", "absent.json"], "cannot be read"),
+    ]:
+        done = await batch("--backend", a.url, *arguments)
+        assert (done.exit_code, cause in done.stderr) == (2, True), done.stderr
+    assert ({path: path.read_bytes() for path in Path().iterdir()}, asked(a)) == (before, [])
+
+
+async def test_a_finished_run_is_neither_repeated_nor_mixed_with_another(fleet):
+    a = await fleet.backend("m", "n")
+    make_input(3)
+    assert [(await batch("--backend", a.url)).exit_code for _ in range(2)] == [0, 0]
+    assert "the model changed" in (await batch("--backend", a.url, "--model", "n")).stderr
+    assert "the system changed" in (await batch("--backend", a.url, "--system", "x")).stderr
+    Path("out.csv").write_text("my notes")
+    assert "was edited" in (await batch("--backend", a.url)).stderr
+    make_input(4)
+    assert "the input changed" in (await batch("--backend", a.url)).stderr
+    assert (len(asked(a)), Path("out.csv").read_text()) == (3, "my notes")
+
+
+async def test_progress_in_format_1_is_carried_on(fleet):
+    a = await fleet.backend()
+    make_input(3)
+    shutil.copy(ROOT / "tests" / "fixtures" / "batch-format-1.progress", "out.csv.progress")
+    assert (await batch("--backend", a.url)).exit_code == 0
+    assert (asked(a), [row["response"] for row in output()]) == (
+        ["row 1"],
+        [answer_to(f"row {n}") for n in range(3)],
+    )
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL, "outage"])
+async def test_the_same_command_carries_on(fleet, monkeypatch, stop):
+    a = await fleet.backend(tokens_per_second=1500)
+    make_input(200)
+    if stop == "outage":
+        monkeypatch.setattr(sender, "OUTAGE_PATIENCE", 0.1)
+        first = asyncio.create_task(batch("--backend", a.url))
+        await eventually(lambda: a.served > 50)
+        await a.kill()
+        assert "the same command carries on" in (await first).stderr
+        await a.start()
+    else:
+        first = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "app", *USUAL, "--column", "text", "--backend", a.url),
+            env=os.environ | {"PYTHONPATH": str(ROOT)},
+            stderr=PIPE,
+        )
+        await eventually(lambda: a.served > 50)
+        first.send_signal(signal.SIGSTOP)
+        assert "another run" in (await batch("--backend", a.url)).stderr
+        first.send_signal(stop)
+        with suppress(ProcessLookupError):
+            first.send_signal(signal.SIGCONT)
+        assert b"Traceback" not in (await first.communicate())[1]
+    assert not Path("out.csv").exists()
+
+    assert (await batch("--backend", a.url)).exit_code == 0
+    assert [row["response"] for row in output()] == [answer_to(f"row {n}") for n in range(200)]
+    assert sum(times - 1 for times in Counter(asked(a)).values()) <= 4, "only those in flight"

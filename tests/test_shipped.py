@@ -1,0 +1,92 @@
+"""The files that users run as they are: examples, compose files and the demo."""
+
+import asyncio
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from app.access.callers import identify
+from app.settings import load_settings
+from simulator.processes import ROOT, free_port
+from tests.support.processes import program, run, run_corral
+
+CONFIG = ROOT / "config"
+
+
+def test_the_example_settings_load_with_and_without_their_comments():
+    example = (CONFIG / "corral.example.yaml").read_text()
+    plain = load_settings(CONFIG / "corral.example.yaml")
+    Path("all.yaml").write_text(re.sub(r"(?m)^( *)# (?=\w+: +[{\d]|\w+:$| |- )", r"\1", example))
+    full = load_settings(Path("all.yaml"))
+    differing = {name for name, value in full if value != getattr(plain, name)}
+    assert differing == {"backends", "aliases", "clients", "cluster"}, "the rest shows the defaults"
+
+
+async def test_the_example_pipeline_runs(fleet):
+    example = yaml.safe_load((CONFIG / "pipeline.example.yaml").read_text())
+    example["pipelines"]["answer"]["steps"][1]["url"] = f"http://127.0.0.1:{free_port()}/find"
+    corral = await fleet.corral(await fleet.backend("llama3.2"), **example)
+    reply = await corral.chat(model="answer")
+    assert (reply.answer.is_complete, reply.headers["X-Corral-Degraded"]) == (True, "default=notes")
+
+
+@pytest.mark.parametrize(
+    "files", [["docker-compose.yml"], ["docker-compose.yml", "docker-compose.cluster.yml"]]
+)
+async def test_compose_accepts_the_files_and_they_fit_corrals_settings(files):
+    options = [word for name in files for word in ("-f", ROOT / name)]
+    done = await run(program("docker-compose"), *options, "config", "--format", "json")
+    assert done.returncode == 0, done.stderr
+    services, network = (
+        (compose := json.loads(done.stdout))["services"],
+        compose["networks"]["default"],
+    )
+    ports = [
+        (p["host_ip"], p["published"]) for each in services.values() for p in each.get("ports", ())
+    ]
+    assert sorted(ports) == [("127.0.0.1", port) for port in ("11435", "3001", "9090")]
+    mounts = [mount for each in services.values() for mount in each.get("volumes", ())]
+    assert all(Path(mount["source"]).exists() for mount in mounts if mount["type"] == "bind")
+
+    settings, host = load_settings(CONFIG / "compose" / "corral.yaml"), {"host": "127.0.0.1:11435"}
+    assert {backend.url.host for backend in settings.backends} < set(services)
+    assert identify(network["ipam"]["config"][0]["gateway"], host, settings).is_admin
+    scraper = services["prometheus"]["networks"]["default"]["ipv4_address"]
+    assert identify(scraper, host, settings).name == "prometheus"
+    minutes, seconds = re.fullmatch(
+        r"(\d+)m(\d+)s", services["corral"]["stop_grace_period"]
+    ).groups()
+    assert 60 * int(minutes) + int(seconds) > settings.timeouts.shutdown
+
+
+async def test_haproxy_accepts_the_clusters_front():
+    done = await run(program("haproxy"), "-c", "-f", CONFIG / "compose" / "haproxy.cfg")
+    assert done.returncode == 0, done.stderr
+
+
+async def test_the_image_needs_a_backend_named():
+    done = await run_corral("serve", CORRAL_IMAGE="1")
+    assert (done.returncode, "CORRAL_BACKENDS" in done.stderr) == (2, True)
+
+
+async def test_the_demo_prints_a_request_that_works(fleet):
+    variables = {"PYTHONPATH": str(ROOT), "CORRAL_LISTEN": f"127.0.0.1:{free_port()}"}
+    demo = await asyncio.create_subprocess_exec(
+        sys.executable,
+        "-m",
+        "simulator.demo",
+        env=os.environ | variables,
+        stdout=asyncio.subprocess.PIPE,
+    )
+    try:
+        printed = (await asyncio.wait_for(demo.stdout.readuntil(b"Ctrl-C"), 60)).decode()
+        url, body = re.search(r"curl (\S+) -d '(.*)'", printed).groups()
+        assert "simulated" in (await fleet.client(url).post("", body.encode())).answer.text
+    finally:
+        demo.terminate()
+    assert await demo.wait() == 0
