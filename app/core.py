@@ -69,9 +69,9 @@ class Core:
             await self.client.close()
             self.reporter.flush()
 
-    async def apply_settings(self) -> None:
+    async def apply_settings(self, wait_for_dns: float = PATIENCE) -> None:
         """Waits a moment for new backends, so that the first request finds them. No longer."""
-        await asyncio.wait([self.spawn(self.membership.discover())], timeout=PATIENCE)
+        await asyncio.wait([self.spawn(self.membership.discover())], timeout=wait_for_dns)
         self.membership.apply()
         await self.monitor.settle(PATIENCE)
 

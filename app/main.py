@@ -116,7 +116,7 @@ class Proxy:
                 configure_logs(settings.log)
             # The Host check depends on where Corral really listens.
             live.settings = settings.model_copy(update={"listen": self._first.listen})
-            await self.core.apply_settings()
+            await self.core.apply_settings(wait_for_dns=10)  # the old backends serve meanwhile
         log.info("settings reloaded%s", "".join(f"; {name} needs a restart" for name in stale))
         return stale
 

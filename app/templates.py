@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jinja2
@@ -20,6 +21,8 @@ def as_text(value: object) -> str:
     """Structures are shown as JSON, which models read better than Python."""
     if value is None:
         return ""
+    if callable(value) and not isinstance(value, jinja2.Undefined):  # such as a text's `title`
+        raise TemplateError(f"there is no field {getattr(value, '__name__', '')!r}")
     if isinstance(value, dict | list | bool):
         return json.dumps(value, ensure_ascii=False, default=str)
     return str(value)
@@ -36,7 +39,7 @@ class _Environment(ImmutableSandboxedEnvironment):
 _ENVIRONMENT = _Environment(
     undefined=jinja2.StrictUndefined, finalize=as_text, keep_trailing_newline=True
 )
-_ENVIRONMENT.filters["tojson"] = lambda value: json.dumps(value, ensure_ascii=False)
+_ENVIRONMENT.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
 
 
 class Template:
@@ -70,6 +73,9 @@ class Template:
             for node in self._tree.find_all(nodes.Getitem)
             if is_variable(node.node) and isinstance(node.arg, nodes.Const)
         ]
+        called = (call.node for call in self._tree.find_all(nodes.Call))
+        if any(isinstance(each, nodes.Getattr) and is_variable(each.node) for each in called):
+            return None
         uses = sum(map(is_variable, self._tree.find_all(nodes.Name)))
         return list(dict.fromkeys(fields)) if len(fields) == uses else None
 

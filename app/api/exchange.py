@@ -23,6 +23,7 @@ UPLOAD_GRACE = 10.0
 _SLOWEST_UPLOAD = 8192
 """Bytes a second, on average, after the grace."""
 
+_SLICE = 2**18
 _CONVERSATIONS = "/corral/conversations/"
 _is_usable_id = re.compile(r"[\w.:-]{1,128}", re.ASCII).fullmatch
 
@@ -82,7 +83,10 @@ class Exchange:
         length = [] if status == 204 else [(b"content-length", b"%d" % len(body))]
         self._connection.join_head_and_body()
         await self._start(status, [*headers, *length])
-        await self.end(body)
+        last = max(len(body) - 1, 0) // _SLICE * _SLICE
+        for start in range(0, last, _SLICE):  # each waits until the client has taken the one before
+            await self.write(body[start : start + _SLICE])
+        await self.end(body[last:])
 
     async def reply_json(self, value: object, status: int = 200) -> None:
         await self.reply(status, [JSON], encode(value))
@@ -173,7 +177,10 @@ class Exchange:
 def _read_headers(raw: list[tuple[bytes, bytes]]) -> dict[str, str]:
     headers: dict[str, str] = {}
     for raw_name, raw_value in raw:
-        name, value = raw_name.decode(), raw_value.decode(errors="ignore")
+        try:
+            name, value = raw_name.decode(), raw_value.decode()
+        except UnicodeDecodeError:  # browsers and many libraries send Latin-1
+            name, value = raw_name.decode(), raw_value.decode("latin-1")
         headers[name] = f"{headers[name]}, {value}" if name in headers else value
     return headers
 

@@ -2,9 +2,9 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import cast
+from typing import Any, cast
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 HEAD_TIMEOUT = 20.0
 MAX_HEAD = 2**17
@@ -17,6 +17,7 @@ class GuardedProtocol(HttpToolsProtocol):
     """ASGI tells of a hang-up only through `receive`, which would cost each request a task."""
     _deadline: asyncio.TimerHandle | None = None
     _head_size: int | None = None
+    _running: RequestResponseCycle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -26,6 +27,9 @@ class GuardedProtocol(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._end_deadline()
         super().connection_lost(exc)
+        if self._running:  # uvicorn tells only the last of several pipelined requests
+            self._running.disconnected = True
+            self._running.message_event.set()
         if self.on_hang_up:
             self.on_hang_up()
 
@@ -52,6 +56,10 @@ class GuardedProtocol(HttpToolsProtocol):
         """uvicorn sends them apart, which wakes the client twice for one small reply."""
         if not self.pipeline and self.cycle.scope["method"] != "HEAD":
             self.cycle.transport = cast(asyncio.Transport, _Joining(self.transport))
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._running = cycle
+        super()._start_asgi_task(cycle, app)
 
     def _start_deadline(self) -> None:
         self._deadline = self._deadline or self.loop.call_later(HEAD_TIMEOUT, self.transport.close)

@@ -4,6 +4,7 @@ import asyncio
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 
 from app.batch.fleets import Fleet
@@ -24,7 +25,7 @@ class Batch:
     def __init__(self, source: Path, output: Path, job: Job, hints: Hints):
         self._source, self._output, self._job = source, output, job
         self._write = writer_for(output)
-        self._source_digest = digest_of(source)
+        self._stamp = _stamp(source)
         if output.exists() and output.samefile(source):
             raise BatchError("the output would overwrite the input; choose another --output")
         if not output.parent.is_dir():
@@ -35,7 +36,7 @@ class Batch:
         self._is_workbook = output.suffix.lower() == ".xlsx"
         if self._is_workbook:
             excel.check_fits(self._table)
-        self._input = f"{self._source_digest} {self._table.columns} {hints.sheet} {hints.encoding}"
+        self._input = f"{digest_of(source)} {self._table.columns} {hints.sheet} {hints.encoding}"
 
     async def run(self, fleet: Fleet, progress: Progress) -> None:
         try:
@@ -52,6 +53,14 @@ class Batch:
             raise BatchError(
                 f"the progress beside {self._output} cannot be saved: {error}"
             ) from None
+
+    def _rows(self) -> Iterator[tuple[int, Row]]:
+        """Results are kept by row number, so no row may come from another version of the file."""
+        for number, row in enumerate(chain(self._table.rows(), [None]), 1):
+            if _stamp(self._source) != self._stamp:
+                raise BatchError(f"{self._source} changed during the run")
+            if row:
+                yield number, row
 
     async def _embeds(self, fleet: Fleet) -> bool:
         job = self._job
@@ -79,7 +88,7 @@ class Batch:
         try:
             async with asyncio.TaskGroup() as tasks:
                 adjusting = tasks.create_task(sender.keep_adjusting())
-                for number, row in enumerate(self._table.rows(), 1):
+                for number, row in self._rows():
                     if journal.result(number).response is not None:
                         continue
                     running.add(task := tasks.create_task(ask(number, row)))
@@ -98,7 +107,7 @@ class Batch:
             answer = questions.answer(reply.body)
         except (RowError, ApiError, ReportedError) as error:
             return Result(error=str(error)), ""
-        except (GarbledReply, ValueError, LookupError, TypeError):
+        except (GarbledReply, LookupError, TypeError):
             return Result(error="the backend's reply has no answer in it"), ""
         if self._is_workbook and len(text_of(answer)) > excel.MAX_CELL:
             return Result(error="the answer is too long for a workbook; write .csv or .jsonl"), ""
@@ -106,14 +115,17 @@ class Batch:
 
     def _write_output(self, path: Path, journal: Journal) -> None:
         def answered() -> Iterator[Answered]:
-            for number, row in enumerate(self._table.rows(), 1):
+            for number, row in self._rows():
                 yield Answered(row, *journal.result(number))
 
-        if digest_of(self._source) != self._source_digest:
-            raise BatchError(f"{self._source} changed during the run, so the rows may not match")
         columns = self._table.columns
         added = [free_name(name, columns) for name in ("response", "error")]
         self._write(path, columns + added, answered())
+
+
+def _stamp(path: Path) -> tuple[int, int, int]:
+    facts = path.stat()
+    return facts.st_ino, facts.st_size, facts.st_mtime_ns
 
 
 async def _models_if_any(fleet: Fleet) -> str:

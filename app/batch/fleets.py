@@ -53,7 +53,7 @@ class RunningCorral:
     async def _get(self, path: str) -> dict[str, Any]:
         try:
             return read_line((await self._request("GET", path, b"")).body)
-        except (ValueError, GarbledReply):
+        except GarbledReply:
             raise ApiError(404, f"{self._corral.url.url} is not a Corral") from None
 
     async def _request(self, method: str, path: str, body: bytes) -> Reply:

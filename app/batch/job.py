@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from app.batch.table import Row, column_index, text_of
+from app.batch.table import Row, Uncomputed, column_index, text_of
 from app.ollama import routes
 from app.ollama.dialects import encode
 from app.ollama.errors import REPEATED_ITSELF
@@ -83,6 +83,8 @@ class Questions:
         if row.problem:
             raise RowError(row.problem)
         cells = {name: row.cells[index] for name, index in self._indexes.items()}
+        if any(isinstance(cell, Uncomputed) for cell in cells.values()):
+            raise RowError("its formula has no saved value; open the workbook and save it")
         if not any(text_of(cell).strip() for cell in cells.values()):
             raise RowError("the row is empty" if self._template else "the cell is empty")
         if self._template is None:

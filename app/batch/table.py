@@ -1,5 +1,6 @@
 """A table, whichever format it came from."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date, datetime, time
@@ -21,6 +22,10 @@ class Formatted(NamedTuple):
 
     value: Any
     number_format: str
+
+
+class Uncomputed(str):
+    """A formula that the workbook has no value for."""
 
 
 @dataclass(slots=True)
@@ -50,8 +55,11 @@ class Hints:
 
 def text_of(cell: object) -> str:
     value = cell.value if isinstance(cell, Formatted) else cell
-    if isinstance(cell, Formatted) and isinstance(value, int) and not cell.number_format.strip("0"):
-        return str(value).zfill(len(cell.number_format))
+    if isinstance(cell, Formatted) and type(value) is int and value >= 0:
+        pattern = re.sub(r'[\\"]', "", cell.number_format.partition(";")[0])
+        digits = str(value).zfill(pattern.count("0"))
+        if re.fullmatch(r"0[0 -]*", pattern) and len(digits) == pattern.count("0"):
+            return pattern.replace("0", "{}").format(*digits)  # a postcode, or the like
     if isinstance(value, datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
     return value.isoformat() if isinstance(value, date | time) else as_text(value)
@@ -68,20 +76,32 @@ def filled(cells: Sequence[object]) -> int:
 
 def find_header(top: Sequence[Sequence[object]], wanted: Sequence[str]) -> tuple[int, bool]:
     """Its index among the top rows, and whether it has all the wanted columns."""
-    names = {plain(name) for name in wanted}
+    names, widths = {plain(name) for name in wanted}, [_used_width(cells) for cells in top]
     having = [
         index
         for index, cells in enumerate(top)
-        if names and names <= {plain(text_of(cell)) for cell in cells}
+        if names and names <= {plain(text_of(cell)) for cell in cells} and _only_titles(top, index)
     ]
-    # A title has one cell, and may say just what a column is called.
-    if len(having) > 1 and filled(top[having[0]]) == 1 and filled(top[having[1]]) > 1:
-        return having[1], True
-    if having:
-        return having[0], True
-    widths = [filled(cells) for cells in top]
-    usual = max({*widths} - {0}, key=lambda width: (widths.count(width), width), default=1)
-    return next((index for index, width in enumerate(widths) if width >= usual), 0), False
+    # A title may say just what a column is called, but is narrower than the rows below it.
+    wide_enough = (
+        index
+        for index in having or range(len(top))
+        if filled(top[index]) and widths[index] >= _usual(widths[index + 1 :])
+    )
+    return next(wide_enough, having[0] if having else 0), bool(having)
+
+
+def _only_titles(top: Sequence[Sequence[object]], index: int) -> bool:
+    """Whether what is above this row can be left out. If not, this is a row of data."""
+    wide = [count for count in map(filled, top[:index]) if count >= max(filled(top[index]), 2)]
+    is_set_apart = index > 0 and not filled(top[index - 1])
+    if filled(top[index]) == 1 and not is_set_apart:
+        return sum(map(filled, top[:index])) <= 1
+    return not wide or (is_set_apart and (len(wide) == 1 or max(wide) == 2))
+
+
+def _usual(widths: Sequence[int]) -> int:
+    return max({*widths} - {0}, key=lambda width: (widths.count(width), width), default=0)
 
 
 def column_index(columns: Sequence[str], name: str) -> int:

@@ -1,5 +1,7 @@
 """The `corral` command. Each command imports what it needs itself, so that `--help` is quick."""
 
+import io
+import sys
 from typing import Annotated
 
 import typer
@@ -45,4 +47,6 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal has every letter
     cli(prog_name="corral")

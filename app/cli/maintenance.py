@@ -52,7 +52,7 @@ def reload(url: Url = None, key: Key = None) -> None:
 
 
 def key(name: Annotated[str, typer.Argument(help="The client's name.")]) -> None:
-    """Make an API key, and print the settings entry that holds its hash."""
+    """Make an API key and its settings entry."""
     from app.cli.common import fail
     from app.settings.fields import check_name, hash_key
 

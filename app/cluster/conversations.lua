@@ -16,14 +16,19 @@ local function delete(name)
   return 1
 end
 
-if action == 'append' then
-  local name, owner, id, updated, total, head = unpack(ARGV, 3, 8)
-  if redis.call('LLEN', 'corral:turns:' .. name) + #ARGV - 8 ~= tonumber(total) then return 0 end
+if action == 'time' then
+  return redis.call('TIME')[1]
+elseif action == 'append' then
+  local deadline, name, owner, id, updated, total, head = unpack(ARGV, 3, 9)
+  if tonumber(redis.call('TIME')[1]) > tonumber(deadline) then -- the client has been told that it failed
+    return redis.error_reply('the turn came too late')
+  end
+  if redis.call('LLEN', 'corral:turns:' .. name) + #ARGV - 9 ~= tonumber(total) then return 0 end
   while redis.call('ZCOUNT', 'corral:updated', updated, updated) > 0 do
     updated = string.format('%.0f', updated + 1)
   end
   redis.call('SET', 'corral:format', format)
-  for i = 9, #ARGV do redis.call('RPUSH', 'corral:turns:' .. name, ARGV[i]) end
+  for i = 10, #ARGV do redis.call('RPUSH', 'corral:turns:' .. name, ARGV[i]) end
   redis.call('HSET', 'corral:head:' .. name, 'owner', owner, 'id', id, 'updated', updated, 'head', head)
   redis.call('ZADD', 'corral:updated', updated, name)
   redis.call('ZADD', 'corral:updated:' .. owner, updated, name)

@@ -27,7 +27,8 @@ class ClusterStore:
         return (_head(*head), [decode(turn, Turn) for turn in turns]) if head[0] else None
 
     async def append(self, head: Head, turns: Sequence[Turn]) -> bool:
-        facts = (json.dumps(head.key), *head.key, head.updated, head.turns, encode(head))
+        deadline = int(await self._run("time")) + int(_TIMEOUT) - 2
+        facts = (deadline, json.dumps(head.key), *head.key, head.updated, head.turns, encode(head))
         return bool(await self._run("append", *facts, *map(encode, turns)))
 
     async def delete(self, key: Key) -> bool:

@@ -73,7 +73,11 @@ class Hub:
         try:
             while True:
                 self._has_news.clear()
-                await self._exchange()
+                try:
+                    await self._exchange()
+                except Exception:  # every request would wait for ever on its claim
+                    log.exception("sharing hit a bug in Corral")
+                    self._fail("see the error above")
                 if self.problem:
                     await asyncio.sleep(HEARTBEAT)
                     continue
@@ -102,7 +106,7 @@ class Hub:
         state = State(self.replica)
         for participant in self.participants:
             participant.describe(state)
-        claims, self._claims = self._claims, []
+        claims = list(self._claims)
         news, self.finished = self.finished, []
         request = {
             "state": state,
@@ -112,7 +116,7 @@ class Hub:
             "lifetime": LIFETIME,
             "channel": self._channel,
         }
-        began, verdicts = monotonic(), None
+        began = monotonic()
         try:
             async with asyncio.timeout(TIMEOUT):
                 arguments = [msgspec.json.encode(request), msgspec.json.encode(news)]
@@ -124,12 +128,18 @@ class Hub:
             self.drains = dict(self.drains.items() - drains.items())
             self._set_problem("")
         except (*FAILURES, ValueError) as error:
-            self._set_problem(describe(error))
-            self.others, claims, self._claims = {}, claims + self._claims, []
-            verdicts = None
-        for index, (_, then) in enumerate(claims):
-            then(None if verdicts is None else verdicts[index])
+            self._fail(describe(error))
+        else:
+            del self._claims[: len(claims)]
+            for (_, then), verdict in zip(claims, verdicts, strict=True):
+                then(verdict)
         self._react()
+
+    def _fail(self, problem: str) -> None:
+        self._set_problem(problem)
+        claims, self._claims, self.others = self._claims, [], {}
+        for _, then in claims:
+            then(None)
 
     def _take_states(self, states: list[State]) -> None:
         """The channel may have brought a later one while this was on its way."""

@@ -2,6 +2,7 @@
 
 from time import monotonic
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from app.cluster.hub import Hub
 from app.cluster.messages import Finished, State
@@ -9,6 +10,7 @@ from app.cluster.slots import key_of, runner_at
 from app.ollama.prompts import Prompt
 from app.ollama.replies import Usage
 from app.ollama.requests import LoadOptions
+from app.scheduling.backend import Backend
 from app.scheduling.roster import Roster
 from app.scheduling.runner import Lease, Runner
 from app.scheduling.slots import Certainty, Slots, Span
@@ -27,7 +29,8 @@ class SharedKnowledge:
         self._hub = hub
         self._roster = roster
         self._found: dict[Runner, _Found] = {}
-        self._draining: dict[str, bool] = {}
+        self._draining: WeakKeyDictionary[Backend, bool] = WeakKeyDictionary()
+        """Each flag as it was last seen, to tell when an admin has changed it here."""
         hub.on_finished = self._learn_from
 
     def tell(self, lease: Lease, usage: Usage, now: float) -> None:
@@ -74,7 +77,9 @@ class SharedKnowledge:
         hub = self._hub
         self._note_drains()
         for name, backend in self._roster.backends.items():
-            backend.is_draining = self._draining[name] = hub.drains.get(name, name in hub.draining)
+            backend.is_draining = self._draining[backend] = hub.drains.get(
+                name, name in hub.draining
+            )
         for other in hub.others.values():
             for key, (count, when) in other.slots.items():
                 if runner := runner_at(self._roster, key):
@@ -92,8 +97,8 @@ class SharedKnowledge:
 
     def _note_drains(self) -> None:
         for name, backend in self._roster.backends.items():
-            if backend.is_draining != self._draining.get(name, False):
-                self._hub.drains[name] = self._draining[name] = backend.is_draining
+            if backend.is_draining != self._draining.get(backend, False):
+                self._hub.drains[name] = self._draining[backend] = backend.is_draining
 
     def _learn_from(self, finished: Finished) -> None:
         if (runner := runner_at(self._roster, finished.runner)) is None:

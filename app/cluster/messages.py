@@ -34,7 +34,7 @@ class Finished(Struct):
 
     runner: str
     num_ctx: int | None
-    other_options: list[tuple[str, float]]
+    other_options: list[tuple[str, bool | float]]
     size: int
     prefixes: list[tuple[int, int]]
     marks: list[int]

@@ -27,15 +27,19 @@ class Permits(Limits):
             yield
             return
         key = f"client:{client.name}"
-        async with self._claimed(
-            Claim(key, client.max_concurrent, None, client.requests_per_minute)
-        ) as verdict:
-            if verdict == TAKEN:
-                raise too_many_at_once(client)
-            if verdict is not None and verdict != GRANTED:
-                raise too_many_a_minute(client, verdict)
-            async with super().admit(client):  # all that is left while the store is out
-                yield
+        claim = Claim(key, client.max_concurrent, per_minute=client.requests_per_minute)
+        # A reply reaches its client a moment before the store hears that the request has ended.
+        for pause in (0, 0.02, 0.1):
+            await asyncio.sleep(pause)
+            async with self._claimed(claim) as verdict:
+                if verdict == TAKEN:
+                    continue
+                if verdict is not None and verdict != GRANTED:
+                    raise too_many_a_minute(client, verdict)
+                async with super().admit(client):  # all that is left while the store is out
+                    yield
+                return
+        raise too_many_at_once(client)
 
     @asynccontextmanager
     async def hold_turn(self, conversation: Key) -> AsyncIterator[None]:

@@ -15,6 +15,8 @@ Rank = tuple[float, float]
 
 _WANTS_LAST = 3 * HEARTBEAT
 """No slot is left idle for a replica that has been silent this long."""
+_AGEING = 60.0
+"""Between replicas a lane ages by time alone, since it cannot count the others' turns."""
 _NOT_WAITING = (inf, inf)
 
 
@@ -102,7 +104,10 @@ class SharedSlots:
         for model, queue in scheduler.queues.items():
             for lane in queue.lanes.values():
                 # Rounded, because the store's JSON keeps only 14 digits.
-                rank = (lane.urgency(now)[0], round(self._served[model], 3))
+                rank = (
+                    lane.priority - (now - lane.served) // _AGEING,
+                    round(self._served[model], 3),
+                )
                 for runner in scheduler.roster.candidates(lane.needs, now):
                     if (
                         not runner.has_room

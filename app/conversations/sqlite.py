@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, closing, nullcontext
@@ -112,19 +113,27 @@ class SqliteStore:
     async def _run(
         self, work: Callable[[sqlite3.Connection], T], if_absent: T, creates: bool = False
     ) -> T:
+        abandoned = threading.Event()
+
         def transaction() -> T:
             try:
                 if self._connection is None and not creates and not self._path.exists():
                     return if_absent
                 self._connection = self._connection or _open(self._path)
                 with self._connection:
-                    return work(self._connection)
+                    result = work(self._connection)
+                    if abandoned.is_set():  # its caller has failed, so it must leave no trace
+                        self._connection.rollback()
+                    return result
             except (sqlite3.Error, OSError) as error:
                 self._disconnect()  # the next use inspects the file again before it writes
                 cause = error.strerror if isinstance(error, OSError) else error
                 raise StoreError(f"{self._path} cannot be used ({cause})") from None
 
-        return await asyncio.wrap_future(self._thread.submit(transaction))
+        try:
+            return await asyncio.wrap_future(self._thread.submit(transaction))
+        finally:
+            abandoned.set()
 
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 
 from app.fleet.changes import raise_for_status
 from app.fleet.fanout import on_each
+from app.ollama.errors import ApiError
 from app.scheduling.backend import Backend
 from app.settings import Live
 from app.upstream.client import Client, Response
@@ -42,14 +43,21 @@ class Blobs:
         uploads = asyncio.ensure_future(on_each(targets, upload_to))
         try:
             async for chunk in body:
-                for pipe in pipes.values() if chunk else ():
-                    await pipe.put(chunk)
-            for pipe in pipes.values():
-                await pipe.put(b"")
+                if chunk:
+                    await self._feed(pipes, chunk)
+            await self._feed(pipes, b"")
             return any(await uploads)
         finally:
             uploads.cancel()
             await asyncio.gather(uploads, return_exceptions=True)
+
+    async def _feed(self, pipes: "dict[Backend, _Pipe]", chunk: bytes) -> None:
+        for backend, pipe in pipes.items():
+            try:
+                async with asyncio.timeout(self._live.settings.timeouts.stall):
+                    await pipe.put(chunk)
+            except TimeoutError:
+                raise ApiError(502, f"failed on {backend.name}: it stopped reading") from None
 
     async def _has(self, backend: Backend, path: str) -> bool:
         with await self._ask(backend, "HEAD", path, b"") as response:

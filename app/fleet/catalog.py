@@ -9,6 +9,7 @@ from app.ollama.errors import ApiError
 from app.ollama.names import Source, parse_name
 from app.ollama.requests import Request
 from app.ollama.routes import Kind
+from app.scheduling.backend import Backend
 from app.scheduling.demand import Needs
 from app.scheduling.roster import Roster
 from app.settings import Live
@@ -67,11 +68,11 @@ class Catalog:
     def is_available(self, needs: Needs) -> bool:
         return bool(self._roster.able(needs, monotonic()))
 
-    def holders(self, plan: Plan) -> list[str]:
-        """The names of the backends that are up and have the plan's first model."""
+    def holders(self, plan: Plan) -> list[Backend]:
+        """The backends that are up and have the plan's first model."""
         needs = plan.targets[0].needs
         runners = self._roster.holders.get(needs.model or "", ())
-        return [each.backend.name for each in runners if self._roster.suits(each.backend, needs)]
+        return [each.backend for each in runners if self._roster.suits(each.backend, needs)]
 
     def explain(self, request: Request, plan: Plan) -> ApiError:
         """Why no backend can take any target of the plan."""
@@ -79,19 +80,8 @@ class Catalog:
         if not self._roster.is_any_up:
             return self.none_up()
         model, needs = plan.targets[0]
-        holders = [
-            runner.backend
-            for _, each in plan.targets
-            for runner in self._roster.holders.get(each.model or "", ())
-            if each.labels <= runner.backend.settings.labels
-            and each.backend in (None, runner.backend.name)
-        ]
-        if holders:
-            states = ", ".join(
-                f"{each.name} is {'draining' if each.health.is_reachable else 'down'}"
-                for each in dict.fromkeys(holders)
-            )
-            return ApiError(503, f"no backend that has model '{model}' is available: {states}")
+        if unavailable := self.holders_out(plan):
+            return unavailable
         if needs.model is None:
             return ApiError(503, f"no backend is available{_constraints(needs)}")
         if self.knows(needs.model):
@@ -110,6 +100,21 @@ class Catalog:
         if request.route.kind is Kind.EMBED:
             return ApiError(404, f'model "{model}" not found, try pulling it first')
         return ApiError(404, f"model '{model}' not found")
+
+    def holders_out(self, plan: Plan) -> ApiError | None:
+        """A 503, if a backend that is down or draining could otherwise have answered."""
+        states = {
+            backend.name: "draining" if backend.health.is_reachable else "down"
+            for _, needs in plan.targets
+            for runner in self._roster.holders.get(needs.model or "", ())
+            if needs.labels <= (backend := runner.backend).settings.labels
+            and needs.backend in (None, backend.name)
+            and not self._roster.suits(backend, needs)
+        }
+        if not states:
+            return None
+        model, out = plan.targets[0].model, ", ".join(map(" is ".join, states.items()))
+        return ApiError(503, f"no backend that has model '{model}' is available: {out}")
 
     def none_up(self) -> ApiError:
         backends = list(self._roster.backends.values())

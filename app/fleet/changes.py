@@ -71,6 +71,8 @@ async def _follow(
         chunk = await response.read()
         backend.last_heard = monotonic()
         for frame in splitter.feed(chunk) if chunk else splitter.finish():
+            if not frame.strip():
+                continue
             line = read_line(frame)
             status = line.get("status")
             await report(progress.take(backend.name, line))

@@ -22,13 +22,9 @@ class Monitor:
         """Those that have not ended yet."""
 
     def follow_roster(self) -> None:
-        """Start watching new backends, and stop watching those that have left."""
-        backends = self._scheduler.roster.backends.values()
-        for backend in self._watches.keys() - set(backends):
-            watch, task = self._watches.pop(backend)
-            watch.close()
-            task.cancel()
-        for backend in backends:
+        """Start watching new backends. A watch ends by itself once its backend has left."""
+        self._watches = {key: each for key, each in self._watches.items() if not each[1].done()}
+        for backend in self._scheduler.roster.backends.values():
             if backend not in self._watches:
                 watch = Watch(backend, self._scheduler, self._live)
                 self.first_probes.add(first_probe := watch.probe.request())
@@ -58,10 +54,12 @@ class Monitor:
     async def await_installed(self, backend: Backend) -> None:
         """After a change to its models, however long the listing takes."""
         if backend in self._watches:
-            await asyncio.wait([self._watches[backend][0].tags.request()])
+            watch, task = self._watches[backend]
+            await asyncio.wait([watch.tags.request(), task], return_when=asyncio.FIRST_COMPLETED)
 
     def _reachable(self) -> list[Watch]:
-        return [watch for watch, _ in self._watches.values() if watch.backend.health.is_reachable]
+        backends = self._scheduler.roster.backends.values()
+        return [self._watches[each][0] for each in backends if each.health.is_reachable]
 
 
 async def _refresh(pollers: Iterable[Poller], max_age: float) -> None:

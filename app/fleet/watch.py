@@ -79,17 +79,23 @@ class Watch:
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                for poller in (self.probe, self.tags, self.ps):
-                    tasks.create_task(poller.run())
-                while True:
+                pollers = [
+                    tasks.create_task(each.run()) for each in (self.probe, self.tags, self.ps)
+                ]
+                # Requests on a backend that has left must still be moved if it freezes.
+                while not self._has_left or self.backend.leases:
                     await asyncio.sleep(self._live.settings.health.interval)
                     self.probe.request()
+                for poller in pollers:
+                    poller.cancel()
         finally:
+            for each in (self.probe, self.tags, self.ps):
+                each.close()
             await self._prober.close()
 
-    def close(self) -> None:
-        for poller in (self.probe, self.tags, self.ps):
-            poller.close()
+    @property
+    def _has_left(self) -> bool:
+        return self._scheduler.roster.backends.get(self.backend.name) is not self.backend
 
     async def _probe(self) -> None:
         backend, settings, began = self.backend, self._live.settings.health, monotonic()
@@ -141,7 +147,7 @@ class Watch:
         problem = ""
         try:
             body = await self._get("/api/tags")
-            if body != self._last_tags:
+            if body != self._last_tags and not self._has_left:
                 self._scheduler.roster.take_installed(self.backend, read_listing(body))
                 self._last_tags = body
                 self._scheduler.reconsider(monotonic())
@@ -154,7 +160,9 @@ class Watch:
     async def _read_ps(self) -> None:
         asked = monotonic()
         with suppress(UpstreamError, GarbledReply):  # stale warmth costs speed at worst
-            self.backend.take_loaded(read_listing(await self._get("/api/ps")), asked)
+            listing = read_listing(await self._get("/api/ps"))
+            if not self._has_left:
+                self.backend.take_loaded(listing, asked)
 
     async def _get(self, path: str) -> bytes:
         timeout = self._live.settings.health.timeout * _LISTING_TIMEOUTS

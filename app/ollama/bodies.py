@@ -49,7 +49,7 @@ class JsonBody:
             raise ApiError(400, f"the request is not valid JSON: {error}") from None
         if not isinstance(value, dict):
             raise ApiError(400, "the request must be a JSON object")
-        self._pairs = [(key.casefold(), item) for key, item in outermost if item is not None]
+        self._pairs = [(fold(key), item) for key, item in outermost if item is not None]
         self.fields: dict[str, Any] = dict(self._pairs)
 
     def every(self, key: str) -> list[Any]:
@@ -64,7 +64,7 @@ class JsonBody:
 
     def overriding(self, changes: Mapping[str, object]) -> bytes:
         """The body with some fields replaced, and all others as the client wrote them."""
-        kept = [text for key, text in self._members() if key.casefold() not in changes]
+        kept = [text for key, text in self._members() if fold(key) not in changes]
         return "".join(["{", *(f"{text}," for text in kept)]).encode() + encode(changes)[1:]
 
     def _members(self) -> Iterator[tuple[str, str]]:
@@ -73,6 +73,11 @@ class JsonBody:
             key, end = decoder.raw_decode(text, start)
             _, end = decoder.raw_decode(text, _skip_punctuation(text, end))
             yield key, text[start:end]
+
+
+def fold(key: str) -> str:
+    """As Go matches keys. `casefold` goes further, and would read meßages as messages."""
+    return key.lower().replace("\N{LATIN SMALL LETTER LONG S}", "s")
 
 
 def decompress(body: bytes, max_size: int) -> bytes:
@@ -91,7 +96,7 @@ def decompress(body: bytes, max_size: int) -> bytes:
 
 def form_field(body: bytes, content_type: str, name: str) -> str:
     """The first value of a multipart form's field, or the empty string."""
-    kind, parameters = parse_options_header(content_type)
+    kind, parameters = parse_options_header(content_type.encode())
     boundary = parameters.get(b"boundary")
     if kind.lower() != b"multipart/form-data" or not boundary:
         raise ApiError(400, "the request must be a multipart form")

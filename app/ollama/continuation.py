@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from app.ollama import routes
+from app.ollama.bodies import fold
 from app.ollama.chats import CHAT_ROUTES, options_of
 from app.ollama.dialects import Dialect, encode
 from app.ollama.replies import GarbledReply, Transcript
@@ -155,7 +156,7 @@ class Continuation:
 def _has_media(message: object) -> bool:
     if not isinstance(message, dict):
         return False
-    if any(value for key, value in message.items() if key.casefold() == "images"):
+    if any(value for key, value in message.items() if fold(key) == "images"):
         return True
     parts = message.get("content")
     return isinstance(parts, list) and any(

@@ -96,7 +96,7 @@ class Transcript:
     def read(self, frame: bytes) -> None:
         try:
             piece = self._read(frame)
-        except (ValueError, RecursionError, AttributeError, LookupError, TypeError):
+        except (GarbledReply, AttributeError, LookupError, TypeError):
             if frame.strip():
                 raise GarbledReply from None
             return
@@ -155,7 +155,10 @@ class Transcript:
 
 
 def read_line(data: bytes) -> dict[str, Any]:
-    value = _decode(data)
+    try:
+        value = _decode(data)
+    except (ValueError, RecursionError):
+        raise GarbledReply from None
     if value.get("error"):
         raise ReportedError(_message_of(value["error"]))
     return value

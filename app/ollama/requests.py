@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qsl, quote
 
 from app.ollama import routes
-from app.ollama.bodies import JsonBody, decompress, form_field
+from app.ollama.bodies import JsonBody, decompress, fold, form_field
 from app.ollama.dialects import Dialect
 from app.ollama.errors import ApiError
 from app.ollama.names import ModelName, Source, is_cloud, parse_name
@@ -142,7 +142,7 @@ def _load_options(options: Mapping[str, Any]) -> LoadOptions:
 
 def _has_web_search(tools: object) -> bool:
     return isinstance(tools, list) and any(
-        key.casefold() == "type" and isinstance(value, str) and value.startswith("web_search")
+        fold(key) == "type" and isinstance(value, str) and value.startswith("web_search")
         for tool in tools
         if isinstance(tool, dict)
         for key, value in tool.items()

@@ -37,7 +37,7 @@ class Answer(Revoiced):
 
     async def say(self, text: str) -> None:
         """For an answer that no model streams."""
-        self.source = None
+        self.source, text = None, text.encode(errors="replace").decode()
         if not self._streams:
             await self.reply(200, [JSON], self._line(text, done=True, done_reason="stop"))
             return

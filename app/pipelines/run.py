@@ -59,6 +59,8 @@ class Run:
             result = await self._result_of(step, answer)
         except ApiError as error:
             if step.default is None or (answer and answer.has_begun):
+                # A 404 would tell the client that the pipeline itself does not exist.
+                error.status = 502 if error.status == 404 else error.status
                 raise error.within(f"pipeline {self._record.model}, step {step.name}") from None
             self._record.degrade(f"default={step.name}")
             result = step.default
@@ -73,7 +75,7 @@ class Run:
         if step.for_each is None:
             return await steps.run(step, context, values, answer)
 
-        items = steps.fill(step.for_each, values)
+        items = steps.fill(step.for_each, values) or []  # a skipped step gives an empty text
         if not isinstance(items, list):
             raise ApiError(502, f"for_each needs a list, and got a {type(items).__name__}")
         if len(items) > MAX_ITEMS:

@@ -97,14 +97,15 @@ class Steps:
     ) -> Any:
         caller = context.call
         body = encode(self._model_body(step, context, values, is_last=answer is not None))
-        is_placed = step.labels or step.backend
+        if step.backend and caller.backend not in (None, step.backend):
+            raise ApiError(400, f"it runs on {step.backend}, which X-Corral-Backend rules out")
         call = Call(
             read_request(Request(routes.CHAT, body, {"x-request-id": record.id})),
             record,
             caller.client,
             caller.priority,
-            step.labels if is_placed else caller.labels,
-            step.backend if is_placed else caller.backend,
+            step.labels | caller.labels,
+            step.backend or caller.backend,
             attempts=None if step.retries is None else step.retries + 1,
             attempt_timeout=step.timeout if step.retries else None,
             seniority=caller.record.started if context.has_had_a_turn else None,
@@ -129,6 +130,8 @@ class Steps:
         messages = context.messages
         if step.prompt:
             messages = [{"role": "user", "content": self.fill(step.prompt, values, as_text=True)}]
+            if "input" in step.prompt.variables and (images := context.messages[-1].get("images")):
+                messages[0]["images"] = images
         if step.system:
             system = {"role": "system", "content": self.fill(step.system, values, as_text=True)}
             messages = [system, *messages]

@@ -10,7 +10,7 @@ from app.ollama.faults import Fault, classify
 from app.ollama.frames import STREAM_TYPES, FrameSplitter
 from app.ollama.replies import GarbledReply, ReportedError, Transcript, Usage, error_text, usage_of
 from app.ollama.requests import Request
-from app.relay.buffers import Claim
+from app.relay.buffers import UNCOUNTED, Claim
 from app.relay.delivery import Delivery
 from app.relay.interrupt import Interruptible
 from app.relay.means import Means
@@ -21,8 +21,6 @@ from app.upstream.errors import Silent, Unreachable, UpstreamError
 
 MAX_FRAME = 16 * 2**20
 MAX_REPLY = 256 * 2**20
-_UNCOUNTED = 2**16
-"""Replies may use this much beyond `max_buffered`, so that a full queue cannot fail them."""
 _FRESH_READ = 2048
 """A larger read is a backlog, from a backend that may have moved on to another request."""
 
@@ -101,8 +99,10 @@ class Attempt:
             if not lease.first_heard:
                 lease.first_heard = monotonic()
             frames = splitter.feed(chunk) if chunk else splitter.finish()
-            if len(splitter.unfinished) > _UNCOUNTED:
-                _hold(claim, len(splitter.unfinished), MAX_FRAME)
+            if (held := len(splitter.unfinished)) > UNCOUNTED:
+                if held > MAX_FRAME:
+                    raise UpstreamError(f"sent a line of over {MAX_FRAME >> 20} MiB")
+                claim.grow_to(held - UNCOUNTED)
 
             sound, error = b"", None
             try:
@@ -116,6 +116,8 @@ class Attempt:
             if sound and not delivery.has_begun:
                 await delivery.begin(relayed_headers(response.headers))
             if transcript.finished:
+                # An OpenAI stream has counts only if the client asked for them.
+                transcript.usage.answer_tokens = transcript.usage.answer_tokens or transcript.tokens
                 return Reply(200, [], sound, transcript.usage)
             if sound:
                 if len(chunk) < _FRESH_READ:
@@ -137,8 +139,11 @@ class Attempt:
         while chunk := await response.read():
             self.steps += 1
             chunks.append(chunk)
-            if (size := size + len(chunk)) > _UNCOUNTED:
-                _hold(claim, size, MAX_REPLY)
+            if (size := size + len(chunk)) > MAX_REPLY:  # the request may well have asked for it
+                raise ApiError(
+                    502, f"the reply is over {MAX_REPLY >> 20} MiB; ask for less at once"
+                )
+            claim.grow_to(size - UNCOUNTED)
         reply = Reply(response.status, relayed_headers(response.headers), b"".join(chunks))
         if reply.status >= 400:
             message = error_text(reply.body)
@@ -168,12 +173,6 @@ class Attempt:
         )
         backend.last_heard = monotonic()
         return response
-
-
-def _hold(claim: Claim, size: int, limit: int) -> None:
-    if size > limit:
-        raise UpstreamError(f"sent a line or a reply of over {limit >> 20} MiB")
-    claim.grow_to(size - _UNCOUNTED)
 
 
 def _ended_early(transcript: Transcript) -> Exception:

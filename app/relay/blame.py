@@ -52,8 +52,10 @@ class Case:
         if not self._charges:
             return
         accused = {charge.lease.backend for charge in self._charges}
-        for lease, runner, failure in self._charges:
-            runner.suspicions -= 1
+        for charge in self._charges:
+            charge.runner.suspicions -= 1
+        # One call is one piece of evidence, however often it was tried on the same backend.
+        for lease, runner, failure in {each.lease.backend: each for each in self._charges}.values():
             if succeeded_on:
                 is_guilty = succeeded_on.backend is not lease.backend
             else:  # with no second opinion, only a broken connection speaks for itself

@@ -5,6 +5,9 @@ from typing import Self
 from app.ollama.errors import ApiError
 from app.settings import Live
 
+UNCOUNTED = 2**16
+"""A reply may use this much beyond the bound, so that a full queue cannot fail it."""
+
 
 class Buffers:
     def __init__(self, live: Live):

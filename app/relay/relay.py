@@ -11,6 +11,7 @@ from app.ollama.faults import Fault
 from app.ollama.routes import Kind
 from app.relay.attempt import Attempt
 from app.relay.blame import Case
+from app.relay.buffers import UNCOUNTED
 from app.relay.call import Call, Collector, Sink
 from app.relay.delivery import Delivery
 from app.relay.means import Means
@@ -18,10 +19,12 @@ from app.relay.outcomes import Failure, Reply
 from app.relay.retries import DEAD_BACKEND, Prospect
 from app.relay.waiting import wait_for_lease
 from app.relay.watchdog import Watchdog
+from app.scheduling.backend import Backend
 from app.scheduling.demand import Demand
 from app.scheduling.runner import Lease
 from app.telemetry.logs import log
 
+_UNLOAD_TIMEOUT = 15.0
 _PASSED_ON = (Fault.CLIENT, Fault.MISSING, Fault.BUSY)
 """If no backend does better, the client is best told in Ollama's own words."""
 
@@ -42,30 +45,32 @@ class Relay:
             return
         means.budget.earn()
         delivery = Delivery(call, sink)
-        await delivery.finish(await _Journey(means, self.watchdog, call, plan, delivery).run())
+        reply = await _Journey(means, self.watchdog, call, plan, delivery).run()
+        with means.buffers.claim() as claim:  # a slow client keeps a large reply in memory
+            if not delivery.has_begun:
+                claim.grow_to(len(reply.body) - UNCOUNTED)
+            await delivery.finish(reply)
 
     async def _unload_everywhere(self, call: Call, plan: Plan, sink: Sink) -> None:
+        async def unload(backend: Backend) -> Collector | ApiError | None:
+            pinned = replace(call, record=replace(call.record), backend=backend.name)
+            pinned.attempts, pinned.attempt_timeout = 1, _UNLOAD_TIMEOUT
+            try:
+                await self.run(pinned, reply := Collector())
+            except ApiError as error:  # no matter if it has died, and so has nothing loaded
+                return error if backend.health.is_reachable else None
+            return reply
+
         holders = self._means.catalog.holders(plan)
-        if not holders:
+        results = await asyncio.gather(*map(unload, holders))
+        call.record.backend = ",".join(backend.name for backend in holders)
+        for error in results:
+            if isinstance(error, ApiError):
+                raise error
+        if not (replies := [each for each in results if isinstance(each, Collector)]):
             raise self._means.catalog.explain(call.request, plan)
-
-        async def unload(backend: str) -> Collector:
-            await self.run(
-                replace(call, backend=backend, record=replace(call.record)), got := Collector()
-            )
-            return got
-
-        results = await asyncio.gather(*map(unload, holders), return_exceptions=True)
-        call.record.backend = ",".join(holders)
-        for result in results:
-            # One that has died since the plan was made has nothing loaded.
-            if isinstance(result, BaseException) and getattr(result, "status", 0) != 503:
-                raise result
-        replies = [result for result in results if isinstance(result, Collector)]
-        if not replies:
-            raise self._means.catalog.explain(call.request, plan)
-        reply = min(replies, key=lambda each: (each.status == 404, each.status == 200))
-        await sink.reply(reply.status, reply.headers, reply.body)
+        worst = min(replies, key=lambda each: (each.status == 404, each.status == 200))
+        await sink.reply(worst.status, worst.headers, worst.body)
 
 
 class _Journey:
@@ -184,6 +189,8 @@ class _Journey:
             raise catalog.explain(self._call.request, plan)
         if self._delivery.has_begun:
             raise self._gave_up(failure, "the answer was cut and no backend could continue it")
+        if failure.fault is Fault.MISSING and (unavailable := catalog.holders_out(plan)):
+            raise unavailable
         if failure.reply and failure.fault in _PASSED_ON:
             return failure.reply
         if failure.fault is Fault.UNREACHABLE and not any(

@@ -65,7 +65,8 @@ class Watchdog:
         # A look-up needs no model loaded, so it is never slow for a good reason.
         is_look_up = attempt.request.route.kind is Kind.SHOW or attempt.request.unloads
         is_late = is_look_up and quiet_for > settings.health.timeout
-        if is_late and (is_down or self._has_other_holder(attempt, now)):
+        may_move = not lease.demand.needs.tried  # only once, in case they are all just slow
+        if is_late and (is_down or (may_move and self._has_other_holder(attempt, now))):
             return Failure(Fault.FROZEN, "did not answer a look-up")
         if backend.is_frozen(now) and self._has_other_holder(attempt, now):
             return Failure(Fault.FROZEN, "stopped answering requests and probes")

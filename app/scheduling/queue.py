@@ -9,10 +9,11 @@ from operator import attrgetter
 from app.scheduling.demand import Demand, Needs, Priority
 from app.scheduling.runner import Lease
 
-AGEING = 10.0
-"""A lane gains one level of priority for each such time that it goes unserved.
+AGEING, PASSES = 10.0, 8
+"""A lane gains a level of priority for each such time, and so many turns, that it goes unserved.
 
-Lanes age, not calls: an old backlog of low calls earns one turn, and does not bury the others.
+Time alone would erase priorities when answers are long. Lanes age, not calls: an old backlog of
+low calls earns one turn, and does not bury the others.
 """
 
 _place = attrgetter("place")
@@ -37,10 +38,12 @@ class Lane:
     needs: Needs
     priority: Priority
     served: float
+    passed: int = 0
     tickets: list[Ticket] = field(default_factory=list)
 
     def urgency(self, now: float) -> tuple[float, Priority]:
-        return self.priority - (now - self.served) // AGEING, self.priority
+        levels = min((now - self.served) // AGEING, self.passed // PASSES)
+        return self.priority - levels, self.priority
 
 
 class _Rounds:
@@ -54,8 +57,9 @@ class _Rounds:
 
     def join(self, client: str) -> int:
         earliest = self._current + (client in self._served)
+        latest = earliest + self._waiting[client]  # calls that were cancelled cost it nothing
         self._waiting[client] += 1
-        self._last[client] = max(self._last.get(client, -1) + 1, earliest)
+        self._last[client] = min(max(self._last.get(client, -1) + 1, earliest), latest)
         return self._last[client]
 
     def leave(self, client: str, round_: int, was_served: bool) -> None:
@@ -101,8 +105,10 @@ class ModelQueue:
         ticket.place = None
         if not lane.tickets:
             del self.lanes[key]
-        elif served is not None:
-            lane.served = served
+        if served is not None:
+            for other in self.lanes.values():
+                other.passed += 1
+            lane.served, lane.passed = served, 0
 
 
 def in_order(lanes: list[Lane], depth: int, now: float) -> list[Ticket]:

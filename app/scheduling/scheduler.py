@@ -88,6 +88,8 @@ class Scheduler:
             return
         del runner.leases[lease]
         runner.roll_call = {}
+        # A backend on probation has one allowance for all its models.
+        freed = self._held_back if lease.backend.health.allowance is None else self.queues.keys()
         if usage:
             self._learn(runner, lease, usage, now)
         if self.observer:
@@ -97,7 +99,7 @@ class Scheduler:
         if runner.leases and (newest := next(reversed(runner.leases))).is_ahead:
             newest.is_ahead, newest.started = False, now
         self._dispatch(runner.model, now)
-        for model in self._held_back - {runner.model}:
+        for model in freed - {runner.model}:
             self._dispatch(model, now)
 
     def take_back(self, lease: Lease, now: float) -> None:

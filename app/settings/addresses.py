@@ -88,7 +88,7 @@ def _split_authority(authority: str) -> tuple[str, int | None]:
     if (
         not match
         or not authority
-        or not all(map(_is_label, (match["name"] or "x").split(".")[:-1]))
+        or not all(map(_is_label, (match["name"] or "x").removesuffix(".").split(".")))
     ):
         raise ValueError("expected a host and perhaps a port, such as gpu-1 or gpu-1:11434")
     port = int(match["port"]) if match["port"] else None
@@ -98,4 +98,7 @@ def _split_authority(authority: str) -> tuple[str, int | None]:
 
 
 def _is_label(label: str) -> bool:
-    return 0 < len(label) < 64
+    try:
+        return bool(label.encode().decode("idna")) and len(label) < 64
+    except UnicodeError:
+        return False

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from hashlib import sha256
 from ipaddress import IPv4Network, IPv6Network, ip_network
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import (
@@ -38,8 +39,8 @@ def parse_slots(value: object) -> int | None:
 
 
 def check_name(name: str) -> str:
-    if not re.fullmatch(r"[!-~]([ -~]{0,198}[!-~])?", name):
-        raise ValueError(f"{name!r} must be 1 to 200 ASCII characters, since it is sent in headers")
+    if not 0 < len(name) <= 200 or not name.isprintable():
+        raise ValueError(f"{name!r} must be one line of 1 to 200 characters")
     return name
 
 
@@ -62,6 +63,13 @@ def check_store_url(url: str) -> str:
     if not url.startswith(("redis://", "rediss://", "unix://")):
         raise ValueError("expected a URL such as redis://valkey:6379")
     return url
+
+
+def expand_home(path: Path) -> Path:
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        raise ValueError(f"the home folder in {path} is not known; give the whole path") from None
 
 
 def hash_key(key: str) -> str:

@@ -31,7 +31,7 @@ class _Loader(yaml.SafeLoader):
 
     def construct_plain(self, node: yaml.ScalarNode) -> object:
         """A label `no`, a name `007` and a tag `1.10` stay as they were typed."""
-        text = node.value
+        text = str(self.construct_scalar(node))
         if text.lower() in ("true", "false"):
             return text.lower() == "true"
         for number in (int, float):

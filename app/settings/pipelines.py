@@ -7,7 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import quote
 
-from pydantic import AfterValidator, Field, JsonValue, PlainValidator, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, JsonValue, PlainValidator, model_validator
 
 from app.settings.addresses import Address, parse_address
 from app.settings.fields import Duration, Headers, Labels, Model, Name, Section, repeated
@@ -75,6 +75,8 @@ def _templates_in(value: object) -> Iterator[Template]:
 
 
 class StepSettings(Section):
+    model_config = ConfigDict(str_strip_whitespace=False)  # a stop sequence may be a line break
+
     name: Annotated[str, AfterValidator(_check_step_name)]
     model: Model | None = None
     prompt: Annotated[Template | None, PlainValidator(_template)] = None
@@ -90,7 +92,7 @@ class StepSettings(Section):
     for_each: Annotated[Template | None, PlainValidator(_expression)] = None
     timeout: Duration | None = None
     retries: Annotated[int, Field(ge=0, le=10)] | None = None
-    default: Any = None
+    default: JsonValue = None
 
     def templates(self) -> Iterator[tuple[str, Template]]:
         for key in ("prompt", "system", "body", "when", "for_each"):

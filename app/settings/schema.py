@@ -34,6 +34,7 @@ from app.settings.fields import (
     as_list,
     check_sha256,
     check_store_url,
+    expand_home,
     hash_key,
     parse_slots,
     repeated,
@@ -142,14 +143,14 @@ class LogSettings(Section):
 
 
 class ConversationSettings(Section):
-    path: Path | None = None
+    path: Annotated[Path, AfterValidator(expand_home)] | None = None
     max_age: Duration = 30 * 86400
     max_size: Size = 8 * 2**20
 
     @property
     def file(self) -> Path:
         default = user_data_path("corral", appauthor=False) / "conversations.db"
-        return self.path.expanduser() if self.path else default
+        return self.path or default
 
 
 class ClusterSettings(Section):

@@ -1,13 +1,14 @@
 """Connections for relayed requests, which a client can cancel at any moment.
 
-This uses aiohttp because httpx strands pool slots when a request is cancelled, and costs three
-times the CPU. Nearly every default is changed: they suit scripts, not a streaming proxy.
+This uses aiohttp because httpx strands pool slots when a request is cancelled, and costs more
+CPU. Nearly every default is changed: they suit scripts, not a streaming proxy.
 """
 
 import asyncio
 import io
 from collections.abc import AsyncIterator, Mapping
 from functools import lru_cache
+from time import monotonic
 from types import TracebackType
 from typing import Self
 from weakref import WeakSet
@@ -21,6 +22,8 @@ from app.upstream.errors import Silent, UpstreamError, explain_connect_failure
 
 _LARGE = 2**18
 _LINGER = 1.0
+_STALE_WITHIN = 1.0
+"""A connection that breaks later than this was working on the request."""
 
 
 class Response:
@@ -131,13 +134,14 @@ class _ReuseAwareResponse(aiohttp.ClientResponse):
     _used: WeakSet[object] = WeakSet()  # noqa: RUF012
 
     async def start(self, connection: Connection) -> aiohttp.ClientResponse:
+        sent = monotonic()
         is_reused = connection.protocol in self._used
         if not is_reused:
             self._used.add(connection.protocol)
         try:
             return await super().start(connection)
         except aiohttp.ClientConnectionError:
-            if is_reused:
+            if is_reused and monotonic() - sent < _STALE_WITHIN:
                 raise _StaleConnection from None
             raise
 

@@ -29,7 +29,7 @@ async def _seconds_to_recover(drops_packets: bool) -> float:
             began, port = monotonic(), victim.urls[0].rpartition(":")[2]
             if drops_packets:
                 rules = f"tcp dport {port} drop; tcp sport {port} drop;"
-                chain = f"chain all {{ type filter hook input priority 0; {rules} }};"
+                chain = f"chain incoming {{ type filter hook input priority 0; {rules} }};"
                 table = f"table ip cut {{ {chain} }}"
                 await asyncio.to_thread(subprocess.run, ["nft", table], check=True)
             else:

@@ -59,3 +59,10 @@ async def test_the_backends_accounts_are_used_only_if_allowed(fleet, allow_cloud
     for path in ("/api/me", "/api/signout", "/api/push"):
         assert (await corral.post(path, {"model": "m"})).status == 403
     assert (await corral.get("/api/status")).json["cloud"]["disabled"] != allow_cloud
+
+
+async def test_stop_succeeds_although_a_holder_is_frozen(fleet):
+    a, b = await fleet.pair()
+    corral = await fleet.corral(a, b, health={"interval": "50ms", "timeout": "500ms"})
+    a.freeze()
+    assert (await corral.post("/api/generate", {"model": "m", "keep_alive": 0})).status == 200

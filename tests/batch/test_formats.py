@@ -136,3 +136,32 @@ def test_an_answer_never_becomes_a_formula(answer):
         )
     cell = openpyxl.load_workbook(write(read(CLEAN), "out.xlsx", answer)).active["C2"]
     assert (cell.value, cell.data_type) == (answer, "s")
+
+
+def test_a_row_of_data_is_never_taken_for_the_header():
+    with pytest.raises(BatchError, match="the columns are 'id', 'kind'"):
+        read("id,kind\n1,ask\n2,review\n3,ask\n", wanted="review")
+    with pytest.raises(BatchError, match="the columns are 'title', 'text'"):
+        read(",title,text\n0,a,b\n1,c,d\n")
+    assert read("Text\nfine\nText, call or write\ngood\n", wanted="Text").length == 3
+    assert read("Question,Comment\nid,Comment,stars\n1,a,5\n", wanted="Comment").length == 1
+
+
+def test_quotes_in_tsv_swallow_no_rows_and_an_empty_value_is_a_row():
+    assert read('id\tReview Text\n1\t"Great\n2\tfine\n3\tis 24"\n', "in.tsv").length == 3
+    assert texts(read('Review Text\n"Great" value\n', "in.tsv")) == [['"Great" value']]
+    assert texts(read('Review Text\na\n""\n\nb\n')) == [["a"], [""], ["b"]]
+
+
+def test_windows_1252_that_looks_like_utf_8_in_places():
+    text = "«\xa0qualité\xa0» “café…”"
+    assert texts(read(f"Review Text\n{text}\n".encode("cp1252"))) == [[text]]
+
+
+def test_a_formula_with_no_saved_value_is_kept_as_text():
+    book = openpyxl.Workbook()
+    for row in (["Review Text", "zip"], ["=B2", 5011234]):
+        book.active.append(row)
+    book.active["B2"].number_format = "00000\\-0000"
+    book.save("in.xlsx")
+    assert texts(read(None, "in.xlsx")) == [["=B2", "00501-1234"]]

@@ -219,3 +219,14 @@ async def test_the_same_command_carries_on(fleet, monkeypatch, stop):
     assert (await batch("--backend", a.url)).exit_code == 0
     assert [row["response"] for row in output()] == [answer_to(f"row {n}") for n in range(200)]
     assert sum(times - 1 for times in Counter(asked(a)).values()) <= 4, "only those in flight"
+
+
+async def test_an_input_that_is_saved_in_mid_run_stops_it(fleet):
+    a = await fleet.backend(tokens_per_second=3000)
+    make_input(2000)
+    running = asyncio.create_task(batch("--backend", a.url))
+    await eventually(lambda: a.served > 5)
+    with Path("in.csv").open("r+") as file:
+        file.write(Path("in.csv").read_text().replace("row", "new"))
+    assert "changed during the run" in (await running).stderr
+    assert not any("new" in text for text in asked(a))

@@ -179,3 +179,10 @@ async def test_a_command_copies_a_sqlite_store_into_the_cluster(fleet, valkey):
     settings = {"cluster": {"url": valkey.url}, "conversations": {"max_age": "36500d"}}
     corral = await fleet.corral(await fleet.backend(), **settings)
     assert len((await corral.get("/corral/conversations/one")).json["messages"]) == 5
+
+
+async def test_one_request_after_another_never_meets_a_concurrency_limit(fleet, replicas):
+    clients = [{"name": "x", "networks": ["127.0.0.1"], "max_concurrent": 1}]
+    two = await replicas(2, (await fleet.backend()).entry(), clients=clients)
+    options = {"use_mmap": False, "num_gpu": 1}
+    assert {(await replica.chat(options=options)).status for replica in two * 40} == {200}

@@ -110,3 +110,14 @@ async def test_every_turn_that_a_client_saw_finish_survives_kills(fleet, process
             assert (asked["role"], len(answered["content"].split())) == ("user", 12)
             kept[name, asked["content"]] = answered["content"]
     assert finished.items() <= kept.items()
+
+
+async def test_a_turn_that_times_out_while_the_disk_is_busy_leaves_no_trace(fleet):
+    corral = await fleet.corral(await fleet.backend(), conversations=STORE)
+    await corral.chat(headers=ID)
+    with closing(sqlite3.connect("store.db")) as other:
+        other.execute("BEGIN IMMEDIATE")
+        assert (
+            await corral.chat(headers=ID | {"X-Corral-Timeout": "300ms"}, stream=False)
+        ).status == 504
+    assert (await corral.get("/corral/conversations/one")).json["turns"] == 1

@@ -209,3 +209,14 @@ async def test_the_commands(corral):
     assert "user: question" in await command("show", "../a b/é?")
     await command("delete", "../a b/é?")
     assert await command("prune", "--older-than", "1ms") == "Deleted 1.\n"
+
+
+async def test_ids_sent_as_latin_1_stay_apart(corral):
+    for name in ("müller", "möller"):
+        body = b'{"model": "m", "prompt": "hi", "stream": false}'
+        head = f"POST /api/generate HTTP/1.1\r\nX-Corral-Conversation: {name}\r\n"
+        head += f"Content-Length: {len(body)}\r\n\r\n"
+        reader, writer = await corral.send_raw(head.encode("latin-1") + body)
+        await reader.readline()
+        writer.close()
+        assert (await stored(corral, name)).json["turns"] == 1

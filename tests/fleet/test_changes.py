@@ -34,7 +34,7 @@ async def test_a_pull_shows_one_bar_succeeds_once_and_is_usable_at_once(fleet):
         assert (await corral.chat(model="new", headers={"X-Corral-Backend": name})).status == 200
 
 
-@pytest.mark.parametrize("how", ["error line", "status", "cut", "frozen"])
+@pytest.mark.parametrize("how", ["error line", "status", "cut", "frozen", "nonsense"])
 @pytest.mark.parametrize("stream", [True, False])
 async def test_a_failing_target_fails_the_command_by_name(fleet, monkeypatch, how, stream):
     monkeypatch.setattr(backend_module, "_FROZEN_AFTER", 0.1)
@@ -49,7 +49,7 @@ async def test_a_failing_target_fails_the_command_by_name(fleet, monkeypatch, ho
         await (response := await open_stream(request)).write(b'{"status": "pulling manifest"}\n')
         if how == "cut":
             return cut(request)
-        await response.write(b'{"error": "disk full"}\n')
+        await response.write(b"<html>\n" if how == "nonsense" else b'{"error": "disk full"}\n')
         return response
 
     b.answer_with(fail)

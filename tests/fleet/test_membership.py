@@ -105,3 +105,20 @@ async def test_discovery_follows_dns_and_keeps_the_last_answer(fleet, monkeypatc
 
 async def test_a_name_with_both_kinds_of_address_counts_once():
     assert await membership.resolve("localhost") == ["127.0.0.1"]
+
+
+async def test_requests_on_a_removed_backend_still_move_if_it_freezes(
+    fleet, from_file, monkeypatch
+):
+    monkeypatch.setattr("app.scheduling.backend._FROZEN_AFTER", 0.3)
+    a, b = await fleet.pair()
+    health = {"interval": "50ms", "timeout": "500ms"}
+    write(a, health=health)
+    corral = await from_file()
+    a.hold()
+    stuck = asyncio.create_task(corral.chat())
+    await eventually(lambda: a.log)
+    write(b, health=health)
+    await corral.post("/corral/reload")
+    a.freeze()
+    assert (await stuck).backend == "b"

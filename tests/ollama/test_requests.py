@@ -85,6 +85,7 @@ def test_a_transcription_names_its_model_in_the_query_or_else_the_form(query, mo
         ({"keep_alive": "0h0m"}, True),
         ({"keep_alive": 0, "prompt": "hi"}, False),
         ({"keep_alive": "10s"}, False),
+        ({"keep_alive": 0, "prompt": "hi", "PROMPT": ""}, True),
         ({}, False),
     ],
 )
@@ -132,3 +133,7 @@ def test_arbitrary_json_keeps_its_model(route, fields):
         request = read(fields | {"model": "m"}, route.path)
         assert request.name.key == "m:latest"
         assert request.for_model("other").model == "other"
+
+
+def test_keys_fold_only_as_far_as_gos_do():
+    assert not read({"model": "m", "messages": [{}], "meßages": [], "keep_alive": 0}).unloads

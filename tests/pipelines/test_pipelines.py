@@ -217,3 +217,21 @@ async def test_200_pipelines_on_one_slot_finish_and_started_ones_go_first(run, o
 async def test_rights_apply_to_the_pipelines_name(run):
     corral = await run(ASK, clients=[{"name": "x", "networks": ["127.0.0.1"], "models": ["p"]}])
     assert [(await corral.chat(model=model)).status for model in "pm"] == [200, 403]
+
+
+async def test_the_callers_labels_and_images_reach_the_steps(fleet, run):
+    anywhere, eu = await fleet.pair()
+    backends = [anywhere.entry(labels=["gpu"]), eu.entry(labels=["gpu", "eu"])]
+    corral = await run(ASK | {"labels": ["gpu"]}, backends=backends)
+    messages = [{"role": "user", "content": "see", "images": ["QQ=="]}]
+    await corral.chat(model="p", messages=messages, headers={"X-Corral-Labels": "eu"})
+    assert [body["messages"] for body in eu.bodies()] == [messages]
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [({"prompt": "{{ input.title }}"}, "no field 'title'"), ({"model": "absent"}, "not found")],
+)
+async def test_a_missing_field_or_model_is_the_pipelines_error(run, step, cause):
+    failed = await (await run(ASK | step)).chat(model="p")
+    assert (failed.status, cause in failed.json["error"]) == (502, True)

@@ -216,3 +216,20 @@ async def test_what_a_backend_quotes_reaches_the_client_but_not_the_log(fleet, c
     (logged,) = [fields for record in caplog.records for fields in getattr(record, "requests", ())]
     assert "status 500" in logged["error"]
     assert "diary" not in str(logged)
+
+
+async def test_one_call_is_at_most_one_strike(fleet):
+    a = await fleet.backend()
+    corral = await fleet.corral(a, retries={"attempts": 5})
+    a.inference.sabotage = Sabotage("cut", after_tokens=0, times=99)
+    assert (await corral.chat()).status == 502
+    assert await corral.states() == {"a": "up"}
+
+
+async def test_a_stale_404_is_not_passed_on_while_a_holder_is_down(fleet):
+    a, b = await fleet.pair()
+    corral = await fleet.corral(a, b)
+    a.refusal = Refusal(404, "model 'm' not found")
+    await b.kill()
+    await eventually(lambda: corral.has_states(b="down"))
+    assert (await corral.chat()).status == 503

@@ -149,3 +149,33 @@ async def test_after_a_mix_of_outcomes_all_is_zero_and_a_burst_splits_evenly(fle
     for gate in gates:
         gate.set()
     assert Counter(reply.backend for reply in await burst) == {"a": 20, "b": 20}
+
+
+async def test_a_hang_up_after_pipelined_requests_ends_them(fleet):
+    a = await fleet.backend(tokens_per_second=100, answer_tokens=100_000)
+    corral = await fleet.corral(a)
+    reader, writer = await corral.start_raw()
+    writer.write(b"GET / HTTP/1.1\r\n\r\n")
+    await reader.readline()
+    writer.transport.abort()
+    await eventually(lambda: corral.metric("corral_requests_total", outcome="cancelled"))
+
+
+async def test_a_large_reply_counts_as_buffered_until_the_client_has_taken_it(fleet):
+    a = await fleet.backend()
+    corral = await fleet.corral(a)
+
+    async def large(_):
+        return web.Response(body=b"x" * 2**25)
+
+    a.answer_with(large)
+    reader, writer = await corral.start_raw()
+    await reader.readline()
+    assert corral.core.buffers.used > 2**24
+    writer.close()
+
+
+async def test_an_openai_stream_with_no_usage_still_counts_tokens(fleet):
+    corral = await fleet.corral(await fleet.backend())
+    await corral.chat(path="/v1/chat/completions")
+    assert await corral.metric("corral_tokens_total", kind="completion") == 12

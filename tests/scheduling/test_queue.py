@@ -76,3 +76,20 @@ def test_waiting_calls_are_refused_when_the_last_holder_goes_down():
     desk.down("a")
     assert waiting.was_refused
     assert desk.scheduler.queued == 0
+
+
+def test_priorities_hold_when_answers_are_long():
+    desk = Desk(a=ONE)
+    running = desk.ask()
+    calls = {f"{p}{n}": desk.ask(priority=p) for p in ("low", "high") for n in range(10)}
+    assert desk.order_served(running, pause=60, **calls)[:10] == [f"high{n}" for n in range(10)]
+
+
+def test_cancelled_calls_do_not_push_a_client_back():
+    desk = Desk(a=ONE)
+    running, first = desk.ask(), desk.ask(client="x")
+    for cancelled in [desk.ask(client="x") for _ in range(50)]:
+        desk.scheduler.withdraw(cancelled.ticket)
+    others = {f"y{n}": desk.ask(client="y") for n in range(5)}
+    order = desk.order_served(running, first=first, second=desk.ask(client="x"), **others)
+    assert order.index("second") <= 3

@@ -102,9 +102,10 @@ class Desk:
         if lease.is_ahead:
             self.scheduler.heard(lease, self.now)
 
-    def order_served(self, running, **waiting):
+    def order_served(self, running, pause=0, **waiting):
         order = []
         while waiting:
+            self.wait(pause)
             self.finish(running)
             (name,) = [name for name, asked in waiting.items() if asked.lease]
             order.append(name)

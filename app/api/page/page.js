@@ -92,8 +92,11 @@ function showModels({ backends, queued_by_model: queued }) {
   }
   const rows = [...places.keys()]
     .sort()
-    .map((name) => [name, queued[name] ?? 0, element("div", "chips", ...places.get(name))]);
-  fillTable(part("#models"), ["Model", "Queued", "Installed on (● loaded)"], rows, "No models yet");
+    .map((name) => [
+      name + (queued[name] ? ` (${queued[name]} queued)` : ""),
+      element("div", "chips", ...places.get(name)),
+    ]);
+  fillTable(part("#models"), ["Model", "Installed on (● loaded)"], rows, "No models yet");
 }
 
 function showRecent(requests) {

@@ -56,7 +56,7 @@ def read(path: Path, hints: Hints) -> Table:
                 row.problem = (
                     f"it has more cells than the header; is a {style.delimiter!r} unquoted?"
                 )
-            if filled(row.cells):
+            if filled(row.cells) or (width == 1 and row.cells == [""]):  # written as "", not blank
                 yield row
 
     return measured(header, rows)
@@ -96,20 +96,26 @@ def _find_layout(path: Path, hints: Hints) -> tuple[_Style, int, list[str]]:
         raise BatchError("it has no header that can be read; is it empty, or a quote left open?")
     _, style, index, header = max(layouts, key=lambda layout: layout[0])
 
-    if len(header) == 1 and not given:  # so a comma in a row is part of its text
-        return style._replace(delimiter=_NO_DELIMITER), index, header
     if len(header) > 1 and all(name.startswith(" ") for name in header[1:] if name):
         style, header = style._replace(pads=True), [name.strip().strip('"') for name in header]
-    if style.delimiter == "\t" and not _quotes_balance(path, style):
+    if style.delimiter == "\t" and not _uses_quotes(path, style, len(header)):
         style = style._replace(has_quoting=False)  # many programs write TSV with none
+    if len(header) == 1 and not given:  # so a comma in a row is part of its text
+        style = style._replace(delimiter=_NO_DELIMITER)
     return style, index, header
 
 
-def _quotes_balance(path: Path, style: _Style) -> bool:
+def _uses_quotes(path: Path, style: _Style, width: int) -> bool:
+    """Not if they do not balance, or if a pair of them would swallow whole rows."""
     try:
-        return not any(row.problem for row in _records(path, style))
+        for row in _records(path, style):
+            lines = "\t".join(row.cells).split("\n")
+            are_rows = len(lines) > 1 and all(line.count("\t") == width - 1 > 0 for line in lines)
+            if row.problem or are_rows:
+                return False
     except BatchError:
         return False
+    return True
 
 
 def _records(path: Path, style: _Style) -> Generator[Row, None, None]:

@@ -16,6 +16,7 @@ from app.batch.table import (
     Hints,
     Row,
     Table,
+    Uncomputed,
     filled,
     find_header,
     measured,
@@ -25,14 +26,14 @@ from app.batch.table import (
 
 MAX_CELL = 32_767
 MAX_ROWS = 1_048_575
-_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
 _ESCAPED = re.compile(r"_x(00[01][0-9A-F])_")
 
 
 def read(path: Path, hints: Hints) -> Table:
-    with _workbook(path) as book:
+    with _workbook(path) as book, _workbook(path, formulas=True) as formulas:
         tops = {
-            sheet.title: list(islice(_cells(sheet), HEADER_WITHIN))
+            sheet.title: list(islice(_cells(sheet, formulas), HEADER_WITHIN))
             for sheet in book.worksheets
             if (
                 plain(sheet.title) == plain(hints.sheet)
@@ -51,9 +52,9 @@ def read(path: Path, hints: Hints) -> Table:
     header_at, _ = find_header(tops[titles[0]], hints.wanted)
 
     def rows() -> Iterator[Row]:
-        with _workbook(path) as book:
+        with _workbook(path) as book, _workbook(path, formulas=True) as formulas:
             yield from map(
-                Row, filter(filled, islice(_cells(book[titles[0]]), header_at + 1, None))
+                Row, filter(filled, islice(_cells(book[titles[0]], formulas), header_at + 1, None))
             )
 
     return measured(tops[titles[0]][header_at], rows)
@@ -97,12 +98,12 @@ def check_fits(table: Table) -> None:
 
 
 @contextmanager
-def _workbook(path: Path) -> Iterator[Any]:
+def _workbook(path: Path, formulas: bool = False) -> Iterator[Any]:
     from openpyxl import load_workbook
 
     warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions
     try:
-        with closing(load_workbook(path, read_only=True, data_only=True)) as book:
+        with closing(load_workbook(path, read_only=True, data_only=not formulas)) as book:
             yield book
     except (BatchError, OSError):
         raise
@@ -110,13 +111,20 @@ def _workbook(path: Path) -> Iterator[Any]:
         raise BatchError(f"it cannot be read as a workbook ({error}); save it as .xlsx") from None
 
 
-def _cells(sheet: Any) -> Iterator[list[object]]:
-    sheet.reset_dimensions()  # some programs record a size that is too small
-    for row in sheet.iter_rows():
-        yield [_value(cell) for cell in row]
+def _cells(sheet: Any, formulas: Any) -> Iterator[list[object]]:
+    views = (sheet, formulas[sheet.title])
+    for view in views:
+        view.reset_dimensions()  # some programs record a size that is too small
+    for saved, written in zip(*(view.iter_rows() for view in views), strict=True):
+        yield [*map(_value, saved, written)]
 
 
-def _value(cell: Any) -> object:
+def _value(cell: Any, as_written: Any) -> object:
     if isinstance(cell.value, str):
         return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), cell.value)
-    return None if cell.value is None else Formatted(cell.value, cell.number_format)
+    if cell.value is not None:
+        return Formatted(cell.value, cell.number_format)
+    is_uncomputed = as_written.data_type == "f" and cell.data_type == "n"
+    return (
+        Uncomputed(getattr(as_written.value, "text", as_written.value)) if is_uncomputed else None
+    )

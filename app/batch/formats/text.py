@@ -13,7 +13,6 @@ _BOMS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
-_UTF8_LETTER = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|[\xe2-\xef][\x80-\xbf]{2}|\xf0[\x90-\xbf]{3}")
 _ASK = "name it with --encoding, or save the file as UTF-8"
 
 
@@ -29,12 +28,18 @@ def encoding_of(path: Path, given: str | None) -> str:
 
     if not (line := _first_bad_line(path, "utf-8")):
         return "utf-8-sig"
-    if _UTF8_LETTER.search(start):
+    if _has_utf8_lines(path):
         raise BatchError(f"line {line} is not UTF-8, but other lines are; correct that line")
     # Western text has an accent here and there. Whole words of them are another alphabet.
     if re.search(rb"[\xc0-\xff]{5}", start) or _first_bad_line(path, "cp1252"):
         raise BatchError(f"its encoding is neither UTF-8 nor Windows-1252; {_ASK}")
     return "cp1252"
+
+
+def _has_utf8_lines(path: Path) -> bool:
+    with path.open("rb") as file:
+        accented = (line for line in file if not line.isascii())
+        return any(line.decode(errors="ignore").encode() == line for line in accented)
 
 
 def _declared(start: bytes) -> str | None:
