@@ -6,7 +6,7 @@ from app.api.exchange import TEXT, Exchange
 from app.fleet import listings
 from app.fleet.catalog import Catalog
 from app.fleet.monitor import Monitor
-from app.fleet.watch import INSTANCE, INSTANCE_HEADER
+from app.fleet.watch import INSTANCE
 from app.ollama.inventory import Listed
 from app.ollama.routes import Route
 from app.pipelines.pipelines import Pipelines
@@ -21,7 +21,7 @@ class Listings:
         self._catalog = catalog
 
     async def handle(self, exchange: Exchange, route: Route) -> None:
-        exchange.extra_headers.append((INSTANCE_HEADER.encode(), INSTANCE.encode()))
+        exchange.extra_headers.append(INSTANCE)
         exchange.caller.require_known()
         match route.path:
             case "/":

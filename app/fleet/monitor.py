@@ -8,6 +8,7 @@ from app.fleet.watch import Poller, Watch
 from app.scheduling.backend import Backend
 from app.scheduling.scheduler import Scheduler
 from app.settings import Live
+from app.upstream.client import Client
 
 PATIENCE = 0.25
 """How long a client waits for fresh listings before it gets the last known ones."""
@@ -17,6 +18,7 @@ class Monitor:
     def __init__(self, scheduler: Scheduler, live: Live):
         self._scheduler = scheduler
         self._live = live
+        self._client = Client()  # on connections apart from the relay's
         self._watches: dict[Backend, tuple[Watch, asyncio.Task[None]]] = {}
         self.first_probes: set[asyncio.Future[None]] = set()
         """Those that have not ended yet."""
@@ -26,7 +28,7 @@ class Monitor:
         self._watches = {key: each for key, each in self._watches.items() if not each[1].done()}
         for backend in self._scheduler.roster.backends.values():
             if backend not in self._watches:
-                watch = Watch(backend, self._scheduler, self._live)
+                watch = Watch(backend, self._scheduler, self._client, self._live)
                 self.first_probes.add(first_probe := watch.probe.request())
                 first_probe.add_done_callback(self.first_probes.discard)
                 self._watches[backend] = (watch, asyncio.create_task(watch.run()))
@@ -36,14 +38,15 @@ class Monitor:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        await self._client.close()
 
     def probe_now(self, backend: Backend) -> None:
         if backend in self._watches:
             self._watches[backend][0].probe.request()
 
-    async def settle(self, timeout: float | None = None) -> None:
+    async def settle(self, at_most: float | None = None) -> None:
         if self.first_probes:
-            await asyncio.wait(self.first_probes, timeout=timeout)
+            await asyncio.wait(self.first_probes, timeout=at_most)
 
     async def refresh_installed(self, max_age: float = 0) -> None:
         await _refresh((watch.tags for watch in self._reachable()), max_age)

@@ -6,19 +6,26 @@ from contextlib import suppress
 from secrets import token_hex
 from time import monotonic
 
+from app import __version__
 from app.ollama.inventory import read_listing, read_version
 from app.ollama.replies import GarbledReply
 from app.scheduling.backend import Backend
 from app.scheduling.scheduler import Scheduler
 from app.settings import Live
 from app.telemetry.logs import log
+from app.upstream.client import Client
 from app.upstream.errors import Silent, UpstreamError
-from app.upstream.prober import Prober, Refused
 
-INSTANCE_HEADER = "x-corral-instance"
-INSTANCE = token_hex(8)
+INSTANCE = (b"x-corral-instance", token_hex(8).encode())
 """Sent with `/api/version`, so that a Corral listed as its own backend knows itself."""
 
+_HEADERS = {"user-agent": f"corral/{__version__}"}
+_MAX_REPLY = 16 * 2**20
+_HINTS = {
+    401: "; give its credentials in its address or its `headers`",
+    403: "; if it listens on loopback behind a tunnel, give it `headers: {Host: localhost}`",
+    404: "; is this Ollama's port and path?",
+}
 _LISTINGS_A_SECOND = 20
 """Over the whole fleet, so that a large one reads each backend's less often than it probes."""
 _LISTING_TIMEOUTS = 5
@@ -64,11 +71,11 @@ class Poller:
 class Watch:
     """Liveness and the two listings are read apart, since a slow listing is no sign of death."""
 
-    def __init__(self, backend: Backend, scheduler: Scheduler, live: Live):
+    def __init__(self, backend: Backend, scheduler: Scheduler, client: Client, live: Live):
         self.backend = backend
         self._scheduler = scheduler
         self._live = live
-        self._prober = Prober()
+        self._client = client
         self._listed = monotonic()
         self._last_tags = b""
         self._tags_problem = ""
@@ -91,7 +98,6 @@ class Watch:
         finally:
             for each in (self.probe, self.tags, self.ps):
                 each.close()
-            await self._prober.close()
 
     @property
     def _has_left(self) -> bool:
@@ -129,17 +135,8 @@ class Watch:
             self._scheduler.reconsider(monotonic())
 
     async def _ask_version(self) -> str:
-        itself = UpstreamError("is this Corral itself; list the Ollama servers (port 11434)")
-        timeout = self._live.settings.health.timeout
         try:
-            body, headers = await self._prober.get(self.backend.settings, "/api/version", timeout)
-            if headers.get(INSTANCE_HEADER) == INSTANCE:
-                raise itself
-            return read_version(body)
-        except Refused as refusal:
-            if refusal.headers.get(INSTANCE_HEADER) == INSTANCE:
-                raise itself from None
-            raise
+            return read_version(await self._get("/api/version", timeouts=1))
         except GarbledReply:
             raise UpstreamError("does not answer as Ollama does; is this the right port?") from None
 
@@ -164,6 +161,19 @@ class Watch:
             if not self._has_left:
                 self.backend.take_loaded(listing, asked)
 
-    async def _get(self, path: str) -> bytes:
-        timeout = self._live.settings.health.timeout * _LISTING_TIMEOUTS
-        return (await self._prober.get(self.backend.settings, path, timeout))[0]
+    async def _get(self, path: str, timeouts: int = _LISTING_TIMEOUTS) -> bytes:
+        timeout = self._live.settings.health.timeout * timeouts
+        try:
+            async with asyncio.timeout(timeout):
+                asking = self._client.ask(
+                    self.backend.settings, "GET", path, _HEADERS, b"", timeout
+                )
+                with await asking as response:
+                    body = await response.read_up_to(_MAX_REPLY)
+        except TimeoutError:
+            raise Silent(f"did not answer within {timeout:g}s") from None
+        if INSTANCE in response.headers:
+            raise UpstreamError("is this Corral itself; list the Ollama servers (port 11434)")
+        if (status := response.status) != 200:
+            raise UpstreamError(f"answered {path} with status {status}{_HINTS.get(status, '')}")
+        return body

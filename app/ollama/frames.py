@@ -18,9 +18,6 @@ class FrameSplitter:
     def feed(self, chunk: bytes) -> list[bytes]:
         """The frames that this chunk completes, each with its terminator."""
         buffer = self.unfinished
-        if not buffer and (end := self._find_end(chunk)) and end.end() == len(chunk):
-            return [chunk]  # nearly every token arrives as exactly one frame
-
         position = max(len(buffer) - 2, 0)  # a terminator may straddle two chunks
         buffer += chunk
         frames, start = [], 0

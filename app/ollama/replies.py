@@ -9,6 +9,12 @@ from app.ollama.dialects import Dialect
 
 _MAX_KEPT = 32 * 2**20
 """Bytes of frames, about 250,000 tokens, past which the text is no longer kept."""
+_TOKEN_ENDINGS = {
+    Dialect.NATIVE: (b'"done":false}\n',),
+    Dialect.OPENAI: (b'"finish_reason":null}]}\n\n',),
+}
+_ORDINARY_SIZE = 1024
+_READ_AT_ONCE = 64
 _NANOSECOND = 1e-9
 
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
@@ -77,12 +83,18 @@ def error_text(body: bytes) -> str:
 
 
 class Transcript:
-    """What one streamed answer has said so far."""
+    """What one streamed answer has said so far.
+
+    Call `catch_up` before using anything but `finished`: ordinary tokens are only set aside as
+    they pass, because reading many at a time costs far less than reading each alone.
+    """
 
     def __init__(self, dialect: Dialect):
         self._read = {Dialect.NATIVE: self._read_line, Dialect.OPENAI: self._read_chunk}.get(
             dialect, self._read_event
         )
+        self._token_ending = _TOKEN_ENDINGS.get(dialect, ())
+        self._unread: list[bytes] = []
         self._size = 0
         self.pieces: list[str] = []
         self.tokens = 0
@@ -93,7 +105,31 @@ class Transcript:
         self.finished = False
         self.usage = Usage()
 
+    def set_aside(self, chunk: bytes) -> bool:
+        """Takes a chunk that is exactly one ordinary token, as nearly all are."""
+        if not (
+            chunk.endswith(self._token_ending)
+            and len(chunk) < _ORDINARY_SIZE
+            and chunk.find(b"\n") >= len(chunk) - 2
+            and b'"model":""' not in chunk
+        ):
+            return False
+        self._unread.append(chunk)
+        if len(self._unread) >= _READ_AT_ONCE:
+            self.catch_up()
+        return True
+
+    def catch_up(self) -> None:
+        unread, self._unread = self._unread, []
+        try:
+            for frame in unread:
+                self.read(frame)
+        except (GarbledReply, ReportedError):
+            self.obstacle = "a frame that cannot be read"
+
     def read(self, frame: bytes) -> None:
+        if self._unread:
+            self.catch_up()
         try:
             piece = self._read(frame)
         except (GarbledReply, AttributeError, LookupError, TypeError):
@@ -107,6 +143,11 @@ class Transcript:
                 self.pieces.append(piece)
             else:
                 self.obstacle = "too much text"
+
+    def final_usage(self) -> Usage:
+        """An OpenAI stream has counts only if the client asked for them."""
+        self.usage.answer_tokens = self.usage.answer_tokens or self.tokens
+        return self.usage
 
     def _read_line(self, frame: bytes) -> str:
         line = self.latest = read_line(frame)

@@ -24,6 +24,8 @@ MAX_REPLY = 256 * 2**20
 _FRESH_READ = 2048
 """A larger read is a backlog, from a backend that may have moved on to another request."""
 
+Translate = Callable[[bytes], list[bytes]]
+
 
 class Attempt:
     def __init__(self, means: Means, request: Request, lease: Lease, delivery: Delivery):
@@ -88,50 +90,58 @@ class Attempt:
         self,
         response: Response,
         claim: Claim,
-        translate: Callable[[bytes], list[bytes]] | None = None,
+        translate: Translate | None = None,
     ) -> Reply:
         delivery, lease = self._delivery, self.lease
         transcript, write = delivery.transcript, delivery.sink.write
         splitter = FrameSplitter(response.content_type)
-        while True:
-            chunk = await response.read()
-            self.steps += 1
-            if not lease.first_heard:
-                lease.first_heard = monotonic()
-            frames = splitter.feed(chunk) if chunk else splitter.finish()
-            if (held := len(splitter.unfinished)) > UNCOUNTED:
-                if held > MAX_FRAME:
-                    raise UpstreamError(f"sent a line of over {MAX_FRAME >> 20} MiB")
-                claim.grow_to(held - UNCOUNTED)
-
-            sound, error = b"", None
-            try:
-                for received in frames:
-                    for frame in translate(received) if translate else (received,):
-                        transcript.read(frame)
-                        sound += frame
-            except (ReportedError, GarbledReply) as unsound:
-                error = unsound  # the frames before it are in the transcript, and must go out
-
-            if sound and not delivery.has_begun:
-                await delivery.begin(relayed_headers(response.headers))
-            if transcript.finished:
-                # An OpenAI stream has counts only if the client asked for them.
-                transcript.usage.answer_tokens = transcript.usage.answer_tokens or transcript.tokens
-                return Reply(200, [], sound, transcript.usage)
-            if sound:
-                if len(chunk) < _FRESH_READ:
-                    lease.pulses += 1
-                    if lease.is_ahead:
-                        self._means.scheduler.heard(lease, monotonic())
-                self.is_writing = True
-                await write(sound)
-                self.is_writing = False
+        is_routine = False
+        try:
+            while True:
+                chunk = await response.read()
                 self.steps += 1
-            if error:
-                raise error
-            if not chunk:
-                raise _ended_early(transcript)
+                if is_routine and transcript.set_aside(chunk):
+                    sound, error = chunk, None
+                else:
+                    lease.first_heard = lease.first_heard or monotonic()
+                    sound, error = self._sound_frames(splitter, chunk, claim, translate)
+                    if sound and not delivery.has_begun:
+                        await delivery.begin(relayed_headers(response.headers))
+                    if transcript.finished:
+                        return Reply(200, [], sound, transcript.final_usage())
+                    is_routine = delivery.has_begun and not translate and not splitter.unfinished
+
+                if sound:
+                    if len(chunk) < _FRESH_READ:
+                        lease.pulses += 1
+                        if lease.is_ahead:
+                            self._means.scheduler.heard(lease, monotonic())
+                    self.is_writing = True
+                    await write(sound)
+                    self.is_writing = False
+                    self.steps += 1
+                if error:
+                    raise error
+        finally:
+            transcript.catch_up()
+
+    def _sound_frames(
+        self, splitter: FrameSplitter, chunk: bytes, claim: Claim, translate: Translate | None
+    ) -> tuple[bytes, Exception | None]:
+        """The whole frames that may go out, and then what went wrong, if anything did."""
+        transcript, sound = self._delivery.transcript, []
+        frames = splitter.feed(chunk) if chunk else splitter.finish()
+        try:
+            for received in frames:
+                for frame in translate(received) if translate else (received,):
+                    transcript.read(frame)
+                    sound.append(frame)
+            if len(splitter.unfinished) > MAX_FRAME:
+                raise UpstreamError(f"sent a line of over {MAX_FRAME >> 20} MiB")
+            claim.grow_to(len(splitter.unfinished) - UNCOUNTED)
+        except (ReportedError, GarbledReply, UpstreamError) as error:
+            return b"".join(sound), error
+        return b"".join(sound), None if chunk else _ended_early(transcript)
 
     async def _whole(self, response: Response, claim: Claim) -> Reply:
         """Held until complete, so that it can be run again if it breaks."""
@@ -176,6 +186,7 @@ class Attempt:
 
 
 def _ended_early(transcript: Transcript) -> Exception:
+    transcript.catch_up()
     if continuation.hit_repeat_guard(transcript):
         return ApiError(502, REPEATED_ITSELF)
     # On the /v1 routes this is how a runner's death looks, so it is no proof of a bad machine.

@@ -1,4 +1,4 @@
-"""Connections for relayed requests, which a client can cancel at any moment.
+"""Connections to backends and services.
 
 This uses aiohttp because httpx strands pool slots when a request is cancelled, and costs more
 CPU. Nearly every default is changed: they suit scripts, not a streaming proxy.

@@ -1,4 +1,4 @@
-"""How an exchange with another server fails, whichever library made it."""
+"""How an exchange with another server fails."""
 
 import errno
 import socket
@@ -20,8 +20,6 @@ class Silent(UpstreamError):
 def explain_connect_failure(error: BaseException) -> UpstreamError:
     cause: BaseException | None = error
     while cause is not None:
-        if isinstance(cause, BaseExceptionGroup):
-            cause = cause.exceptions[0]
         if isinstance(cause, socket.gaierror):
             return Unreachable("has a host name that does not resolve; check its spelling")
         if isinstance(cause, ssl.SSLCertVerificationError):

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import count
 from random import Random
-from statistics import median
 from time import monotonic
 
 import aiohttp
@@ -17,13 +16,13 @@ from simulator.real import RealOllama
 
 Ask = Callable[[aiohttp.ClientSession, int], Awaitable[object]]
 
-_ROUNDS = 3
+_ROUNDS = 4
 _STORY = [said("Write a very long story about a dragon.")]
 _WORDS = ("road", "blue", "city", "light", "tree", "river", "house", "dog", "runs", "sleeps")
 _BURSTS: dict[str, tuple[int, Ask]] = {
-    "short answers": (120, lambda s, n: chat(s, [said(f"Is {n} even?")], 3, "smol")),
-    "long answers": (14, lambda s, n: chat(s, _STORY, 80, "smol")),
-    "embeddings": (300, lambda s, n: post(s, "/api/embed", {"model": "mini", "input": f"Row {n}"})),
+    "short answers": (80, lambda s, n: chat(s, [said(f"Is {n} even?")], 3, "smol")),
+    "long answers": (10, lambda s, n: chat(s, _STORY, 80, "smol")),
+    "embeddings": (240, lambda s, n: post(s, "/api/embed", {"model": "mini", "input": f"Row {n}"})),
 }
 
 
@@ -52,21 +51,29 @@ async def run(bench: Bench) -> None:
             (own := folder / name.split()[0]).mkdir()
             balancer = start_balancer(name, dict.fromkeys(direct, 1), own)
             stack.callback(balancer.process.kill)
-            balancers[name] = balancer.url
+            balancers[name] = balancer
 
         for kind, (requests, ask) in _BURSTS.items():
             await _rate(direct, 2, ask)  # loads the model
-            shares: dict[str, list[float]] = {name: [] for name in balancers}
-            for _ in range(_ROUNDS):
-                both = await _rate(direct, requests, ask)
-                for name, url in balancers.items():
-                    shares[name].append(await _rate([url], requests, ask) / both)
-            for name, share in shares.items():
-                target = 0.95 * (name == DEFAULT_CORRAL)
-                bench.report(f"real, {kind}", name, median(share), "of direct", at_least=target)
+            ways = {"direct": direct} | {name: [each.url] for name, each in balancers.items()}
+            rates, corral = dict.fromkeys(ways, 0.0), balancers[DEFAULT_CORRAL]
+            cpu = seconds = 0.0
+            for round_ in range(_ROUNDS):
+                for name in [*ways][:: (-1) ** round_]:  # to and fro, so that drift cancels out
+                    before, rate = corral.cpu_seconds(), await _rate(ways[name], requests, ask)
+                    rates[name] += rate
+                    if name == DEFAULT_CORRAL:
+                        cpu, seconds = (
+                            cpu + corral.cpu_seconds() - before,
+                            seconds + requests / rate,
+                        )
+            for name in balancers:
+                share, target = rates[name] / rates["direct"], 0.95 * (name == DEFAULT_CORRAL)
+                bench.report(f"real, {kind}", name, share, "of direct", at_least=target)
+            bench.report(f"real, {kind}", "Corral's own CPU", cpu / seconds / 2, "of the two cores")
 
         random = Random(bench.seed)
-        for name, url in balancers.items():
+        for name, balancer in balancers.items():
             openings = [" ".join(random.choices(_WORDS, k=400)) for _ in range(2)]
-            wait = await later_first_tokens(url, openings, 6, bench.seed, "smol", tokens=8)
+            wait = await later_first_tokens(balancer.url, openings, 6, bench.seed, "smol", tokens=8)
             bench.report("real, chats", name, wait, "s to first token")
