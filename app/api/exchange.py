@@ -50,7 +50,7 @@ class Exchange:
         self.dialect = Dialect.NATIVE
         self.extra_headers: Headers = [(b"x-request-id", request_id.encode())]
         self.work = Interruptible()
-        self._is_complete = False
+        self._is_stream = self._is_complete = False
         self._upload_due = inf
         self._patience = UPLOAD_GRACE
         self._has_more_body = True
@@ -92,6 +92,7 @@ class Exchange:
         await self.reply(status, [JSON], encode(value))
 
     async def begin(self, headers: Headers) -> None:
+        self._is_stream = True
         await self._start(200, [*headers, (b"x-accel-buffering", b"no")])
 
     def write(self, frames: bytes) -> Awaitable[None]:
@@ -115,6 +116,9 @@ class Exchange:
         if self._is_complete:
             return
         record.error, record.outcome = error.loggable[:500], Outcome.of(error.status)
+        if record.status and not self._is_stream:  # part of a large reply has gone out
+            await self._abort()
+            return
         if record.status:
             await self.end(self.dialect.error_frame(error, record.id))
             return
@@ -125,19 +129,22 @@ class Exchange:
         await self.reply(error.status, headers, self.dialect.error_body(error, record.id))
 
     async def drop(self) -> None:
-        """Closing gently would wait for a stalled client to read what is buffered."""
         if self._is_complete:
             return
         self.record.outcome = Outcome.CANCELLED
         self.record.status = self.record.status or 499
-        self.close()
-        self._connection.transport.abort()
-        while (await self.receive())["type"] != "http.disconnect":
-            pass
+        await self._abort()
 
     def close(self) -> None:
         if self._connection.on_hang_up == self._hang_up:  # a pipelined request may have taken over
             self._connection.on_hang_up = None
+
+    async def _abort(self) -> None:
+        """Closing gently would wait for a stalled client to read what is buffered."""
+        self.close()
+        self._connection.transport.abort()
+        while (await self.receive())["type"] != "http.disconnect":
+            pass
 
     async def _read_chunk(self) -> bytes:
         """Only time spent waiting for the client counts against it."""

@@ -13,7 +13,9 @@ def diagnose(roster: Roster, settings: Settings) -> Iterator[str]:
         if listed.discover and not any(n.startswith(f"{listed.name}@") for n in roster.backends):
             yield f"{listed.name} has a host name that does not resolve; check its spelling"
     for backend in roster.backends.values():
-        if not backend.health.is_reachable:
+        if backend.settings.url.is_loopback and backend.settings.url.port == settings.listen.port:
+            yield f"{backend.name} is where Corral itself listens; list the Ollama servers instead"
+        elif not backend.health.is_reachable:
             yield f"{backend.name} {backend.health.reason}"
         elif backend.installed is None:
             yield f"{backend.name} answers probes, but gives no list of models"

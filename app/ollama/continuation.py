@@ -13,8 +13,9 @@ from app.ollama import routes
 from app.ollama.bodies import fold
 from app.ollama.chats import CHAT_ROUTES, options_of
 from app.ollama.dialects import Dialect, encode
-from app.ollama.replies import GarbledReply, Transcript
+from app.ollama.replies import GarbledReply
 from app.ollama.requests import Request
+from app.ollama.transcript import Transcript
 from app.ollama.voices import Voice
 
 _REPEAT_GUARD = 30

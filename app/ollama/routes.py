@@ -29,6 +29,10 @@ class Route:
     kind: Kind
     dialect: Dialect = Dialect.NATIVE
 
+    @property
+    def answers_in_tokens(self) -> bool:
+        return self.kind is Kind.GENERATE and not self.path.startswith("/v1/images/")
+
 
 _POST, _GET, _READ = ("POST",), ("GET",), ("GET", "HEAD")
 

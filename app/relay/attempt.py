@@ -8,8 +8,9 @@ from app.ollama.continuation import Continuation
 from app.ollama.errors import REPEATED_ITSELF, ApiError
 from app.ollama.faults import Fault, classify
 from app.ollama.frames import STREAM_TYPES, FrameSplitter
-from app.ollama.replies import GarbledReply, ReportedError, Transcript, Usage, error_text, usage_of
+from app.ollama.replies import GarbledReply, ReportedError, Usage, error_text, usage_of
 from app.ollama.requests import Request
+from app.ollama.transcript import Transcript
 from app.relay.buffers import UNCOUNTED, Claim
 from app.relay.delivery import Delivery
 from app.relay.interrupt import Interruptible

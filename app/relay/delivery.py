@@ -2,7 +2,7 @@
 
 from time import monotonic
 
-from app.ollama.replies import Transcript
+from app.ollama.transcript import Transcript
 from app.relay.call import Call, Headers, Sink
 from app.relay.outcomes import Reply
 

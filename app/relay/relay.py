@@ -8,7 +8,6 @@ from app.fleet.catalog import Plan
 from app.ollama import continuation
 from app.ollama.errors import ApiError
 from app.ollama.faults import Fault
-from app.ollama.routes import Kind
 from app.relay.attempt import Attempt
 from app.relay.blame import Case
 from app.relay.buffers import UNCOUNTED
@@ -116,7 +115,7 @@ class _Journey:
                 call.priority,
                 request.prompt,
                 request.max_tokens,
-                generates=request.route.kind is Kind.GENERATE,
+                generates=request.route.answers_in_tokens,
                 seniority=call.seniority or (record.started if record.attempts else None),
             ): prospect
             for prospect in self._prospects

@@ -38,6 +38,6 @@ class Demand:
     prompt: Prompt = field(default_factory=Prompt)
     max_tokens: int | None = None
     generates: bool = True
-    """False for an embedding."""
+    """False for an embedding or an image."""
     seniority: float | None = None
     """When its work began, if that has had its turn already. It does not go to the back again."""

@@ -8,7 +8,8 @@ from app.ollama.dialects import Dialect
 from app.ollama.faults import Fault, classify
 from app.ollama.frames import EVENT_STREAM, NDJSON, FrameSplitter
 from app.ollama.inventory import read_listing
-from app.ollama.replies import GarbledReply, ReportedError, Transcript
+from app.ollama.replies import GarbledReply, ReportedError
+from app.ollama.transcript import Transcript
 
 PIECES = st.lists(st.sampled_from([b"\n", b"\r", b"\n\n"]) | st.binary(max_size=6)).map(b"".join)
 KEYS = ["done", "message", "content", "choices", "delta", "usage", "type", "response", "eval_count"]

@@ -6,14 +6,13 @@ import pytest
 from aiohttp import web
 
 from simulator.real import LIBRARY, model_store
-from tests.support.processes import program
-from tests.support.real import ollama_cli
+from tests.support.real import ollama_cli, ollama_with_models
 
 
 @pytest.fixture
 async def registry(fleet):
     """The `host:port` of a registry that has one model, under every name."""
-    store = model_store(program("ollama"))
+    store = model_store(ollama_with_models())
     server = await fleet.backend()
 
     async def serve(request):
@@ -55,7 +54,7 @@ async def test_pull_create_copy_and_remove(own_real, fleet, registry, tmp_path):
 
     (tmp_path / "Derived").write_text("FROM copy\nPARAMETER num_thread 2\n")
     assert "derived" in await change("create", "derived", "-f", "Derived")
-    blobs = (model_store(program("ollama")) / "blobs").iterdir()
+    blobs = (model_store(ollama_with_models()) / "blobs").iterdir()
     (tmp_path / "smol.gguf").write_bytes(max(blobs, key=lambda p: p.stat().st_size).read_bytes())
     (tmp_path / "Uploaded").write_text("FROM ./smol.gguf\n")
     for _ in ("new blob", "blob that both have"):

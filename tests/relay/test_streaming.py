@@ -2,6 +2,7 @@ import asyncio
 import gc
 from collections import Counter
 
+import aiohttp
 import psutil
 import pytest
 from aiohttp import web
@@ -179,3 +180,17 @@ async def test_an_openai_stream_with_no_usage_still_counts_tokens(fleet):
     corral = await fleet.corral(await fleet.backend())
     await corral.chat(path="/v1/chat/completions")
     assert await corral.metric("corral_tokens_total", kind="completion") == 12
+
+
+async def test_a_deadline_in_the_middle_of_a_large_reply_breaks_the_connection(fleet):
+    a = await fleet.backend()
+    corral = await fleet.corral(a)
+
+    async def large(_):
+        return web.Response(body=b"x" * 2**25)
+
+    a.answer_with(large)
+    async with corral.stream(headers={"X-Corral-Timeout": "2s"}) as response:
+        await eventually(lambda: corral.metric("corral_requests_total", outcome="timeout"))
+        with pytest.raises(aiohttp.ClientError):
+            await response.read()

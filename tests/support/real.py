@@ -4,14 +4,23 @@ import asyncio
 import shutil
 
 import pytest
+from huggingface_hub.errors import LocalEntryNotFoundError
 
-from simulator.real import LIBRARY, RealOllama
+from simulator.real import LIBRARY, RealOllama, model_store
 from tests.support.processes import program, run
+
+
+def ollama_with_models():
+    try:
+        model_store(binary := program("ollama"))
+    except LocalEntryNotFoundError:
+        pytest.skip("needs two small models from Hugging Face, which cannot be reached")
+    return binary
 
 
 @pytest.fixture(scope="session")
 def _real_servers(tmp_path_factory):
-    binary = program("ollama")
+    binary = ollama_with_models()
     a = RealOllama(binary, tmp_path_factory.mktemp("a")).stock(smol="smol", only_a="smol")
     b = RealOllama(binary, tmp_path_factory.mktemp("b")).stock(smol="smol", mini_embed="mini-embed")
     yield a, b
@@ -39,7 +48,7 @@ async def real_corral(real, fleet):
 @pytest.fixture
 def own_real(tmp_path):
     """Starts servers that a test may change as it likes."""
-    binary, started = program("ollama"), []
+    binary, started = ollama_with_models(), []
 
     async def start(parallel=1, **models):
         (home := tmp_path / f"ollama-{len(started)}").mkdir()
