@@ -11,7 +11,7 @@ from typing import Protocol
 from app.ollama.replies import Usage
 from app.scheduling import learning, strategies
 from app.scheduling.backend import Backend
-from app.scheduling.demand import Demand
+from app.scheduling.demand import Demand, Needs
 from app.scheduling.queue import ModelQueue, Ticket, in_order
 from app.scheduling.roster import Roster
 from app.scheduling.runner import Lease, Runner
@@ -35,9 +35,10 @@ class Scheduler:
         self.strategy = strategy
         self.queued = 0
         self.queues: dict[str, ModelQueue] = {}
-        self.surveys_due: list[Runner] = []
-        """Runners that take no calls until someone has measured their slots."""
         self.surveying: set[Runner] = set()
+        """Runners that take no calls until someone has measured their slots."""
+        self.surveys_due: list[Runner] = []
+        """Those of them that nobody has begun to measure."""
         self.observer: Observer | None = None
         self._arrivals = count()
         self._turns = count(1)
@@ -120,14 +121,16 @@ class Scheduler:
 
     def _dispatch(self, model: str, now: float) -> None:
         self._held_back.discard(model)
-        while model in self.queues and self._serve_one(model, now):
+        suitable: dict[Needs, list[Runner]] = {}  # a grant changes who has room, but not this
+        while model in self.queues and self._serve_one(model, suitable, now):
             pass
 
-    def _serve_one(self, model: str, now: float) -> bool:
+    def _serve_one(self, model: str, suitable: dict[Needs, list[Runner]], now: float) -> bool:
         queue = self.queues[model]
         open_lanes, prospects = [], {}
         for lane in queue.lanes.values():
-            candidates = self.roster.candidates(lane.needs, now)
+            if (candidates := suitable.get(lane.needs)) is None:
+                candidates = suitable[lane.needs] = self.roster.candidates(lane.needs, now)
             if not candidates and not self.roster.is_settling:
                 self._answer(lane.tickets[0], None, now)
                 return True
