@@ -48,5 +48,9 @@ class Failure(Exception):
         self.reply = reply
 
 
+class GaveWay(Exception):
+    """It was waiting inside a busy Ollama when its `fallback_after` came."""
+
+
 def relayed_headers(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     return [pair for pair in headers if not pair[0].lower().startswith(_NOT_RELAYED)]

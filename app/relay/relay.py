@@ -14,7 +14,7 @@ from app.relay.buffers import UNCOUNTED
 from app.relay.call import Call, Collector, Sink
 from app.relay.delivery import Delivery
 from app.relay.means import Means
-from app.relay.outcomes import Failure, Reply
+from app.relay.outcomes import Failure, GaveWay, Reply
 from app.relay.retries import DEAD_BACKEND, Prospect
 from app.relay.waiting import wait_for_lease
 from app.relay.watchdog import Watchdog
@@ -96,6 +96,9 @@ class _Journey:
                     reply = await self._attempt(prospect, lease)
                     winner, usage = lease, reply.usage
                     return reply
+                except GaveWay:
+                    self._give_way(prospect, lease)
+                    continue
                 except Failure as error:
                     failure = error
                     case.note(lease, failure)
@@ -134,10 +137,22 @@ class _Journey:
             request = request.for_model(prospect.model)
         attempt = Attempt(self._means, request, lease, self._delivery)
         self._watchdog.watch(attempt, self._prospects, self._call.attempt_timeout)
+        if fallback_after := self._plan.fallback_after:
+            turn = self._prospects.index(prospect) + 1
+            due = lease.granted + turn * fallback_after - self._call.record.queue_seconds
+            self._watchdog.give_way(attempt, self._prospects[turn:], due)
         try:
             return await attempt.run()
         finally:
             self._watchdog.unwatch(attempt)
+
+    def _give_way(self, prospect: Prospect, lease: Lease) -> None:
+        """Its fallbacks go first, and it remains in case they fail."""
+        turn = self._prospects.index(prospect) + 1
+        self._prospects = self._prospects[turn:] + self._prospects[:turn]
+        self._call.record.queue_seconds += monotonic() - lease.granted
+        if lease.runner:
+            lease.runner.slots.trial_gave_no_sign()
 
     def _note_attempt(self, prospect: Prospect, lease: Lease) -> None:
         record, metrics = self._call.record, self._means.metrics

@@ -1,6 +1,8 @@
 """Tells frozen from slow, and ends the attempts that have waited too long."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from math import inf
 
 from app.ollama.errors import ApiError
 from app.ollama.faults import Fault
@@ -8,7 +10,7 @@ from app.ollama.routes import Kind
 from app.relay.attempt import Attempt
 from app.relay.blame import blame_silence
 from app.relay.call import ClientGone
-from app.relay.outcomes import Failure
+from app.relay.outcomes import Failure, GaveWay
 from app.relay.retries import Prospect
 from app.scheduling.roster import Roster
 from app.settings import Live
@@ -20,6 +22,8 @@ class _Progress:
     since: float
     prospects: list[Prospect]
     time_limit: float | None
+    fallbacks: Sequence[Prospect] = ()
+    fallback_due: float = inf
 
 
 class Watchdog:
@@ -32,6 +36,11 @@ class Watchdog:
         """`prospects` are where its call could go instead."""
         self._watched[attempt] = _Progress(0, attempt.lease.granted, prospects, time_limit)
 
+    def give_way(self, attempt: Attempt, fallbacks: Sequence[Prospect], due: float) -> None:
+        """From `due` on, ends it if it still waits inside Ollama while a fallback has room."""
+        progress = self._watched[attempt]
+        progress.fallbacks, progress.fallback_due = fallbacks, due
+
     def unwatch(self, attempt: Attempt) -> None:
         self._watched.pop(attempt, None)
 
@@ -41,16 +50,19 @@ class Watchdog:
                 progress.steps = attempt.steps
                 progress.since = attempt.lease.backend.last_heard = now
         for attempt, progress in list(self._watched.items()):
-            if reason := self._verdict(attempt, now - progress.since, now):
+            if reason := self._verdict(attempt, progress, now):
                 self.unwatch(attempt)
                 attempt.scope.interrupt(reason)
 
-    def _verdict(self, attempt: Attempt, quiet_for: float, now: float) -> Exception | None:
+    def _verdict(self, attempt: Attempt, progress: _Progress, now: float) -> Exception | None:
         settings, lease = self._live.settings, attempt.lease
-        backend, timeouts = lease.backend, settings.timeouts
+        backend, timeouts, quiet_for = lease.backend, settings.timeouts, now - progress.since
         if attempt.is_writing:
             return ClientGone() if quiet_for > timeouts.stall else None
-        if (time_limit := self._watched[attempt].time_limit) and now - lease.granted > time_limit:
+        is_overdue = lease.is_ahead and not lease.first_heard and now > progress.fallback_due
+        if is_overdue and self._any_has_room(progress.fallbacks, now):
+            return GaveWay()
+        if (time_limit := progress.time_limit) and now - lease.granted > time_limit:
             return Failure(
                 Fault.LATE, f"gave no whole answer within its timeout of {time_limit:g}s"
             )
@@ -76,5 +88,12 @@ class Watchdog:
         return any(
             backend is not attempt.lease.backend
             for prospect in self._watched[attempt].prospects
+            for backend in self._roster.able(prospect.needs, now)
+        )
+
+    def _any_has_room(self, prospects: Sequence[Prospect], now: float) -> bool:
+        return any(
+            not prospect.needs.takes_slot or backend.runners[prospect.needs.model or ""].has_room
+            for prospect in prospects
             for backend in self._roster.able(prospect.needs, now)
         )

@@ -1,6 +1,7 @@
 import asyncio
 
 import pytest
+from aiohttp import web
 
 from tests.support.waiting import eventually
 
@@ -31,17 +32,33 @@ async def test_a_fallback_answers_when_the_target_is_down_and_says_so(fleet, mac
     assert reply.answer.frames[-1]["model"] == "small"
 
 
+@pytest.mark.parametrize("slots", [1, "auto"], ids=["queued", "sent ahead"])
 @pytest.mark.parametrize("after", [None, "50ms"])
-async def test_a_busy_target_gives_way_only_after_fallback_after(fleet, machines, after):
+async def test_a_busy_target_gives_way_only_after_fallback_after(fleet, machines, after, slots):
     a, b = machines
     aliases = {"helper": ALIAS | {"fallback_after": after}}
-    corral = await fleet.corral(a.entry(labels=["gpu"], slots=1), b, aliases=aliases)
+    corral = await fleet.corral(a.entry(labels=["gpu"], slots=slots), b, aliases=aliases)
     gate, first = a.hold(), asyncio.create_task(corral.chat(model="helper"))
     await eventually(lambda: a.log)
     second = asyncio.create_task(corral.chat(model="helper"))
     await asyncio.wait([second], timeout=20 if after else 0.3)
     gate.set()
     assert ((await first).backend, (await second).backend) == ("a", "b" if after else "a")
+
+
+async def test_a_target_that_gave_way_still_answers_if_the_fallback_fails(fleet):
+    a, b = await fleet.backend("big"), await fleet.backend("small")
+    alias = {"target": "big", "fallback": ["small"], "fallback_after": "50ms"}
+    corral = await fleet.corral(a, b, aliases={"helper": alias})
+
+    async def busy(_):
+        return web.json_response({"error": "server busy, please try again."}, status=503)
+
+    b.answer_with(busy)
+    gate, replies = a.hold(), asyncio.create_task(corral.chats(2, model="helper"))
+    await eventually(lambda: b.log and len(a.log) == 3)
+    gate.set()
+    assert [(reply.status, reply.backend) for reply in await replies] == [(200, "a")] * 2
 
 
 async def test_no_other_model_is_ever_substituted(fleet):
