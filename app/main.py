@@ -98,8 +98,8 @@ class Proxy:
                 server.should_exit = True
                 await serving
 
-    async def reload(self) -> list[str]:
-        """Returns the settings that have changed but need a restart."""
+    async def reload(self) -> dict[str, list[str]]:
+        """Returns the settings that have changed but need a restart, and any warnings."""
         async with self._reloading:
             try:
                 settings = await asyncio.to_thread(self._load)
@@ -118,7 +118,13 @@ class Proxy:
             live.settings = settings.model_copy(update={"listen": self._first.listen})
             await self.core.apply_settings(wait_for_dns=10)  # the old backends serve meanwhile
         log.info("settings reloaded%s", "".join(f"; {name} needs a restart" for name in stale))
-        return stale
+        _warn_of(settings)
+        return {"needs_restart": stale, "warnings": settings.warnings}
+
+
+def _warn_of(settings: Settings) -> None:
+    for warning in settings.warnings:
+        log.warning("%s", warning)
 
 
 def _join_cluster(url: str | None, core: Core) -> "Replica | None":
@@ -136,6 +142,7 @@ async def serve(load: Callable[[], Settings]) -> None:
     if os.environ.get("CORRAL_IMAGE") and "backends" not in settings.model_fields_set:
         raise SettingsError("a container has no local Ollama; name yours in CORRAL_BACKENDS")
     configure_logs(settings.log)
+    _warn_of(settings)
     listener, proxy, stop = listen(settings), Proxy(settings, load), asyncio.Event()
 
     async def reload() -> None:
@@ -148,15 +155,14 @@ async def serve(load: Callable[[], Settings]) -> None:
 
     async with proxy.serving(listener):
         gc.freeze()  # what exists by now lives for ever, and need not be scanned again and again
-        gc.set_threshold(
-            20_000, 20, 50
-        )  # requests leave no cycles, so collecting often finds nothing
+        gc.set_threshold(20_000, 20, 50)  # requests leave no cycles to collect
         address = settings.listen.url.rpartition(":")[0] + f":{listener.getsockname()[1]}"
         log.info(
             "Corral %s is listening on %s; status at %s/corral/", __version__, address, address
         )
         proxy.core.spawn(_advise_if_none_up(proxy.core))
         await stop.wait()
+        proxy.core.reporter.flush()
         log.info("stopping once accepted work is done; signal again to stop now")
 
 

@@ -1,15 +1,18 @@
 """`make demo`: Corral in front of three simulated machines, with some traffic to watch."""
 
 import asyncio
+import errno
 import json
 import os
 import random
 import signal
+import socket
 import sys
 from contextlib import suppress
 
 import aiohttp
 
+from app.settings.addresses import parse_listen
 from simulator.server import SimulatedOllama
 from simulator.spec import Spec
 
@@ -29,6 +32,9 @@ async def main() -> int:
         await (server := SimulatedOllama(spec)).start()
         backends.append({"name": name, "url": server.url})
     listen = os.environ.get("CORRAL_LISTEN", "127.0.0.1:11435")
+    if _is_taken(listen):
+        print(f"{listen} is in use. Try: make demo CORRAL_LISTEN=127.0.0.1:11436", file=sys.stderr)
+        return 2
     variables = {"CORRAL_BACKENDS": json.dumps(backends), "CORRAL_LOG__LEVEL": "warning"}
     corral = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "app", "serve", "--listen", listen, "--config", os.devnull),
@@ -42,6 +48,15 @@ async def main() -> int:
     show.cancel()
     await asyncio.gather(show, return_exceptions=True)
     return status
+
+
+def _is_taken(listen: str) -> bool:
+    address = parse_listen(listen)
+    try:
+        socket.create_server((address.host, address.port)).close()
+    except OSError as error:
+        return error.errno == errno.EADDRINUSE
+    return False
 
 
 async def _show_off(url: str) -> None:

@@ -41,11 +41,11 @@ class Caller:
     def require_known(self) -> None:
         """For what costs nothing, which an admin needs too: `ollama rm` begins with a show."""
         if self.is_stranger:
-            raise _unknown()
+            raise self._unknown()
 
     def require_client(self) -> None:
         if self.client is None and self._settings.clients:
-            raise _unknown()
+            raise self._unknown()
 
     def require_admin(self) -> None:
         self.require_known()
@@ -64,6 +64,11 @@ class Caller:
             return Priority.NORMAL if asked is None else asked
         ceiling = Priority[self.client.priority.upper()]
         return ceiling if asked is None else max(asked, ceiling)
+
+    def _unknown(self) -> ApiError:
+        if any(_offered_keys(self._headers)):
+            return ApiError(401, "this Corral does not know that API key")
+        return ApiError(401, "this Corral needs an API key, sent as a Bearer token or in x-api-key")
 
     def _why_not_admin(self) -> str:
         settings, headers = self._settings, self._headers
@@ -106,10 +111,13 @@ def identify(peer: str, headers: Mapping[str, str], settings: Settings) -> Calle
     return Caller(address, client, has_key, peer, headers, settings)
 
 
-def _by_key(headers: Mapping[str, str], clients: Iterable[ClientSettings]) -> ClientSettings | None:
+def _offered_keys(headers: Mapping[str, str]) -> tuple[str, str]:
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    keys = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-    for offered in (hash_key(key.strip()) for key in keys if key):
+    return token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+
+
+def _by_key(headers: Mapping[str, str], clients: Iterable[ClientSettings]) -> ClientSettings | None:
+    for offered in (hash_key(key.strip()) for key in _offered_keys(headers) if key):
         known = [each for each in clients if compare_digest(each.key_hash or "", offered)]
         if known:
             return known[0]
@@ -138,7 +146,3 @@ def _parse(address: str) -> IPv4Address | IPv6Address | None:
     except ValueError:
         return None
     return getattr(parsed, "ipv4_mapped", None) or parsed
-
-
-def _unknown() -> ApiError:
-    return ApiError(401, "this Corral needs an API key, sent as a Bearer token or in x-api-key")

@@ -52,6 +52,8 @@ def conversation_routes(archive: Archive) -> APIRouter:
             seconds = parse_duration(older_than)
         except ValueError as error:
             raise ApiError(400, f"older_than: {error}") from None
+        if not older_than.strip()[-1].isalpha():  # 7 for 7d would delete nearly all of them
+            raise ApiError(400, f"older_than needs a unit, as in {older_than.strip()}d")
         return {"deleted": await archive.prune(owner, seconds)}
 
     @router.get("/{id:path}")

@@ -54,6 +54,8 @@ class Models:
             change = read_change(route.path, await exchange.read_body(claim))
         for model in filter(None, (change.model, change.source)):
             exchange.caller.require_model(model)
+            if model in exchange.settings.pipelines_by_key:
+                raise ApiError(400, f"'{model}' is a pipeline; change it in Corral's settings")
         if change.uses_cloud and not exchange.settings.allow_cloud:
             raise cloud_refusal()
         await self._monitor.refresh_installed()

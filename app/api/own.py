@@ -93,7 +93,7 @@ def watching_routes(
 
 
 def maintenance_routes(
-    scheduler: Scheduler, reload: Callable[[], Awaitable[list[str]]]
+    scheduler: Scheduler, reload: Callable[[], Awaitable[dict[str, list[str]]]]
 ) -> APIRouter:
     router = APIRouter(prefix="/corral", tags=["Maintenance"], dependencies=[Depends(_admin)])
 
@@ -121,7 +121,7 @@ def maintenance_routes(
     @router.post("/reload")
     async def reload_settings() -> dict[str, Any]:
         """Read the settings again. Bad ones get 400, and the old ones stay. Admins only."""
-        return {"status": "reloaded", "needs_restart": await reload()}
+        return {"status": "reloaded", **await reload()}
 
     return router
 

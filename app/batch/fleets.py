@@ -64,9 +64,12 @@ class RunningCorral:
         except UpstreamError:
             advice = "start it with `corral serve`, or name Ollama servers with --backend"
             raise ApiError(503, f"no Corral answers at {self._corral.url.url}; {advice}") from None
+        headers = {name.lower(): value for name, value in response.headers}
+        if response.status == 200 and b"x-request-id" not in headers:
+            advice = "if it is an Ollama, name it with --backend"
+            raise ApiError(404, f"{self._corral.url.url} is not a Corral; {advice}")
         if response.status != 200:
             raise ApiError(response.status, error_text(reply))
-        headers = {name.lower(): value for name, value in response.headers}
         return Reply(reply, headers.get(b"x-corral-backend", b"").decode())
 
 

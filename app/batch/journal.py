@@ -52,10 +52,10 @@ class Journal:
             self.path.unlink()
 
     def adopt(self, facts: Mapping[str, str]) -> None:
-        """Refuses to go on from a run that was about anything else."""
+        """Refuses to go on from answers that were about anything else."""
         known = dict(self._db.execute("SELECT name, value FROM facts"))
         changed = [name for name, value in facts.items() if known.get(name, value) != value]
-        if changed and self._db.execute("SELECT 1 FROM results LIMIT 1").fetchone():
+        if changed and self.answered():
             raise BatchError(
                 f"the {' and '.join(changed)} changed since the run in {self.path}; choose another"
                 f" --output, or remove that file and {self._output} to start again"

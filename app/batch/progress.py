@@ -18,7 +18,7 @@ class Progress:
     def __init__(self) -> None:
         self.total = self.earlier = self.failed = 0
         self.shares: Counter[str] = Counter()
-        self._failures: list[str] = []
+        self._failures: list[tuple[int, str]] = []
         self._began = self._last_line = self._last_row = monotonic()
         self._console = Console(stderr=True)
         self._bar = bars.Progress(
@@ -51,8 +51,7 @@ class Progress:
             self.shares[backend] += 1
         else:
             self.failed += 1
-            if len(self._failures) < _FAILURES_SHOWN:
-                self._failures.append(f"  row {row}: {error[:300]}")
+            self._failures = sorted([*self._failures, (row, error[:300])])[:_FAILURES_SHOWN]
         if not self._bar.disable:
             self._bar.update(self._task, advance=1, description=self._state())
         elif self._last_row - self._last_line >= _LINE_EVERY:
@@ -65,12 +64,11 @@ class Progress:
         lines = [f"{self.answered:,} of {self.total:,} rows answered{earlier}, in {seconds:.1f}s."]
         width = max(map(len, self.shares), default=0)
         for backend, rows in self.shares.most_common():
-            lines.append(f"  {backend:{width}}  {rows:7,} rows  {rows / now:4.0%}")
+            unit = "row " if rows == 1 else "rows"
+            lines.append(f"  {backend:{width}}  {rows:7,} {unit}  {rows / now:4.0%}")
         if self.failed:
-            lines += [
-                f"{self.failed:,} failed; the same command tries them again:",
-                *self._failures,
-            ]
+            lines.append(f"{self.failed:,} failed, and the same command would try again:")
+            lines += [f"  row {row}: {error}" for row, error in self._failures]
         return "\n".join(lines)
 
     def _state(self) -> str:

@@ -46,6 +46,7 @@ def batch(
     from app.batch.job import Job
     from app.batch.progress import Progress
     from app.batch.table import BatchError, Hints
+    from app.ollama.options import check_options
     from app.settings import SettingsError
     from app.settings.fields import check_model
     from app.templates import TemplateError
@@ -56,7 +57,9 @@ def batch(
     options = dict(map(_option, option or ())) | {k: v for k, v in named.items() if v is not None}
     progress = Progress()
     try:
-        job = Job(check_model(model), column, prompt, system, _format(format), options)
+        job = Job(
+            check_model(model), column, prompt, system, _format(format), check_options(options)
+        )
         work = Batch(file, output, job, Hints(job.columns_read(), sheet, delimiter, encoding))
         run_async(_run(work, progress, backend, url, key))
     except TemplateError as error:

@@ -49,6 +49,8 @@ def reload(url: Url = None, key: Key = None) -> None:
     typer.echo("Reloaded.")
     for name in answer["needs_restart"]:
         typer.echo(f"The change to {name} needs a restart.")
+    for warning in answer["warnings"]:
+        typer.echo(f"Warning: {warning}")
 
 
 def key(name: Annotated[str, typer.Argument(help="The client's name.")]) -> None:
@@ -64,3 +66,7 @@ def key(name: Annotated[str, typer.Argument(help="The client's name.")]) -> None
     typer.echo(f"The key, which is shown only this once:\n\n    {secret}\n")
     typer.echo("Add this to the settings file, then run `corral reload`:\n")
     typer.echo(f'clients:\n  - name: {json.dumps(name)}\n    key_sha256: "{hash_key(secret)}"')
+    typer.echo(
+        "  # Once there are clients, every caller must be one. To keep this machine as admin:\n"
+        "  # - {name: local, networks: [127.0.0.1, '::1'], admin: true}"
+    )

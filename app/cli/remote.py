@@ -1,13 +1,14 @@
 """Talks to a running Corral."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import httpx
 
 from app.cli.common import fail, printable
-from app.settings.addresses import CORRAL_PORT, Address, parse_address
+from app.settings.addresses import CORRAL_PORT, Address, parse_address, parse_listen
 from app.settings.files import SettingsError, read_dotenv
 
 
@@ -15,7 +16,10 @@ def locate(url: str | None, key: str | None) -> tuple[Address, dict[str, str]]:
     """Its address, and the headers that carry the key."""
     try:
         variables = read_dotenv(Path(".env")) | dict(os.environ)
-        address = parse_address(url or variables.get("CORRAL_URL") or "127.0.0.1", CORRAL_PORT)
+        if given := url or variables.get("CORRAL_URL"):
+            address = parse_address(given, CORRAL_PORT)
+        else:
+            address = _listener(variables.get("CORRAL_LISTEN", "").strip() or CORRAL_PORT)
     except SettingsError as error:
         fail(error)
     except ValueError as error:
@@ -25,6 +29,11 @@ def locate(url: str | None, key: str | None) -> tuple[Address, dict[str, str]]:
         fail("--key: a key is one line of ASCII")
     headers = {"x-api-key": key, "authorization": address.authorization}
     return address, {name: value for name, value in headers.items() if value}
+
+
+def _listener(listen: object) -> Address:
+    address = parse_listen(listen)
+    return replace(address, host="127.0.0.1") if address.host in ("0.0.0.0", "::") else address
 
 
 class Remote:
@@ -52,9 +61,14 @@ class Remote:
         except ValueError:
             answer = None
         if not isinstance(answer, dict):
-            raise RemoteError(f"{url} is not a Corral, which listens on port 11435 by default")
+            advice = f"Corral's usual port is {CORRAL_PORT}"
+            if self.address.port == CORRAL_PORT:
+                advice = "was `ollama serve` started with OLLAMA_HOST set to Corral's address?"
+            raise RemoteError(f"{url} is not a Corral; {advice}")
         if response.is_error:
-            hint = "; give it with --key or CORRAL_KEY" if response.status_code == 401 else ""
+            hint = "; set --key or CORRAL_KEY" if response.status_code == 401 else ""
+            if answer.get("error") == "not found" and self.address.path:
+                hint = f"; leave {self.address.path} out of --url"
             raise RemoteError(printable(answer.get("error", response.status_code)) + hint)
         return answer
 

@@ -34,15 +34,18 @@ def check(backends: Backends = None, config: Config = None) -> None:
 
     try:
         settings = load_settings(config, backends or ())
+        status, problems = run_async(_inspect(settings))
     except SettingsError as error:
         fail(error, 2)
-    typer.echo("The settings are valid.")
-    status, problems = run_async(_inspect(settings))
+    if settings.model_fields_set or config:
+        typer.echo("The settings are valid.")
+    else:
+        typer.echo("These are the default settings. To check a file, name it with --config.")
     for backend in status["backends"]:
         if backend["state"] == "up":
-            models = ", ".join(model["name"] for model in backend["models"]) or "no models yet"
+            models = ", ".join(model["name"] for model in backend["models"]) or "no models"
             typer.echo(printable(f"{backend['name']}: up, Ollama {backend['version']}: {models}"))
-    for warning in status["warnings"]:
+    for warning in settings.warnings + status["warnings"]:
         typer.echo(printable(f"Warning: {warning}"))
     if problems:
         fail(printable("\ncorral: ".join(problems)))
@@ -59,5 +62,10 @@ async def _inspect(settings: "Settings") -> tuple[dict[str, Any], list[str]]:
     async with core.running():
         await core.membership.discover()
         await core.monitor.settle()
-        status = fleet_status(core.scheduler)
-        return status, list(diagnose(core.roster, settings))
+        status, problems = fleet_status(core.scheduler), list(diagnose(core.roster, settings))
+    if settings.cluster.url:
+        from app.cluster.link import trouble_with
+
+        if trouble := await trouble_with(settings.cluster.url):
+            problems.append(f"the store at cluster.url cannot be used: {trouble}")
+    return status, problems

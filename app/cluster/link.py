@@ -33,6 +33,16 @@ def connect(url: str, timeout: float | None) -> Redis:
     return Redis.from_pool(pool)
 
 
+async def trouble_with(url: str) -> str | None:
+    """Why the store cannot be used, if it cannot."""
+    try:
+        async with connect(url, TIMEOUT) as redis:
+            await redis.ping()
+    except FAILURES as error:
+        return describe(error)
+    return None
+
+
 def script(redis: Redis, name: str) -> AsyncScript:
     return redis.register_script((files(__package__) / name).read_text())
 

@@ -10,7 +10,7 @@ from app.ollama.names import Source, parse_name
 from app.ollama.requests import Request
 from app.ollama.routes import Kind
 from app.scheduling.backend import Backend
-from app.scheduling.demand import Needs
+from app.scheduling.demand import Needs, describe_place
 from app.scheduling.roster import Roster
 from app.settings import Live
 
@@ -80,12 +80,13 @@ class Catalog:
         if not self._roster.is_any_up:
             return self.none_up()
         model, needs = plan.targets[0]
+        where = describe_place(needs.backend, needs.labels)
         if unavailable := self.holders_out(plan):
             return unavailable
         if needs.model is None:
-            return ApiError(503, f"no backend is available{_constraints(needs)}")
+            return ApiError(503, f"no backend is available{where}")
         if self.knows(needs.model):
-            return ApiError(404, f"model '{model}' not found on a backend{_constraints(needs)}")
+            return ApiError(404, f"model '{model}' not found on a backend{where}")
 
         for backend in backends:
             if needs.model in (backend.installed or ()):
@@ -119,7 +120,7 @@ class Catalog:
     def none_up(self) -> ApiError:
         backends = list(self._roster.backends.values())
         reasons = " ".join(f"[{each.name}: {each.health.reason}]" for each in backends[:5])
-        advice = "start Ollama, or name its address with `corral serve URL`"
+        advice = "start Ollama, or name its address: `corral serve URL`, or a batch's --backend"
         return ApiError(503, f"no backend is up: {advice}. {reasons}".strip())
 
     def _target(self, model: str, needs: Needs) -> Target:
@@ -129,11 +130,6 @@ class Catalog:
         if not self._live.settings.allow_cloud:
             raise cloud_refusal()
         return Target(model, needs._replace(model=None, takes_slot=False))
-
-
-def _constraints(needs: Needs) -> str:
-    named = f" named {needs.backend}" if needs.backend else ""
-    return named + (f" with the labels {', '.join(sorted(needs.labels))}" if needs.labels else "")
 
 
 def cloud_refusal() -> ApiError:

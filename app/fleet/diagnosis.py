@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from app.ollama.names import is_cloud, parse_name
-from app.scheduling.demand import Needs
+from app.scheduling.demand import Needs, describe_place
 from app.scheduling.roster import Roster
 from app.settings import Settings
 
@@ -16,15 +16,19 @@ def diagnose(roster: Roster, settings: Settings) -> Iterator[str]:
         if backend.settings.url.is_loopback and backend.settings.url.port == settings.listen.port:
             yield f"{backend.name} is where Corral itself listens; list the Ollama servers instead"
         elif not backend.health.is_reachable:
-            yield f"{backend.name} {backend.health.reason}"
+            is_web_port = backend.settings.url.port == 80
+            hint = " With http:// the port is 80; Ollama's is :11434" if is_web_port else ""
+            yield f"{backend.name} {backend.health.reason}{hint}"
         elif backend.installed is None:
             yield f"{backend.name} answers probes, but gives no list of models"
+        elif backend.installed and not any(map(backend.may_serve, backend.installed)):
+            names = ", ".join(backend.installed)
+            yield f"{backend.name} has {names}, but its `models` setting allows none of them"
     if not roster.is_any_up:
         return
 
     for user, model, labels, pinned in settings.models_named():
         needs = Needs(parse_name(model).key, labels, pinned)
         if not is_cloud(model) and not roster.able(needs, now=0):
-            where = f" named {pinned}" if pinned else ""
-            where += f" with the labels {', '.join(sorted(labels))}" if labels else ""
-            yield f"{user} needs the model {model}, which no backend{where} that is up has"
+            where = describe_place(pinned, labels)
+            yield f"{user} needs the model {model}, but no running backend{where} has it"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from app.ollama.changes import Change
 from app.ollama.errors import ApiError
 from app.scheduling.backend import Backend
+from app.scheduling.demand import describe_place
 
 
 class Placement(NamedTuple):
@@ -17,7 +18,7 @@ class Placement(NamedTuple):
 def select(backends: Iterable[Backend], labels: frozenset[str], name: str | None) -> list[Backend]:
     chosen = [b for b in backends if labels <= b.settings.labels and name in (None, b.name)]
     if not chosen:
-        raise ApiError(400, "no backend matches X-Corral-Labels and X-Corral-Backend")
+        raise ApiError(400, f"there is no backend{describe_place(name, labels)}")
     return chosen
 
 

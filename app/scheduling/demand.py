@@ -41,3 +41,9 @@ class Demand:
     """False for an embedding or an image."""
     seniority: float | None = None
     """When its work began, if that has had its turn already. It does not go to the back again."""
+
+
+def describe_place(backend: str | None, labels: frozenset[str]) -> str:
+    """Follows the word "backend" in a message."""
+    named = f" named {backend}" if backend else ""
+    return named + (f" with the labels {', '.join(sorted(labels))}" if labels else "")

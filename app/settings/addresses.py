@@ -58,6 +58,8 @@ def parse_address(value: object, default_port: int = OLLAMA_PORT) -> Address:
     if scheme not in _SCHEME_PORTS:
         raise ValueError("an address must start with http:// or https://, or with its host")
 
+    if not has_scheme and rest.lower().endswith((".yaml", ".yml")):
+        raise ValueError("this looks like a settings file; name it with --config")
     credentials, _, rest = rest.rpartition("@")
     authority, _, path = rest.partition("/")
     if "?" in path or "#" in path:

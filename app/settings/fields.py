@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from hashlib import sha256
+from importlib.util import find_spec
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from typing import Annotated, Any
@@ -62,6 +63,8 @@ def check_store_url(url: str) -> str:
     url = re.sub(r"^valkey", "redis", url)
     if not url.startswith(("redis://", "rediss://", "unix://")):
         raise ValueError("expected a URL such as redis://valkey:6379")
+    if find_spec("redis") is None:
+        raise ValueError("this needs the redis package; install Corral as '.[cluster]'")
     return url
 
 

@@ -64,7 +64,8 @@ def _variable_layers(variables: Mapping[str, str], place: str) -> Iterator[_Laye
 
 
 def _resembles_a_setting(key: str) -> bool:
-    return bool(get_close_matches(key, [*Settings.model_fields, *_flattened_keys()], cutoff=0.85))
+    names = [*Settings.model_fields, *_flattened_keys(), "strategy"]
+    return bool(get_close_matches(key, names, cutoff=0.85))
 
 
 def _flattened_keys() -> dict[str, str]:

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from pydantic import AfterValidator, ConfigDict, Field, JsonValue, PlainValidator, model_validator
 
+from app.ollama.options import check_options
 from app.settings.addresses import Address, parse_address
 from app.settings.fields import Duration, Headers, Labels, Model, Name, Section, repeated
 
@@ -81,7 +82,9 @@ class StepSettings(Section):
     model: Model | None = None
     prompt: Annotated[Template | None, PlainValidator(_template)] = None
     system: Annotated[Template | None, PlainValidator(_template)] = None
-    options: dict[str, JsonValue] = Field(default_factory=dict)
+    options: Annotated[dict[str, JsonValue], AfterValidator(check_options)] = Field(
+        default_factory=dict
+    )
     format: Literal["json"] | dict[str, JsonValue] | None = None
     labels: Labels = frozenset()
     backend: Name | None = None

@@ -1,5 +1,6 @@
 """Every setting, with its type and default."""
 
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -40,6 +41,8 @@ from app.settings.fields import (
     repeated,
 )
 from app.settings.pipelines import PipelineSettings
+
+_THIS_MACHINE = re.compile(r"//(127\.0\.0\.1|0\.0\.0\.0):")
 
 
 class BackendSettings(Section):
@@ -188,6 +191,16 @@ class Settings(Section):
     def aliases_by_key(self) -> dict[str, AliasSettings]:
         return {parse_name(name).key: alias for name, alias in self.aliases.items()}
 
+    @property
+    def warnings(self) -> list[str]:
+        """What is valid, but seldom meant."""
+        if self.clients and not self.admin_networks and not any(c.admin for c in self.clients):
+            return [
+                "nobody can pull models, drain or reload: give a client `admin: true`, or set"
+                " admin_networks. SIGHUP still reloads"
+            ]
+        return []
+
     def models_named(self) -> Iterator[tuple[str, str, frozenset[str], str | None]]:
         """Each model that the settings rely on: who needs it, its name, labels and backend."""
         for name, alias in self.aliases.items():
@@ -206,7 +219,7 @@ class Settings(Section):
     ) -> tuple[BackendSettings, ...]:
         # A Host header can pick another server behind the same address.
         places = (f"{each.url.url} {each.headers.get('host', '')}".strip() for each in backends)
-        if place := repeated(place.replace("//localhost:", "//127.0.0.1:") for place in places):
+        if place := repeated(_THIS_MACHINE.sub("//localhost:", place) for place in places):
             raise ValueError(f"{place} is listed twice; list it once, with a weight if need be")
         if name := repeated(backend.name for backend in backends):
             raise ValueError(f"two backends are named {name!r}; give each its own name")
@@ -254,5 +267,8 @@ class Settings(Section):
                 raise ValueError(f"step {step.name} of {name} names a pipeline; name a real model")
             if step.backend and backends and step.backend not in backends:
                 known = ", ".join(sorted(backends))
-                raise ValueError(f"step {step.name} of {name} names a backend other than {known}")
+                raise ValueError(
+                    f"step {step.name} of {name} names the backend {step.backend};"
+                    f" there are {known}"
+                )
         return pipelines

@@ -160,10 +160,27 @@ async def test_mistakes_stop_it_before_any_work_and_overwrite_nothing(fleet):
         (["--output", "absent/out.csv"], "no folder"),
         (["--prompt", "x"], "either --column or --prompt"),
         (["--format", "absent.json"], "cannot be read"),
+        (["--option", "num_predcit=4"], "did you mean num_predict"),
+        (["--option", "num_predict=few"], "takes a number"),
     ]:
         done = await batch("--backend", a.url, *arguments)
         assert (done.exit_code, cause in done.stderr) == (2, True), done.stderr
     assert ({path: path.read_bytes() for path in Path().iterdir()}, asked(a)) == (before, [])
+
+
+async def test_a_run_with_no_answers_may_be_corrected(fleet):
+    a = await fleet.backend()
+    make_input(2)
+    assert (await batch("--backend", a.url, "--format", "json")).exit_code == 1
+    assert (await batch("--backend", a.url, "--option", "from_the_future=1")).exit_code == 0
+    assert [row["response"] for row in output()] == [answer_to("row 0"), answer_to("row 1")]
+
+
+async def test_an_ollama_given_as_the_corral_is_refused(fleet):
+    a = await fleet.backend()
+    make_input(2)
+    done = await batch("--url", a.url)
+    assert (done.exit_code, "name it with --backend" in done.stderr, asked(a)) == (2, True, [])
 
 
 async def test_a_finished_run_is_neither_repeated_nor_mixed_with_another(fleet):

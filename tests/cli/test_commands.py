@@ -28,6 +28,29 @@ async def test_check_passes_a_sound_fleet_and_names_each_problem(fleet):
     assert "the alias helper needs the model absent" in unsound.stderr
 
 
+async def test_check_finds_a_dead_store_useless_globs_and_no_admin(fleet):
+    settings = {
+        "backends": [(await fleet.backend()).entry(models=["lama"])],
+        "clients": [{"name": "bot", "key": "k"}],
+        "cluster": {"url": f"redis://127.0.0.1:{free_port()}"},
+    }
+    Path("corral.yaml").write_text(json.dumps(settings))
+    done = await run_corral("check", "--config", "corral.yaml")
+    assert done.returncode == 1
+    assert "a has m:latest, but its `models` setting allows none" in done.stderr
+    assert "the store at cluster.url cannot be used" in done.stderr
+    assert "Warning: nobody can pull models, drain or reload" in done.stdout
+
+
+async def test_commands_find_corral_where_it_was_told_to_listen(fleet):
+    corral = await fleet.corral(await fleet.backend())
+    Path(".env").write_text(f"CORRAL_LISTEN=0.0.0.0:{corral.url.rpartition(':')[2]}")
+    assert (await run_corral("reload")).stdout == "Reloaded.\n"
+    assert (
+        "leave /corral out" in (await run_corral("status", "--url", f"{corral.url}/corral/")).stderr
+    )
+
+
 async def test_mistakes_get_one_line_and_no_traceback():
     Path("corral.yaml").write_text("helth: {}")
     with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -51,6 +74,8 @@ async def test_a_new_key_works_for_status_and_maintenance(fleet):
     a = await fleet.backend()
     corral = await fleet.corral(a.entry(name="[red]a"), clients=[client | {"admin": True}])
     assert "--key" in (await run_corral("status", "--url", corral.url)).stderr
+    mistyped = await run_corral("status", "--url", corral.url, "--key", f"{key}x")
+    assert "does not know that API key" in mistyped.stderr
 
     async def command(*arguments):
         done = await run_corral(*arguments, CORRAL_URL=corral.url, CORRAL_KEY=key)

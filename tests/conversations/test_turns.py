@@ -178,6 +178,8 @@ async def test_each_client_sees_only_its_own(fleet, a):
         assert (await corral.get(f"/corral/conversations{path}", y)).status == 403
         assert (await corral.get(f"/corral/conversations{path}", boss)).status == 200
     assert (await stored(corral, headers=boss)).status == 409
+    unitless = await corral.post("/corral/conversations/prune?older_than=0.001", headers=y)
+    assert "needs a unit" in unitless.json["error"]
     assert (
         await corral.post("/corral/conversations/prune?older_than=0.001ms", headers=y)
     ).json == {"deleted": 1}

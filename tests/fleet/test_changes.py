@@ -67,6 +67,9 @@ async def test_changes_keep_to_labels_and_globs_and_name_what_is_down(fleet):
     await corral.post("/api/pull", {"model": "small"}, {"X-Corral-Labels": "gpu"})
     assert (holders("big:latest", a, b, c), holders("small:latest", a, b, c)) == ("ac", "a")
 
+    nowhere = await corral.post("/api/pull", {"model": "big"}, {"X-Corral-Labels": "tpu"})
+    assert nowhere.json == {"error": "there is no backend with the labels tpu"}
+
     derived = await corral.post("/api/create", {"model": "small-too", "from": "small"})
     assert {"status": "skipping b, which lacks small:latest"} in lines(derived)
     await c.kill()

@@ -71,6 +71,8 @@ def test_other_spellings_give_the_same_settings(saved):
         ("backends: [{url: a, weight: 0}]", "backends[0].weight: should be greater than 0"),
         ("backends: [{url: a, slots: many}]", "neither auto nor a whole number"),
         ("backends: [localhost, 'http://127.0.0.1:11434/']", "is listed twice"),
+        ("backends: [127.0.0.1, 0.0.0.0]", "is listed twice"),
+        ("backends: [corral.yaml]", "name it with --config"),
         ("backends: ['ftp://u:secret@a']", "must start with http://"),
         ("queue: {timeout: soon}", "queue.timeout: 'soon' is not a duration"),
         ("limits: {max_body: 5 parsecs}", "is not a size"),
@@ -86,7 +88,7 @@ def test_other_spellings_give_the_same_settings(saved):
         ("allowed_origins: [example.com]", "needs a scheme"),
         ("#" * 2**21, "at most 1 MiB"),
     ],
-    ids=range(21),
+    ids=range(23),
 )
 def test_a_mistake_names_its_place_and_fix(text, message):
     with pytest.raises(SettingsError) as error:
@@ -100,6 +102,7 @@ def test_a_mistake_names_its_place_and_fix(text, message):
     [
         ("CORRAL_QUEUE__TIMEOUT", "CORRAL_QUEUE__TIMEOUT: queue.timeout: 'x' is not a duration"),
         ("CORRAL_BACKEND", "did you mean backends"),
+        ("CORRAL_STRATEGY", "CORRAL_ROUTING__STRATEGY"),
         ("CORRAL_LOG_LEVEL", "CORRAL_LOG__LEVEL"),
     ],
 )
@@ -107,3 +110,9 @@ def test_a_mistake_in_a_variable_names_the_variable(monkeypatch, name, message):
     monkeypatch.setenv(name, "x")
     with pytest.raises(SettingsError, match=message):
         load(YAML)
+
+
+def test_a_cluster_needs_its_package(monkeypatch):
+    monkeypatch.setattr("app.settings.fields.find_spec", lambda _: None)
+    with pytest.raises(SettingsError, match=r"cluster\.url: this needs the redis package"):
+        load("cluster: {url: 'redis://valkey'}")

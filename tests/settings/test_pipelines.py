@@ -24,10 +24,11 @@ from app.settings import SettingsError, load_settings
         ("{name: a, url: 'http://h', prompt: x}", "step a has prompt"),
         ("{name: a, url: 'http://h/{{ input }}'}", "a url is not a template"),
         ("{name: a, model: p}", "names a pipeline"),
-        ("{name: a, model: m, backend: nobody}", "names a backend other than"),
+        ("{name: a, model: m, backend: nobody}", "names the backend nobody; there are"),
         ("{name: a, model: m, promt: x}", "did you mean prompt"),
+        ("{name: a, model: m, options: {max_tokens: 5}}", "did you mean num_predict"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_mistake_is_reported_at_load_with_its_place(steps, message):
     Path("corral.yaml").write_text(f"pipelines:\n  p:\n    steps: [{steps}]")
