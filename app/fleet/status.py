@@ -84,10 +84,22 @@ def _warnings(scheduler: Scheduler, may_see: Callable[[str], bool]) -> list[str]
         if len({runner.listed.digest for runner in runners}) > 1:
             copies = ", ".join(f"{r.backend.name} has {r.listed.digest[:12]}" for r in runners)
             warnings.append(f"{model} has different digests: {copies}. A cut answer cannot move")
-        warnings += [
-            f"Corral cannot tell how many requests {runner.backend.name} runs at once for {model}:"
-            " set its `slots` to its OLLAMA_NUM_PARALLEL"
-            for runner in runners
-            if runner.slots.certainty is Certainty.UNKNOWN
-        ]
+        has_backlog = model in scheduler.queues
+        warnings += filter(None, (_slot_advice(runner, has_backlog) for runner in runners))
     return warnings
+
+
+def _slot_advice(runner: Runner, has_backlog: bool) -> str | None:
+    name, slots = runner.backend.name, runner.slots
+    if slots.certainty is Certainty.UNKNOWN:
+        return (
+            f"Corral cannot tell how many requests {name} runs at once for {runner.model}:"
+            " set its `slots` to its OLLAMA_NUM_PARALLEL"
+        )
+    is_auto = slots.certainty is not Certainty.CONFIGURED
+    if is_auto and has_backlog and runner.needed_to_fill > slots.count + 1:
+        return (
+            f"{name} answers {runner.model} so quickly that some of its {slots.count} slots sit"
+            f" idle: for such work, set its `slots` to {runner.needed_to_fill}"
+        )
+    return None

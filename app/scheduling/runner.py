@@ -1,6 +1,7 @@
 """One model on one backend, and the leases that hold its slots."""
 
 from dataclasses import dataclass
+from math import ceil
 from typing import TYPE_CHECKING
 
 from app.ollama.inventory import Listed
@@ -95,6 +96,13 @@ class Runner:
         short = (self.pace.overhead.value or _USUAL_OVERHEAD) / _WORTHWHILE_GAIN
         running_for = now - next(reversed(self.leases)).started if self.leases else 0
         return max(self.pace.slot_time.value, running_for) < short
+
+    @property
+    def needed_to_fill(self) -> int:
+        """How many in flight would keep every slot busy, given Ollama's work before the slot."""
+        pace, count = self.pace, self.slots.count
+        extra = pace.overhead.value / pace.slot_time.value if pace.slot_time.value else 0
+        return count + ceil(count * min(extra, 1))
 
     @property
     def _is_admitting(self) -> bool:

@@ -6,9 +6,10 @@ from dataclasses import replace
 from random import Random
 from time import monotonic
 
-from bench.balancers import CORRALS, PEERS
-from bench.harness import Bench, in_front
+from bench.balancers import CORRALS, PEERS, TUNED
+from bench.harness import Bench, in_front, scratch
 from bench.traffic import chat, client, post, said
+from simulator.processes import CorralProcess, SimulatedFleet
 from simulator.spec import Spec
 
 FLEET = [
@@ -54,7 +55,7 @@ async def run(bench: Bench) -> None:
         for _ in range(4)
     ]
     for name, specs, lengths, is_v1, target, peers in (
-        ("burst", FLEET, usual, False, 1.10, PEERS),
+        ("burst", FLEET, usual, False, 1.10, (*PEERS, TUNED)),
         ("burst, /v1 not streamed", FLEET, usual, True, 1.25, PEERS),
         ("burst, short answers", with_work_first, short, False, 1.10, PEERS),
         ("burst, random fleet", other_fleet, usual, False, 1.10, ()),
@@ -64,3 +65,17 @@ async def run(bench: Bench) -> None:
                 seconds = await finishing_time([balancer.url], lengths, is_v1)
             ratio, at_most = seconds / limit(specs, sum(lengths)), target * (contender in CORRALS)
             bench.report(name, contender, ratio, "x the limit", at_most)
+
+    async with scratch() as (folder, stack):
+        stack.callback((fleet := SimulatedFleet(with_work_first)).kill)
+        backends = [
+            {"url": url, "slots": 7 if url == fleet.urls[0] else "auto"} for url in fleet.urls
+        ]
+        stack.callback((corral := CorralProcess(folder, {"backends": backends})).kill)
+        ratio = await finishing_time([corral.url], short) / limit(FLEET, sum(short))
+        bench.report(
+            "burst, short answers",
+            "Corral with the slots that status advises",
+            ratio,
+            "x the limit",
+        )

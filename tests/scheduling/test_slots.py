@@ -1,5 +1,6 @@
 import pytest
 
+from app.fleet.status import fleet_status
 from app.ollama.replies import Usage
 from tests.support.scheduling import Desk
 
@@ -45,6 +46,17 @@ def test_short_answers_keep_one_ahead(desk):
     serve(desk, 1, seconds=0.3, rounds=10)
     assert desk.slots("a") == (1, "learned")
     assert len(desk["a"].leases) == 2
+
+
+@pytest.mark.parametrize(("slots", "seconds", "advised"), [(4, 0.08, 7), (4, 5, 0), (1, 0.01, 0)])
+def test_status_says_when_one_ahead_cannot_fill_the_slots(desk, slots, seconds, advised):
+    desk["a"].runners["m"].slots.saw_at_once(slots)
+    desk.run(seconds, load_seconds=0.05)
+    assert fleet_status(desk.scheduler)["warnings"] == [], "there is no backlog"
+    for _ in range(9):
+        desk.ask()
+    warnings = fleet_status(desk.scheduler)["warnings"]
+    assert [int(each.split()[-1]) for each in warnings] == [advised] * bool(advised)
 
 
 def test_replies_that_are_read_late_do_not_look_simultaneous(desk):
