@@ -6,11 +6,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from bench.balancers import CORRALS, Balancer, start_balancer
 from simulator.processes import SimulatedFleet
 from simulator.spec import Spec
+
+T = TypeVar("T")
 
 
 class Figure(NamedTuple):
@@ -53,8 +55,8 @@ class Bench:
         self,
         contenders: Sequence[str],
         specs: Sequence[Spec],
-        work: Callable[[str], Awaitable[float]],
-    ) -> dict[str, float]:
+        work: Callable[[str], Awaitable[T]],
+    ) -> dict[str, T]:
         """For work that mostly sleeps: each contender gets its own fleet, and all run at once."""
         names = self.among(*contenders)
         async with AsyncExitStack() as stack:

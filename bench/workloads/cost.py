@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Sequence
+from operator import truediv
 from statistics import median
 from subprocess import DEVNULL
 
@@ -14,7 +15,9 @@ from bench.traffic import client
 from simulator.processes import Process
 from simulator.spec import Spec
 
-_ROUNDS, _WINDOW = 3, 1.5
+_ROUNDS = 9
+"""Contenders take turns, and are compared within a round: a shared machine's speed drifts."""
+_WINDOWS, _WINDOW = 3, 1.0
 _SCRIPT = """
 local models = {%s}
 request = function()
@@ -43,7 +46,7 @@ async def per_request(
         stack.callback(Process([tool("wrk"), *options, balancer.url], stdout=DEVNULL).kill)
         await asyncio.sleep(warm_up)
         costs, count, cpu = [], await served(), balancer.cpu_seconds()
-        for _ in range(_ROUNDS):
+        for _ in range(_WINDOWS):
             await asyncio.sleep(_WINDOW)
             before, count, cpu = (count, cpu), await served(), balancer.cpu_seconds()
             costs.append((cpu - before[1]) / (count - before[0]) * 1e6)
@@ -78,7 +81,7 @@ async def _per_token(balancer: Balancer, streams: int) -> tuple[float, float, fl
         await asyncio.sleep(1)
 
         costs, rates = [], []
-        for _ in range(_ROUNDS):
+        for _ in range(_WINDOWS):
             tokens, cpu = sum(reader.tokens for reader in readers), balancer.cpu_seconds()
             await asyncio.sleep(_WINDOW)
             tokens = sum(reader.tokens for reader in readers) - tokens
@@ -90,7 +93,7 @@ async def _per_token(balancer: Balancer, streams: int) -> tuple[float, float, fl
 async def run(bench: Bench) -> None:
     contenders = bench.among(DEFAULT_CORRAL, "bare relay", "nginx")
     costs: dict[str, list[float]] = {name: [] for name in contenders}
-    for name in contenders * _ROUNDS:  # in turn, so that the machine's moods affect all alike
+    for name in contenders * _ROUNDS:
         async with in_front(name, [Spec(slots=8, answer_tokens=1)] * 4) as balancer:
             costs[name].append(await per_request(balancer, connections=32))
     _report(bench, "cost, requests", costs, "us CPU each", target=2)
@@ -115,5 +118,6 @@ def _report(
 ) -> None:
     for name, rounds in costs.items():
         bench.report(workload, name, median(rounds), unit)
-    ratio = median(costs[DEFAULT_CORRAL]) / median(costs["bare relay"])
-    bench.report(workload, "Corral over bare relay", ratio, "x", at_most=target)
+    ratios = list(map(truediv, costs[DEFAULT_CORRAL], costs["bare relay"]))
+    subject = f"Corral over bare relay ({min(ratios):.2f} to {max(ratios):.2f})"
+    bench.report(workload, subject, median(ratios), "x", at_most=target)

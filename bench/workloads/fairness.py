@@ -11,7 +11,7 @@ from bench.traffic import chat, client, said
 from simulator.spec import Spec
 
 
-async def _chatters_wait(url: str, seed: int) -> float:
+async def _chatters_waits(url: str, seed: int) -> list[float]:
     random, waits = Random(seed), []
     async with client(url) as hog, client(url, source="127.0.0.2") as chatter:
         backlog = asyncio.gather(
@@ -22,16 +22,19 @@ async def _chatters_wait(url: str, seed: int) -> float:
             waits.append((await chat(chatter, [said("Hello")], 20)).first_token)
             await asyncio.sleep(random.uniform(0.5, 1.5))
         await backlog
-    return median(waits)
+    return waits
 
 
 async def run(bench: Bench) -> None:
     for name, rates in (("fairness", (100, 100, 100)), ("fairness, unequal", (200, 120, 80))):
         specs = [Spec(tokens_per_second=rate, answer_tokens=1000) for rate in rates]
-        work = partial(_chatters_wait, seed=bench.seed)
-        waits = await bench.side_by_side([*CORRALS, *PEERS, TUNED], specs, work)
+        work = partial(_chatters_waits, seed=bench.seed)
+        samples = await bench.side_by_side([*CORRALS, *PEERS, TUNED], specs, work)
+        waits = {contender: median(each) for contender, each in samples.items()}
         for contender, wait in waits.items():
             bench.report(name, contender, wait, "s to first token")
+            # A long wait leaves time for few chats, so the median can hide it.
+            bench.report(f"{name}, worst", contender, max(samples[contender]), "s to first token")
         for corral in CORRALS if "nginx" in waits else ():
             bench.report(
                 name, f"nginx over {corral}", waits["nginx"] / waits[corral], "x", at_least=20
