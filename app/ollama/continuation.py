@@ -48,6 +48,8 @@ def obstacle(request: Request, transcript: Transcript) -> str:
             return f"a request with {name} cannot be continued"
     if isinstance(messages := fields.get("messages"), list) and any(map(_has_media, messages)):
         return "a request with images cannot be continued"
+    if transcript.finished:
+        return "the answer was stopped just as it ended"
     if transcript.obstacle:
         return f"an answer that has {transcript.obstacle} cannot be continued"
     return ""

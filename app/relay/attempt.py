@@ -1,5 +1,6 @@
 """One try at a call, on one backend."""
 
+import asyncio
 from collections.abc import Callable
 from time import monotonic
 
@@ -59,7 +60,8 @@ class Attempt:
         with await self._ask(self.request) as response:
             if response.status == 200 and response.content_type in STREAM_TYPES:
                 self._delivery.transcript = Transcript(self.request.route.dialect)
-                return await self._stream(response, claim)
+                # In a task of its own, each token resumes one coroutine and not all its callers.
+                return await asyncio.create_task(self._stream(response, claim))
             self.lease.first_heard = monotonic()
             reply = await self._whole(response, claim)
         if reply.status != 200:

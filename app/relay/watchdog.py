@@ -50,6 +50,8 @@ class Watchdog:
                 progress.steps = attempt.steps
                 progress.since = attempt.lease.backend.last_heard = now
         for attempt, progress in list(self._watched.items()):
+            if progress.since == now and progress.time_limit is None:
+                continue  # it has just moved, as nearly all have
             if reason := self._verdict(attempt, progress, now):
                 self.unwatch(attempt)
                 attempt.scope.interrupt(reason)
