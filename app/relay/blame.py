@@ -44,6 +44,8 @@ class Case:
             self._monitor.probe_now(backend)
         if runner and failure.fault is Fault.LOAD:
             runner.avoid(lease.demand.needs.options, monotonic())
+        elif runner and failure.fault in (Fault.BUSY, Fault.MISSING):
+            runner.rest(monotonic())
         elif runner and failure.fault in _UNCERTAIN:
             runner.suspicions += 1
             self._charges.append(_Charge(lease, runner, failure))

@@ -8,12 +8,13 @@ _TELLING_WAIT = 0.25
 """A trial that was ahead for less than this may just have been in Ollama's work before the slot."""
 
 
-def call_the_roll(runner: Runner, trial: Lease) -> None:
-    """At each token of a trial, count the streams that have kept going since its first."""
-    if trial.pulses == 1:
-        runner.roll_call = {lease: lease.pulses for lease in runner.leases if lease.pulses}
+def call_the_roll(runner: Runner) -> None:
+    """At each token of a trial, count the streams that have kept going since the last began."""
+    speaking = {lease: lease.pulses for lease in runner.leases if lease.pulses}
+    if speaking.keys() != runner.roll_call.keys():
+        runner.roll_call = speaking
     else:
-        # Two more tokens each, since one may have been on its way when the trial began.
+        # Two more tokens each, since one may have been on its way at the roll call.
         going = sum(lease.pulses >= then + 2 for lease, then in runner.roll_call.items())
         runner.slots.saw_at_once(going)
 

@@ -15,6 +15,7 @@ from app.scheduling.slots import Certainty, Slots
 if TYPE_CHECKING:
     from app.scheduling.backend import Backend
 
+REST = 1.0
 _FIRST_AVOIDANCE = 15.0
 _LONGEST_AVOIDANCE = 300.0
 _USUAL_OVERHEAD = 0.05
@@ -68,6 +69,7 @@ class Runner:
         self.suspicions = 0
         """Failures here whose calls are still being tried elsewhere."""
         self.avoided_until = 0.0
+        self._rests_until = 0.0
         self._avoided_options = LoadOptions()
         self._avoidances = 0
         self.loads = 0
@@ -113,8 +115,14 @@ class Runner:
         """Whether to use it only when there is no other."""
         if now < self.backend.health.ejected_until or self.suspicions >= STRIKES:
             return True
+        if now < self._rests_until:
+            return True
         # One client's huge context must not keep everyone else off the model.
         return now < self.avoided_until and self._avoided_options in (options, LoadOptions())
+
+    def rest(self, now: float) -> None:
+        """One that refuses at once always looks free, and would use up the retry budget."""
+        self._rests_until = now + REST
 
     def avoid(self, options: LoadOptions, now: float) -> None:
         if now >= self.avoided_until:

@@ -76,7 +76,7 @@ class Scheduler:
     def heard(self, lease: Lease, now: float) -> None:
         """A lease that was sent ahead has brought a token."""
         if runner := lease.runner:
-            learning.call_the_roll(runner, lease)
+            learning.call_the_roll(runner)
             if runner.in_flight <= runner.slots.count:
                 lease.is_ahead = False
                 self._dispatch(runner.model, now)

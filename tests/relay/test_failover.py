@@ -233,3 +233,17 @@ async def test_a_stale_404_is_not_passed_on_while_a_holder_is_down(fleet):
     await b.kill()
     await eventually(lambda: corral.has_states(b="down"))
     assert (await corral.chat()).status == 503
+
+
+async def test_a_busy_backend_does_not_draw_every_request_by_refusing_quickly(fleet, monkeypatch):
+    monkeypatch.setattr("app.scheduling.runner.REST", 600)
+    a, b = await fleet.pair()
+
+    async def busy(_):
+        return web.json_response({"error": "server busy, please try again."}, status=503)
+
+    a.answer_with(busy)
+    corral = await fleet.corral(a, b)
+    assert {reply.status for reply in await corral.chats(200)} == {200}
+    assert len(a.log) <= 2
+    assert await corral.has_states(a="up")

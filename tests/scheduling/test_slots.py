@@ -76,6 +76,13 @@ def test_streams_that_produce_tokens_together_reveal_slots_before_any_ends(desk)
     assert desk.slots("a")[0] == 4
 
 
+def test_a_trial_that_speaks_before_the_request_it_follows_still_reveals_its_slot(desk):
+    first, trial = desk.ask(), desk.ask()
+    for asked in [trial, first] * 5:
+        desk.token(asked)
+    assert desk.slots("a")[0] == 2
+
+
 def test_one_stream_after_another_reveals_nothing(desk):
     first, second = desk.ask(), desk.ask()
     for asked in [first] * 9 + [second, first] + [second] * 9:  # one token of the first was late
