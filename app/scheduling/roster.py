@@ -24,10 +24,11 @@ class Roster:
         """A backend that keeps its name and address keeps its leases and all that was learned."""
         self._allow_cloud = allow_cloud
         former, self.backends = self.backends, {}
-        for settings in wanted:
+        for turn, settings in enumerate(wanted, -len(wanted)):
             backend = former.get(settings.name)
             if backend is None or backend.settings.url != settings.url:
                 backend = Backend(settings, self.copies_loaded)
+                backend.last_turn = turn  # as listed, whichever answers its first probe first
             slots_changed = backend.settings.slots != settings.slots
             backend.settings = settings
             if slots_changed:

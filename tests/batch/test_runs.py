@@ -223,6 +223,8 @@ async def test_the_same_command_carries_on(fleet, monkeypatch, stop):
             *(sys.executable, "-m", "app", *USUAL, "--column", "text", "--backend", a.url),
             env=os.environ | {"PYTHONPATH": str(ROOT)},
             stderr=PIPE,
+            # A shell that runs the tests in the background has them ignore it.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         await eventually(lambda: a.served > 50)
         first.send_signal(signal.SIGSTOP)
