@@ -10,9 +10,8 @@ _TELLING_WAIT = 0.25
 
 def call_the_roll(runner: Runner) -> None:
     """At each token of a trial, count the streams that have kept going since the last began."""
-    speaking = {lease: lease.pulses for lease in runner.leases if lease.pulses}
-    if speaking.keys() != runner.roll_call.keys():
-        runner.roll_call = speaking
+    if any(lease.pulses and lease not in runner.roll_call for lease in runner.leases):
+        runner.roll_call = {lease: lease.pulses for lease in runner.leases if lease.pulses}
     else:
         # Two more tokens each, since one may have been on its way at the roll call.
         going = sum(lease.pulses >= then + 2 for lease, then in runner.roll_call.items())
