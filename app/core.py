@@ -12,7 +12,7 @@ from app.fleet.survey import survey
 from app.relay.buffers import Buffers
 from app.relay.means import Means
 from app.relay.relay import Relay
-from app.scheduling.roster import Roster
+from app.scheduling.pool import BackendPool
 from app.scheduling.scheduler import Scheduler
 from app.settings import Live, Settings
 from app.telemetry.logs import log
@@ -26,11 +26,11 @@ _TICK = 0.1
 class Core:
     def __init__(self, settings: Settings):
         self.live = live = Live(settings)
-        self.roster = Roster()
-        self.scheduler = Scheduler(self.roster)
+        self.pool = BackendPool()
+        self.scheduler = Scheduler(self.pool)
         self.monitor = Monitor(self.scheduler, live)
         self.membership = Membership(self.scheduler, self.monitor, live)
-        self.catalog = Catalog(self.roster, self.monitor, live)
+        self.catalog = Catalog(self.pool, self.monitor, live)
         self.client = Client()
         self.buffers = Buffers(live)
         self.metrics = Metrics()
@@ -80,7 +80,7 @@ class Core:
             await asyncio.sleep(_TICK)
             try:
                 self.relay.watchdog.inspect(monotonic())
-                self.scheduler.reconsider(monotonic())
+                self.scheduler.dispatch_all(monotonic())
                 while self.scheduler.surveys_due:
                     runner = self.scheduler.surveys_due.pop()
                     self.spawn(survey(runner, self.scheduler, self.client, self.live))

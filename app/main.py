@@ -51,7 +51,7 @@ class Proxy:
 
         self._replica = replica = _join_cluster(settings.cluster.url, core)
         self._store: Store = replica.store if replica else SqliteStore(settings.conversations.file)
-        self._archive = Archive(self._store, core.roster, core.live)
+        self._archive = Archive(self._store, core.pool, core.live)
         steps = Steps(core.relay, core.client, core.reporter, core.live)
         pipelines = Pipelines(core.relay, steps, core.live)
         turns = Turns(self._store, pipelines, core.live)
@@ -72,8 +72,8 @@ class Proxy:
             Blobs(core.client, core.live),
         )
         handlers: dict[Kind, RouteHandler] = dict.fromkeys(Kind, inference.handle) | {
-            Kind.LISTING: Listings(core.roster, core.monitor, core.catalog, pipelines).handle,
-            Kind.MANAGE: Models(core.roster, core.monitor, changes, blobs, core.buffers).handle,
+            Kind.LISTING: Listings(core.pool, core.monitor, core.catalog, pipelines).handle,
+            Kind.MANAGE: Models(core.pool, core.monitor, changes, blobs, core.buffers).handle,
         }
         self.front = Front(core.live, handlers, own, core.reporter)
 
@@ -168,7 +168,7 @@ async def serve(load: Callable[[], Settings]) -> None:
 
 async def _advise_if_none_up(core: Core) -> None:
     await core.monitor.settle()
-    if not core.roster.is_any_up:
+    if not core.pool.is_any_up:
         log.warning(
             "no backend is up. Start Ollama, or name your servers: `corral serve gpu-1 gpu-2`, or"
             " `make run BACKENDS=gpu-1,gpu-2`. To try Corral without Ollama, run `make demo`."

@@ -7,16 +7,16 @@ from app.fleet import listings
 from app.fleet.catalog import Catalog
 from app.fleet.monitor import Monitor
 from app.fleet.watch import INSTANCE
-from app.ollama.inventory import Listed
+from app.ollama.inventory import ModelInfo
 from app.ollama.routes import Route
 from app.pipelines.pipelines import Pipelines
-from app.scheduling.roster import Roster
+from app.scheduling.pool import BackendPool
 
 
 class Listings:
-    def __init__(self, roster: Roster, monitor: Monitor, catalog: Catalog, pipelines: Pipelines):
+    def __init__(self, pool: BackendPool, monitor: Monitor, catalog: Catalog, pipelines: Pipelines):
         self._pipelines = pipelines
-        self._roster = roster
+        self._pool = pool
         self._monitor = monitor
         self._catalog = catalog
 
@@ -30,29 +30,29 @@ class Listings:
                 cloud = {"disabled": not exchange.settings.allow_cloud, "source": "config"}
                 await exchange.reply_json({"cloud": cloud})
             case "/api/version":
-                if (version := listings.lowest_version(self._roster)) is None:
+                if (version := listings.lowest_version(self._pool)) is None:
                     raise self._catalog.none_up()
                 await exchange.reply_json({"version": version})
             case "/api/ps":
                 await self._monitor.refresh_loaded()
-                models = self._visible(exchange, listings.loaded(self._roster))
-                await exchange.reply_json({"models": [*map(Listed.as_native, models)]})
+                models = self._visible(exchange, listings.loaded(self._pool))
+                await exchange.reply_json({"models": [*map(ModelInfo.as_native, models)]})
             case "/api/tags":
                 models = await self._installed(exchange)
-                await exchange.reply_json({"models": [*map(Listed.as_native, models)]})
+                await exchange.reply_json({"models": [*map(ModelInfo.as_native, models)]})
             case "/v1/models":
                 models = await self._installed(exchange)
                 await exchange.reply_json(
-                    {"object": "list", "data": [*map(Listed.as_openai, models)]}
+                    {"object": "list", "data": [*map(ModelInfo.as_openai, models)]}
                 )
 
-    async def _installed(self, exchange: Exchange) -> list[Listed]:
+    async def _installed(self, exchange: Exchange) -> list[ModelInfo]:
         await self._monitor.refresh_installed()
-        models = listings.installed(self._roster, exchange.settings)
+        models = listings.installed(self._pool, exchange.settings)
         return self._visible(exchange, models | self._pipelines.listed())
 
-    def _visible(self, exchange: Exchange, models: Mapping[str, Listed]) -> list[Listed]:
+    def _visible(self, exchange: Exchange, models: Mapping[str, ModelInfo]) -> list[ModelInfo]:
         # An empty list would say that there are no models, when there are no backends.
-        if not self._roster.is_any_up:
+        if not self._pool.is_any_up:
             raise self._catalog.none_up()
         return [listed for key, listed in models.items() if exchange.caller.may_use(key)]

@@ -17,7 +17,7 @@ from app.ollama.frames import NDJSON
 from app.ollama.routes import Route
 from app.relay.buffers import Buffers
 from app.scheduling.backend import Backend
-from app.scheduling.roster import Roster
+from app.scheduling.pool import BackendPool
 from app.telemetry.logs import log
 
 _BLOB_PATH = re.compile(r"/api/blobs/sha256[:-][0-9a-fA-F]{64}")
@@ -25,9 +25,9 @@ _BLOB_PATH = re.compile(r"/api/blobs/sha256[:-][0-9a-fA-F]{64}")
 
 class Models:
     def __init__(
-        self, roster: Roster, monitor: Monitor, changes: Changes, blobs: Blobs, buffers: Buffers
+        self, pool: BackendPool, monitor: Monitor, changes: Changes, blobs: Blobs, buffers: Buffers
     ):
-        self._roster = roster
+        self._pool = pool
         self._monitor = monitor
         self._changes = changes
         self._blobs = blobs
@@ -38,7 +38,7 @@ class Models:
         await self._monitor.settle()
         given = exchange.headers
         backends = select(
-            self._roster.backends.values(),
+            self._pool.backends.values(),
             headers.asked_labels(given),
             headers.asked_backend(given),
         )

@@ -70,7 +70,7 @@ def watching_routes(
         """A backend is up and Corral is not stopping; otherwise 503. Open to all."""
         if request.state.is_stopping:
             raise ApiError(503, "Corral is stopping")
-        if not scheduler.roster.is_any_up:
+        if not scheduler.pool.is_any_up:
             is_private = request.state.caller.is_stranger
             raise ApiError(503, "no backend is up") if is_private else catalog.none_up()
         return {"status": "ready"}
@@ -98,12 +98,12 @@ def maintenance_routes(
     router = APIRouter(prefix="/corral", tags=["Maintenance"], dependencies=[Depends(_admin)])
 
     def set_draining(name: str, is_draining: bool) -> dict[str, Any]:
-        backends = scheduler.roster.backends
+        backends = scheduler.pool.backends
         if name not in backends:
             raise ApiError(404, f"no backend is named {name!r}; there are {', '.join(backends)}")
         backends[name].is_draining = is_draining
         log.info("backend %s is %s", name, "draining" if is_draining else "no longer draining")
-        scheduler.reconsider(monotonic())
+        scheduler.dispatch_all(monotonic())
         if scheduler.observer:
             scheduler.observer.changed()
         return {"name": name, "draining": is_draining, "in_flight": backends[name].in_flight}

@@ -62,7 +62,7 @@ async def _inspect(settings: "Settings") -> tuple[dict[str, Any], list[str]]:
     async with core.running():
         await core.membership.discover()
         await core.monitor.settle()
-        status, problems = fleet_status(core.scheduler), list(diagnose(core.roster, settings))
+        status, problems = fleet_status(core.scheduler), list(diagnose(core.pool, settings))
     if settings.cluster.url:
         from app.cluster.link import trouble_with
 

@@ -11,9 +11,9 @@ from app.ollama.prompts import Prompt
 from app.ollama.replies import Usage
 from app.ollama.requests import LoadOptions
 from app.scheduling.backend import Backend
-from app.scheduling.roster import Roster
+from app.scheduling.pool import BackendPool
 from app.scheduling.runner import Lease, Runner
-from app.scheduling.slots import Certainty, Slots, Span
+from app.scheduling.slots import Slots, SlotSource, Span
 
 _PREFIXES_SENT = 8
 
@@ -25,9 +25,9 @@ class _Found(NamedTuple):
 
 
 class SharedKnowledge:
-    def __init__(self, hub: Hub, roster: Roster):
+    def __init__(self, hub: Hub, pool: BackendPool):
         self._hub = hub
-        self._roster = roster
+        self._pool = pool
         self._found: dict[Runner, _Found] = {}
         self._draining: WeakKeyDictionary[Backend, bool] = WeakKeyDictionary()
         """Each flag as it was last seen, to tell when an admin has changed it here."""
@@ -38,16 +38,21 @@ class SharedKnowledge:
         if runner is None or hub.problem:
             return
         span = None
-        if runner.slots.certainty is not Certainty.CONFIGURED:
+        if runner.slots.source is not SlotSource.CONFIGURED:
             span = Span.of(usage, lease.granted, now)
-        if span and runner.last_crowded < lease.granted:  # another replica's trial may overlap it
+        if (
+            span and runner.last_sent_ahead < lease.granted
+        ):  # another replica's trial may overlap it
             runner.slots.saw_span(span)
         # The clocks are compared over a round trip, so the span is shrunk by that much.
         shared = span and (
             span.start + hub.clock_offset + hub.clock_error,
             span.end + hub.clock_offset,
         )
-        options, prefixes = lease.demand.needs.options, [*prompt.prefixes.items()][-_PREFIXES_SENT:]
+        options, prefixes = (
+            lease.demand.constraints.options,
+            [*prompt.prefixes.items()][-_PREFIXES_SENT:],
+        )
         hub.finished.append(
             Finished(
                 key_of(runner),
@@ -55,34 +60,34 @@ class SharedKnowledge:
                 [*options.others],
                 prompt.size,
                 prefixes,
-                [*prompt.marks],
                 prompt.is_dialogue,
                 shared,
+                [*prompt.prefix_hashes],
             )
         )
 
     def describe(self, state: State) -> None:
         self._note_drains()
-        for runner in {lease.runner for b in self._roster.backends.values() for lease in b.leases}:
+        for runner in {lease.runner for b in self._pool.backends.values() for lease in b.leases}:
             if runner:
                 self._note_slots(runner)
         for runner in list(self._found):
             found = self._note_slots(runner)
-            if runner_at(self._roster, key_of(runner)) is not runner:
+            if runner_at(self._pool, key_of(runner)) is not runner:
                 del self._found[runner]
-            elif found.most > 1 and runner.slots.certainty is not Certainty.CONFIGURED:
+            elif found.most > 1 and runner.slots.source is not SlotSource.CONFIGURED:
                 state.slots[key_of(runner)] = (found.most, found.when)
 
     def react(self) -> None:
         hub = self._hub
         self._note_drains()
-        for name, backend in self._roster.backends.items():
+        for name, backend in self._pool.backends.items():
             backend.is_draining = self._draining[backend] = hub.drains.get(
                 name, name in hub.draining
             )
         for other in hub.others.values():
             for key, (count, when) in other.slots.items():
-                if runner := runner_at(self._roster, key):
+                if runner := runner_at(self._pool, key):
                     found = self._note_slots(runner)
                     # A count from before this replica saw the model unloaded may be out of date.
                     if count > found.most and (found.most > 1 or when > found.when):
@@ -96,19 +101,22 @@ class SharedKnowledge:
         return found
 
     def _note_drains(self) -> None:
-        for name, backend in self._roster.backends.items():
+        for name, backend in self._pool.backends.items():
             if backend.is_draining != self._draining.get(backend, False):
                 self._hub.drains[name] = self._draining[backend] = backend.is_draining
 
     def _learn_from(self, finished: Finished) -> None:
-        if (runner := runner_at(self._roster, finished.runner)) is None:
+        if (runner := runner_at(self._pool, finished.runner)) is None:
             return
         now, hub = monotonic(), self._hub
         options = LoadOptions(finished.num_ctx, tuple(finished.other_options))
         prompt = Prompt(
-            finished.size, dict(finished.prefixes), tuple(finished.marks), finished.is_dialogue
+            finished.size,
+            dict(finished.prefixes),
+            tuple(finished.prefix_hashes),
+            finished.is_dialogue,
         )
-        if runner.backend.memory.use(runner.model, runner.listed.size, options, now):
+        if runner.backend.memory.use(runner.model, runner.info.size, options, now):
             runner.caches.clear()
         runner.caches.take(prompt)
         runner.caches.leave(prompt, runner.slots.count, now)

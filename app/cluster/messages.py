@@ -1,6 +1,6 @@
 """What replicas tell each other. Times are on the store's clock."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 
 class State(Struct):
@@ -37,6 +37,6 @@ class Finished(Struct):
     other_options: list[tuple[str, bool | float]]
     size: int
     prefixes: list[tuple[int, int]]
-    marks: list[int]
     is_dialogue: bool
     span: tuple[float, float] | None
+    prefix_hashes: list[int] = field(name="marks")

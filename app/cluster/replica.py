@@ -18,7 +18,7 @@ class Replica:
         self.slots = SharedSlots(self.hub, scheduler)
         self.permits = Permits(self.hub)
         self.store = ClusterStore(url, self.permits.hold_turn)
-        self._knowledge = SharedKnowledge(self.hub, scheduler.roster)
+        self._knowledge = SharedKnowledge(self.hub, scheduler.pool)
         self.hub.participants += [self._knowledge, self.slots, self.permits]
         scheduler.observer = self
 

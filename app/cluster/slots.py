@@ -7,7 +7,7 @@ from time import monotonic
 
 from app.cluster.hub import GRANTED, HEARTBEAT, Hub
 from app.cluster.messages import Claim, State
-from app.scheduling.roster import Roster
+from app.scheduling.pool import BackendPool
 from app.scheduling.runner import Lease, Runner
 from app.scheduling.scheduler import Scheduler
 
@@ -24,10 +24,10 @@ def key_of(runner: Runner) -> str:
     return f"slot:{runner.model}|{runner.backend.name}"
 
 
-def runner_at(roster: Roster, key: str) -> Runner | None:
+def runner_at(pool: BackendPool, key: str) -> Runner | None:
     kind, _, place = key.partition(":")
     model, _, name = place.partition("|")
-    backend = roster.backends.get(name) if kind == "slot" else None
+    backend = pool.backends.get(name) if kind == "slot" else None
     return backend.runners.get(model) if backend else None
 
 
@@ -71,7 +71,7 @@ class SharedSlots:
         state.surveying = dict.fromkeys(map(key_of, self._scheduler.surveying), True)
 
     def react(self) -> None:
-        hub, roster = self._hub, self._scheduler.roster
+        hub, pool = self._hub, self._scheduler.pool
         held, reserved = hub.held_elsewhere(), Counter[str]()
         for other in hub.others.values():
             if hub.now() - other.at < _WANTS_LAST:
@@ -80,15 +80,13 @@ class SharedSlots:
                 )
                 reserved.update(dict.fromkeys(other.surveying, 10**6))
 
-        for backend in roster.backends.values():
+        for backend in pool.backends.values():
             backend.load_elsewhere = held[f"backend:{backend.name}"]
-        marked = set(
-            filter(None, (runner_at(roster, key) for key in held.keys() | reserved.keys()))
-        )
+        marked = set(filter(None, (runner_at(pool, key) for key in held.keys() | reserved.keys())))
         for runner in marked | self._marked:
             runner.held_elsewhere, runner.reserved = held[key_of(runner)], reserved[key_of(runner)]
         self._marked = marked
-        self._scheduler.reconsider(monotonic())
+        self._scheduler.dispatch_all(monotonic())
         if self._current_wants() != self._wants:
             hub.notify()
 
@@ -108,7 +106,7 @@ class SharedSlots:
                     lane.priority - (now - lane.served) // _AGEING,
                     round(self._served[model], 3),
                 )
-                for runner in scheduler.roster.candidates(lane.needs, now):
+                for runner in scheduler.pool.candidates(lane.constraints, now):
                     if (
                         not runner.has_room
                     ):  # one that it could have and passes up, it does not want

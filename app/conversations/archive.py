@@ -8,7 +8,7 @@ from app.conversations import history
 from app.conversations.store import Head, Key, Store, StoreError
 from app.conversations.turns import microseconds
 from app.ollama.dialects import Dialect
-from app.scheduling.roster import Roster
+from app.scheduling.pool import BackendPool
 from app.settings import Live
 from app.telemetry.logs import log
 
@@ -16,9 +16,9 @@ _PRUNE_AT_LEAST_EVERY = 60.0
 
 
 class Archive:
-    def __init__(self, store: Store, roster: Roster, live: Live):
+    def __init__(self, store: Store, pool: BackendPool, live: Live):
         self.store = store
-        self._roster = roster
+        self._pool = pool
         self._live = live
         self._problem = ""
 
@@ -57,7 +57,7 @@ class Archive:
         status["warnings"] += [self._problem] if self._problem else []
 
     def _describe(self, head: Head) -> dict[str, Any]:
-        backend = self._roster.backends.get(head.backend)
+        backend = self._pool.backends.get(head.backend)
         runners = backend.runners.values() if backend and backend.health.is_reachable else ()
         is_active = any(runner.caches.holds(head.mark) for runner in runners)
         return {

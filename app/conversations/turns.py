@@ -93,7 +93,7 @@ class Turns:
             turns=head.turns + 1,
             size=head.size + len(encode(turn)),
             backend=call.record.backend,
-            mark=call.request.prompt.marks[-1] if call.request.prompt.marks else 0,
+            mark=call.request.prompt.prefix_hashes[-1] if call.request.prompt.prefix_hashes else 0,
         )
         if not await self._store.append(head, [turn]):
             raise ApiError(409, "the conversation was deleted or changed while this turn ran")

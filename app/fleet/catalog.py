@@ -10,8 +10,8 @@ from app.ollama.names import Source, parse_name
 from app.ollama.requests import Request
 from app.ollama.routes import Kind
 from app.scheduling.backend import Backend
-from app.scheduling.demand import Needs, describe_place
-from app.scheduling.roster import Roster
+from app.scheduling.demand import Constraints, describe_place
+from app.scheduling.pool import BackendPool
 from app.settings import Live
 
 _RECHECK_AFTER = 0.5
@@ -21,7 +21,7 @@ _RECHECK_AFTER = 0.5
 class Target(NamedTuple):
     model: str
     """As it is sent to the backend."""
-    needs: Needs
+    constraints: Constraints
 
 
 class Plan(NamedTuple):
@@ -31,8 +31,8 @@ class Plan(NamedTuple):
 
 
 class Catalog:
-    def __init__(self, roster: Roster, monitor: Monitor, live: Live):
-        self._roster = roster
+    def __init__(self, pool: BackendPool, monitor: Monitor, live: Live):
+        self._pool = pool
         self._monitor = monitor
         self._live = live
 
@@ -40,22 +40,28 @@ class Catalog:
         settings = self._live.settings
         if request.uses_cloud and not settings.allow_cloud:
             raise cloud_refusal()
-        if backend is not None and backend not in self._roster.backends:
-            names = ", ".join(self._roster.backends)
+        if backend is not None and backend not in self._pool.backends:
+            names = ", ".join(self._pool.backends)
             raise ApiError(400, f"no backend is named {backend[:200]!r}; there are {names}")
 
         name = request.name
         if name is None or name.source is Source.CLOUD:  # needs no installed model
-            return Plan([Target(request.model, Needs(None, labels, backend, takes_slot=False))])
+            return Plan(
+                [Target(request.model, Constraints(None, labels, backend, takes_slot=False))]
+            )
         takes_slot = request.route.kind is not Kind.SHOW and not request.unloads
-        needs = Needs(name.key, labels, backend, options=request.options, takes_slot=takes_slot)
-        plan = Plan([Target(request.model, needs)])
+        constraints = Constraints(
+            name.key, labels, backend, options=request.options, takes_slot=takes_slot
+        )
+        plan = Plan([Target(request.model, constraints)])
         if alias := settings.aliases_by_key.get(name.key):
-            targets = [self._target(alias.target, needs._replace(labels=labels | alias.labels))]
-            targets += [self._target(model, needs) for model in alias.fallback]
+            targets = [
+                self._target(alias.target, constraints._replace(labels=labels | alias.labels))
+            ]
+            targets += [self._target(model, constraints) for model in alias.fallback]
             plan = Plan(targets, alias.fallback_after)
 
-        wanted = plan.targets[0].needs
+        wanted = plan.targets[0].constraints
         if not self.knows(wanted.model):
             await self._monitor.refresh_installed(_RECHECK_AFTER)
         while self._monitor.first_probes and not self.is_available(wanted):
@@ -63,34 +69,36 @@ class Catalog:
         return plan
 
     def knows(self, model: str | None) -> bool:
-        return model in self._roster.holders
+        return model in self._pool.holders
 
-    def is_available(self, needs: Needs) -> bool:
-        return bool(self._roster.able(needs, monotonic()))
+    def is_available(self, constraints: Constraints) -> bool:
+        return bool(self._pool.eligible(constraints, monotonic()))
 
     def holders(self, plan: Plan) -> list[Backend]:
         """The backends that are up and have the plan's first model."""
-        needs = plan.targets[0].needs
-        runners = self._roster.holders.get(needs.model or "", ())
-        return [each.backend for each in runners if self._roster.suits(each.backend, needs)]
+        constraints = plan.targets[0].constraints
+        runners = self._pool.holders.get(constraints.model or "", ())
+        return [
+            each.backend for each in runners if self._pool.is_eligible(each.backend, constraints)
+        ]
 
     def explain(self, request: Request, plan: Plan) -> ApiError:
         """Why no backend can take any target of the plan."""
-        backends = self._roster.backends.values()
-        if not self._roster.is_any_up:
+        backends = self._pool.backends.values()
+        if not self._pool.is_any_up:
             return self.none_up()
-        model, needs = plan.targets[0]
-        where = describe_place(needs.backend, needs.labels)
+        model, constraints = plan.targets[0]
+        where = describe_place(constraints.backend, constraints.labels)
         if unavailable := self.holders_out(plan):
             return unavailable
-        if needs.model is None:
+        if constraints.model is None:
             return ApiError(503, f"no backend is available{where}")
-        if self.knows(needs.model):
+        if self.knows(constraints.model):
             return ApiError(404, f"model '{model}' not found on a backend{where}")
 
         for backend in backends:
-            if needs.model in (backend.installed or ()):
-                if backend.may_serve(needs.model):
+            if constraints.model in (backend.installed or ()):
+                if backend.may_serve(constraints.model):
                     return cloud_refusal()
                 why = f"{backend.name} has it, but its `models` setting leaves it out"
                 return ApiError(404, f"model '{model}' not found: {why}")
@@ -106,11 +114,11 @@ class Catalog:
         """A 503, if a backend that is down or draining could otherwise have answered."""
         states = {
             backend.name: "draining" if backend.health.is_reachable else "down"
-            for _, needs in plan.targets
-            for runner in self._roster.holders.get(needs.model or "", ())
-            if needs.labels <= (backend := runner.backend).settings.labels
-            and needs.backend in (None, backend.name)
-            and not self._roster.suits(backend, needs)
+            for _, constraints in plan.targets
+            for runner in self._pool.holders.get(constraints.model or "", ())
+            if constraints.labels <= (backend := runner.backend).settings.labels
+            and constraints.backend in (None, backend.name)
+            and not self._pool.is_eligible(backend, constraints)
         }
         if not states:
             return None
@@ -118,18 +126,18 @@ class Catalog:
         return ApiError(503, f"no backend that has model '{model}' is available: {out}")
 
     def none_up(self) -> ApiError:
-        backends = list(self._roster.backends.values())
+        backends = list(self._pool.backends.values())
         reasons = " ".join(f"[{each.name}: {each.health.reason}]" for each in backends[:5])
         advice = "start Ollama, or name its address: `corral serve URL`, or a batch's --backend"
         return ApiError(503, f"no backend is up: {advice}. {reasons}".strip())
 
-    def _target(self, model: str, needs: Needs) -> Target:
+    def _target(self, model: str, constraints: Constraints) -> Target:
         name = parse_name(model)
         if name.source is not Source.CLOUD:
-            return Target(model, needs._replace(model=name.key))
+            return Target(model, constraints._replace(model=name.key))
         if not self._live.settings.allow_cloud:
             raise cloud_refusal()
-        return Target(model, needs._replace(model=None, takes_slot=False))
+        return Target(model, constraints._replace(model=None, takes_slot=False))
 
 
 def cloud_refusal() -> ApiError:

@@ -69,7 +69,7 @@ async def _follow(
     splitter, status = FrameSplitter(NDJSON), None
     while True:
         chunk = await response.read()
-        backend.last_heard = monotonic()
+        backend.last_response_at = monotonic()
         for frame in splitter.feed(chunk) if chunk else splitter.finish():
             if not frame.strip():
                 continue

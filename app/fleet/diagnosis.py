@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 
 from app.ollama.names import is_cloud, parse_name
-from app.scheduling.demand import Needs, describe_place
-from app.scheduling.roster import Roster
+from app.scheduling.demand import Constraints, describe_place
+from app.scheduling.pool import BackendPool
 from app.settings import Settings
 
 
-def diagnose(roster: Roster, settings: Settings) -> Iterator[str]:
+def diagnose(pool: BackendPool, settings: Settings) -> Iterator[str]:
     for listed in settings.backends:
-        if listed.discover and not any(n.startswith(f"{listed.name}@") for n in roster.backends):
+        if listed.discover and not any(n.startswith(f"{listed.name}@") for n in pool.backends):
             yield f"{listed.name} has a host name that does not resolve; check its spelling"
-    for backend in roster.backends.values():
+    for backend in pool.backends.values():
         if backend.settings.url.is_loopback and backend.settings.url.port == settings.listen.port:
             yield f"{backend.name} is where Corral itself listens; list the Ollama servers instead"
         elif not backend.health.is_reachable:
@@ -24,11 +24,11 @@ def diagnose(roster: Roster, settings: Settings) -> Iterator[str]:
         elif backend.installed and not any(map(backend.may_serve, backend.installed)):
             names = ", ".join(backend.installed)
             yield f"{backend.name} has {names}, but its `models` setting allows none of them"
-    if not roster.is_any_up:
+    if not pool.is_any_up:
         return
 
     for user, model, labels, pinned in settings.models_named():
-        needs = Needs(parse_name(model).key, labels, pinned)
-        if not is_cloud(model) and not roster.able(needs, now=0):
+        constraints = Constraints(parse_name(model).key, labels, pinned)
+        if not is_cloud(model) and not pool.eligible(constraints, now=0):
             where = describe_place(pinned, labels)
             yield f"{user} needs the model {model}, but no running backend{where} has it"

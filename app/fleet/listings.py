@@ -2,43 +2,43 @@
 
 from collections.abc import Iterable, Mapping
 
-from app.ollama.inventory import Listed, version_order
+from app.ollama.inventory import ModelInfo, version_order
 from app.ollama.names import parse_name
 from app.scheduling.backend import Backend
-from app.scheduling.roster import Roster
+from app.scheduling.pool import BackendPool
 from app.settings import Settings
 
 
-def installed(roster: Roster, settings: Settings) -> dict[str, Listed]:
+def installed(pool: BackendPool, settings: Settings) -> dict[str, ModelInfo]:
     """What can be used now, aliases included, newest first."""
-    models = _merge((backend, backend.installed or {}) for backend in roster.backends.values())
+    models = _merge((backend, backend.installed or {}) for backend in pool.backends.values())
     aliases = {}
     for name, alias in settings.aliases.items():
         keys = (parse_name(model).key for model in (alias.target, *alias.fallback))
-        if listed := next((models[key] for key in keys if key in models), None):
-            aliases[parse_name(name).key] = listed.renamed(name)
+        if info := next((models[key] for key in keys if key in models), None):
+            aliases[parse_name(name).key] = info.renamed(name)
     return _latest_first(models | aliases)
 
 
-def loaded(roster: Roster) -> dict[str, Listed]:
-    return _latest_first(_merge((backend, backend.loaded) for backend in roster.backends.values()))
+def loaded(pool: BackendPool) -> dict[str, ModelInfo]:
+    return _latest_first(_merge((backend, backend.loaded) for backend in pool.backends.values()))
 
 
-def lowest_version(roster: Roster) -> str | None:
+def lowest_version(pool: BackendPool) -> str | None:
     """Clients choose features by version, and every backend must then have them."""
-    versions = [backend.version for backend in roster.backends.values() if backend.version]
+    versions = [backend.version for backend in pool.backends.values() if backend.version]
     return min(versions, key=version_order, default=None)
 
 
-def _merge(listings: Iterable[tuple[Backend, Mapping[str, Listed]]]) -> dict[str, Listed]:
-    merged: dict[str, Listed] = {}
+def _merge(listings: Iterable[tuple[Backend, Mapping[str, ModelInfo]]]) -> dict[str, ModelInfo]:
+    merged: dict[str, ModelInfo] = {}
     for backend, listing in listings:
-        for key, listed in listing.items() if backend.health.is_reachable else ():
+        for key, info in listing.items() if backend.health.is_reachable else ():
             is_offered = key in backend.runners or backend.may_serve(key)
-            if is_offered and (key not in merged or listed.stamp > merged[key].stamp):
-                merged[key] = listed
+            if is_offered and (key not in merged or info.stamp > merged[key].stamp):
+                merged[key] = info
     return merged
 
 
-def _latest_first(models: dict[str, Listed]) -> dict[str, Listed]:
+def _latest_first(models: dict[str, ModelInfo]) -> dict[str, ModelInfo]:
     return dict(sorted(models.items(), key=lambda item: -item[1].stamp))

@@ -26,9 +26,9 @@ class Membership:
         settings = self._live.settings
         backends = [each for listed in settings.backends for each in self._expand(listed)]
         self._scheduler.strategy = settings.routing.strategy
-        self._scheduler.roster.configure(backends, settings.allow_cloud)
-        self._monitor.follow_roster()
-        self._scheduler.reconsider(monotonic())
+        self._scheduler.pool.configure(backends, settings.allow_cloud)
+        self._monitor.sync_with_pool()
+        self._scheduler.dispatch_all(monotonic())
 
     async def discover(self) -> None:
         hosts = {backend.url.host for backend in self._live.settings.backends if backend.discover}

@@ -23,10 +23,10 @@ class Monitor:
         self.first_probes: set[asyncio.Future[None]] = set()
         """Those that have not ended yet."""
 
-    def follow_roster(self) -> None:
+    def sync_with_pool(self) -> None:
         """Start watching new backends. A watch ends by itself once its backend has left."""
         self._watches = {key: each for key, each in self._watches.items() if not each[1].done()}
-        for backend in self._scheduler.roster.backends.values():
+        for backend in self._scheduler.pool.backends.values():
             if backend not in self._watches:
                 watch = Watch(backend, self._scheduler, self._client, self._live)
                 self.first_probes.add(first_probe := watch.probe.request())
@@ -61,7 +61,7 @@ class Monitor:
             await asyncio.wait([watch.tags.request(), task], return_when=asyncio.FIRST_COMPLETED)
 
     def _reachable(self) -> list[Watch]:
-        backends = self._scheduler.roster.backends.values()
+        backends = self._scheduler.pool.backends.values()
         return [self._watches[each][0] for each in backends if each.health.is_reachable]
 
 

@@ -5,10 +5,10 @@ from time import monotonic
 from typing import Any
 
 from app.scheduling.backend import Backend
-from app.scheduling.health import State
+from app.scheduling.health import HealthState
 from app.scheduling.runner import Runner
 from app.scheduling.scheduler import Scheduler
-from app.scheduling.slots import Certainty
+from app.scheduling.slots import SlotSource
 
 
 def fleet_status(scheduler: Scheduler, may_see: Callable[[str], bool] = bool) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def fleet_status(scheduler: Scheduler, may_see: Callable[[str], bool] = bool) ->
             model: len(queue) for model, queue in scheduler.queues.items() if may_see(model)
         },
         "backends": [
-            _backend(backend, may_see, now) for backend in scheduler.roster.backends.values()
+            _backend(backend, may_see, now) for backend in scheduler.pool.backends.values()
         ],
         "warnings": _warnings(scheduler, may_see),
     }
@@ -36,11 +36,11 @@ def fleet_status(scheduler: Scheduler, may_see: Callable[[str], bool] = bool) ->
 def _backend(backend: Backend, may_see: Callable[[str], bool], now: float) -> dict[str, Any]:
     health, settings = backend.health, backend.settings
     state = health.state(now)
-    reason = "" if state is State.UP else health.reason
-    if state is State.EJECTED:
+    reason = "" if state is HealthState.UP else health.reason
+    if state is HealthState.EJECTED:
         reason += f"; tried again in {health.ejected_until - now:.0f}s"
-    elif state is State.UP and health.allowance is not None:
-        reason = f"is being readmitted, {health.allowance} at a time"
+    elif state is HealthState.UP and health.slow_start_limit is not None:
+        reason = f"is being readmitted, {health.slow_start_limit} at a time"
     return {
         "name": backend.name,
         "url": settings.url.url,
@@ -53,7 +53,7 @@ def _backend(backend: Backend, may_see: Callable[[str], bool], now: float) -> di
         "weight": settings.weight,
         "tier": settings.tier,
         "labels": sorted(settings.labels),
-        "tokens": backend.answer_tokens + sum(lease.pulses for lease in backend.leases),
+        "tokens": backend.answer_tokens + sum(lease.chunks_received for lease in backend.leases),
         "models": [
             _runner(runner, now) for model, runner in backend.runners.items() if may_see(model)
         ],
@@ -61,15 +61,15 @@ def _backend(backend: Backend, may_see: Callable[[str], bool], now: float) -> di
 
 
 def _runner(runner: Runner, now: float) -> dict[str, Any]:
-    per_token = runner.pace.per_token.value
+    per_token = runner.speed.per_token.value
     return {
-        "name": runner.listed.name,
-        "digest": runner.listed.digest,
+        "name": runner.info.name,
+        "digest": runner.info.digest,
         "loaded": runner.backend.health.is_reachable and runner.model in runner.backend.loaded,
         "avoided": now < runner.avoided_until,
         "in_flight": runner.in_flight,
         "slots": runner.slots.count,
-        "slots_source": runner.slots.certainty,
+        "slots_source": runner.slots.source,
         "tokens_per_second": round(1 / per_token, 1) if per_token else None,
         "loads": runner.loads,
         "affinity_hits": runner.cache_hits,
@@ -78,11 +78,11 @@ def _runner(runner: Runner, now: float) -> dict[str, Any]:
 
 def _warnings(scheduler: Scheduler, may_see: Callable[[str], bool]) -> list[str]:
     warnings = []
-    for model, runners in scheduler.roster.holders.items():
+    for model, runners in scheduler.pool.holders.items():
         if not may_see(model):
             continue
-        if len({runner.listed.digest for runner in runners}) > 1:
-            copies = ", ".join(f"{r.backend.name} has {r.listed.digest[:12]}" for r in runners)
+        if len({runner.info.digest for runner in runners}) > 1:
+            copies = ", ".join(f"{r.backend.name} has {r.info.digest[:12]}" for r in runners)
             warnings.append(f"{model} has different digests: {copies}. A cut answer cannot move")
         has_backlog = model in scheduler.queues
         warnings += filter(None, (_slot_advice(runner, has_backlog) for runner in runners))
@@ -91,12 +91,12 @@ def _warnings(scheduler: Scheduler, may_see: Callable[[str], bool]) -> list[str]
 
 def _slot_advice(runner: Runner, has_backlog: bool) -> str | None:
     name, slots = runner.backend.name, runner.slots
-    if slots.certainty is Certainty.UNKNOWN:
+    if slots.source is SlotSource.UNKNOWN:
         return (
             f"Corral cannot tell how many requests {name} runs at once for {runner.model}:"
             " set its `slots` to its OLLAMA_NUM_PARALLEL"
         )
-    is_auto = slots.certainty is not Certainty.CONFIGURED
+    is_auto = slots.source is not SlotSource.CONFIGURED
     if is_auto and has_backlog and runner.needed_to_fill > slots.count + 1:
         return (
             f"{name} answers {runner.model} so quickly that some of its {slots.count} slots sit"

@@ -44,7 +44,7 @@ async def survey(runner: Runner, scheduler: Scheduler, client: Client, live: Liv
 
 async def _falls_idle(runner: Runner) -> bool:
     """Running requests would hide their slots, but one long answer must not idle the others."""
-    deadline = monotonic() + 2 + 3 * runner.pace.slot_time.value
+    deadline = monotonic() + 2 + 3 * runner.speed.slot_time.value
     while runner.in_flight and monotonic() < deadline:  # noqa: ASYNC110
         await asyncio.sleep(0.01)
     return not runner.in_flight
@@ -52,7 +52,7 @@ async def _falls_idle(runner: Runner) -> bool:
 
 async def _count_slots(runner: Runner, client: Client, live: Live) -> int | None:
     async def timed_request() -> Span | None:
-        body, sent = encode({"model": runner.listed.name} | _REQUEST), monotonic()
+        body, sent = encode({"model": runner.info.name} | _REQUEST), monotonic()
         backend, connect = runner.backend.settings, live.settings.timeouts.connect
         with await client.ask(backend, "POST", "/api/generate", {}, body, connect) as response:
             reply = await response.read_up_to(2**16)

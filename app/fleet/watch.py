@@ -101,29 +101,29 @@ class Watch:
 
     @property
     def _has_left(self) -> bool:
-        return self._scheduler.roster.backends.get(self.backend.name) is not self.backend
+        return self._scheduler.pool.backends.get(self.backend.name) is not self.backend
 
     async def _probe(self) -> None:
         backend, settings, began = self.backend, self._live.settings.health, monotonic()
         try:
             backend.version = await self._ask_version()
         except UpstreamError as error:
-            if isinstance(error, Silent) and backend.last_heard > began:
+            if isinstance(error, Silent) and backend.last_response_at > began:
                 return  # overloaded, but still answering requests
             if backend.health.probe_failed(settings, str(error)):
                 log.warning("backend %s is down: it %s", backend.name, error)
-                self._scheduler.reconsider(monotonic())
+                self._scheduler.dispatch_all(monotonic())
             if not backend.health.is_reachable:
                 backend.memory.clear()  # its copies of models no longer count
             return
 
-        backend.last_heard = monotonic()
+        backend.last_response_at = monotonic()
         if not backend.health.is_reachable:
             backend.forget()
             tags, ps = self.tags.request(), self.ps.request()
             await asyncio.wait([tags], timeout=settings.timeout)
             await asyncio.wait([ps], timeout=0.05)
-        elif began - self._listed >= len(self._scheduler.roster.backends) / _LISTINGS_A_SECOND:
+        elif began - self._listed >= len(self._scheduler.pool.backends) / _LISTINGS_A_SECOND:
             self._listed = began
             self.tags.request()
             self.ps.request()
@@ -132,7 +132,7 @@ class Watch:
             log.info(
                 "backend %s is up: Ollama %a, %d models", backend.name, backend.version, models
             )
-            self._scheduler.reconsider(monotonic())
+            self._scheduler.dispatch_all(monotonic())
 
     async def _ask_version(self) -> str:
         try:
@@ -145,9 +145,9 @@ class Watch:
         try:
             body = await self._get("/api/tags")
             if body != self._last_tags and not self._has_left:
-                self._scheduler.roster.take_installed(self.backend, read_listing(body))
+                self._scheduler.pool.take_installed(self.backend, read_listing(body))
                 self._last_tags = body
-                self._scheduler.reconsider(monotonic())
+                self._scheduler.dispatch_all(monotonic())
         except (UpstreamError, GarbledReply) as error:
             problem = str(error) or "sent nonsense"
         if problem and problem != self._tags_problem:

@@ -12,7 +12,7 @@ from app.ollama.replies import GarbledReply
 
 
 @dataclass(frozen=True, slots=True)
-class Listed:
+class ModelInfo:
     name: str
     digest: str
     size: int
@@ -23,7 +23,7 @@ class Listed:
     entry: dict[str, Any]
     """As the backend sent it, unknown fields included."""
 
-    def renamed(self, name: str) -> "Listed":
+    def renamed(self, name: str) -> "ModelInfo":
         tagged = name if ":" in name.rpartition("/")[2] else f"{name}:latest"
         return replace(self, name=tagged, entry=self.entry | {"name": tagged, "model": tagged})
 
@@ -43,7 +43,7 @@ class _Version(msgspec.Struct):
     version: str
 
 
-def read_listing(body: bytes) -> dict[str, Listed]:
+def read_listing(body: bytes) -> dict[str, ModelInfo]:
     """By model key. An entry with no usable name is left out."""
     try:
         entries = msgspec.json.decode(body, type=_Listing).models or []
@@ -70,13 +70,13 @@ def version_order(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"[0-9]+", version)[:3]]
 
 
-def _read_entry(name: str, entry: dict[str, Any]) -> Listed:
+def _read_entry(name: str, entry: dict[str, Any]) -> ModelInfo:
     size, context = entry.get("size"), entry.get("context_length")
     try:
         stamp = datetime.fromisoformat(entry.get("expires_at") or entry["modified_at"]).timestamp()
     except (KeyError, TypeError, ValueError, OverflowError):
         stamp = 0
-    return Listed(
+    return ModelInfo(
         name=name,
         digest=str(entry.get("digest") or ""),
         size=size if isinstance(size, int) and 0 < size < 2**63 else 1,

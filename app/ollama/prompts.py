@@ -12,7 +12,7 @@ class Prompt(NamedTuple):
     """In characters, which stand in for tokens."""
     prefixes: Mapping[int, int] = {}
     """The fingerprint and size of the messages up to each of the latest ones."""
-    marks: tuple[int, ...] = ()
+    prefix_hashes: tuple[int, ...] = ()
     """The prefixes that only this conversation has: never a system prompt alone."""
     is_dialogue: bool = False
     """The model has spoken in it before, so another turn is likely."""
@@ -24,19 +24,19 @@ def fingerprint(fields: Mapping[str, Any]) -> Prompt:
     if not isinstance(messages, list):
         messages = [{"role": "user", "content": messages}]
 
-    mark, size = crc32(_bytes_of(preamble)), len(preamble)
+    prefix_hash, size = crc32(_bytes_of(preamble)), len(preamble)
     prefixes = []
     is_dialogue = False
     for message in messages:
         role = message.get("role") if isinstance(message, dict) else None
         text = _text_of(message)
-        mark, size = crc32(_bytes_of(f"{role}\0{text}\0"), mark), size + len(text)
-        prefixes.append((mark, size))
+        prefix_hash, size = crc32(_bytes_of(f"{role}\0{text}\0"), prefix_hash), size + len(text)
+        prefixes.append((prefix_hash, size))
         is_dialogue = is_dialogue or role == "assistant"
 
     # Clients edit or decorate the last message, so a dialogue is also known without it.
-    marks = tuple(mark for mark, _ in prefixes[-2 if is_dialogue else -1 :])
-    return Prompt(size, dict(prefixes[-_TURNS_KEPT:]), marks, is_dialogue)
+    prefix_hashes = tuple(prefix_hash for prefix_hash, _ in prefixes[-2 if is_dialogue else -1 :])
+    return Prompt(size, dict(prefixes[-_TURNS_KEPT:]), prefix_hashes, is_dialogue)
 
 
 def _text_of(value: object, depth: int = 4) -> str:

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from hashlib import sha256
 from typing import Any
 
-from app.ollama.inventory import Listed
+from app.ollama.inventory import ModelInfo
 from app.settings.pipelines import PipelineSettings
 
 _STARTED = datetime.now(UTC)
@@ -18,10 +18,10 @@ _DETAILS = {
 }
 
 
-def card(name: str, pipeline: PipelineSettings) -> Listed:
+def card(name: str, pipeline: PipelineSettings) -> ModelInfo:
     digest = sha256(_outline(pipeline).encode()).hexdigest()
     entry = {"modified_at": _STARTED.isoformat(), "size": 0, "digest": digest, "details": _DETAILS}
-    return Listed(name, digest, 0, _STARTED.timestamp(), None, False, entry).renamed(name)
+    return ModelInfo(name, digest, 0, _STARTED.timestamp(), None, False, entry).renamed(name)
 
 
 def details(pipeline: PipelineSettings) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from app.ollama import routes
 from app.ollama.chats import CHAT_ROUTES, Chat
 from app.ollama.dialects import encode
 from app.ollama.errors import ApiError
-from app.ollama.inventory import Listed
+from app.ollama.inventory import ModelInfo
 from app.ollama.routes import Kind
 from app.pipelines.answer import Answer
 from app.pipelines.card import card, details
@@ -20,7 +20,7 @@ class Pipelines:
         self._steps = steps
         self._live = live
 
-    def listed(self) -> dict[str, Listed]:
+    def listed(self) -> dict[str, ModelInfo]:
         settings = self._live.settings
         keyed = zip(settings.pipelines_by_key, settings.pipelines.items(), strict=True)
         return {key: card(name, pipeline) for key, (name, pipeline) in keyed}

@@ -108,7 +108,7 @@ class Steps:
             step.backend or caller.backend,
             attempts=None if step.retries is None else step.retries + 1,
             attempt_timeout=step.timeout if step.retries else None,
-            seniority=caller.record.started if context.has_had_a_turn else None,
+            first_queued_at=caller.record.started if context.has_had_a_turn else None,
         )
         if answer:
             answer.source = record

@@ -62,7 +62,7 @@ class Attempt:
                 self._delivery.transcript = Transcript(self.request.route.dialect)
                 # In a task of its own, each token resumes one coroutine and not all its callers.
                 return await asyncio.create_task(self._stream(response, claim))
-            self.lease.first_heard = monotonic()
+            self.lease.first_byte_at = monotonic()
             reply = await self._whole(response, claim)
         if reply.status != 200:
             return reply
@@ -106,7 +106,7 @@ class Attempt:
                 if is_routine and transcript.set_aside(chunk):
                     sound, error = chunk, None
                 else:
-                    lease.first_heard = lease.first_heard or monotonic()
+                    lease.first_byte_at = lease.first_byte_at or monotonic()
                     sound, error = self._sound_frames(splitter, chunk, claim, translate)
                     if sound and not delivery.has_begun:
                         await delivery.begin(relayed_headers(response.headers))
@@ -116,7 +116,7 @@ class Attempt:
 
                 if sound:
                     if len(chunk) < _FRESH_READ:
-                        lease.pulses += 1
+                        lease.chunks_received += 1
                         if lease.is_ahead:
                             self._means.scheduler.heard(lease, monotonic())
                     self.is_writing = True
@@ -184,7 +184,7 @@ class Attempt:
             request.body,
             self._means.live.settings.timeouts.connect,
         )
-        backend.last_heard = monotonic()
+        backend.last_response_at = monotonic()
         return response
 
 

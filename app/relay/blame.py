@@ -11,7 +11,7 @@ from typing import NamedTuple
 from app.fleet.monitor import Monitor
 from app.ollama.faults import Fault
 from app.relay.outcomes import Failure
-from app.scheduling.roster import Roster
+from app.scheduling.pool import BackendPool
 from app.scheduling.runner import Lease, Runner
 from app.telemetry.logs import log
 from app.upstream.errors import Unreachable
@@ -43,11 +43,11 @@ class Case:
         elif failure.fault in (Fault.UNREACHABLE, Fault.BROKEN, Fault.MISSING):
             self._monitor.probe_now(backend)
         if runner and failure.fault is Fault.LOAD:
-            runner.avoid(lease.demand.needs.options, monotonic())
+            runner.avoid(lease.demand.constraints.options, monotonic())
         elif runner and failure.fault in (Fault.BUSY, Fault.MISSING):
-            runner.rest(monotonic())
+            runner.cool_down(monotonic())
         elif runner and failure.fault in _UNCERTAIN:
-            runner.suspicions += 1
+            runner.pending_failures += 1
             self._charges.append(_Charge(lease, runner, failure))
 
     def close(self, succeeded_on: Lease | None) -> None:
@@ -55,7 +55,7 @@ class Case:
             return
         accused = {charge.lease.backend for charge in self._charges}
         for charge in self._charges:
-            charge.runner.suspicions -= 1
+            charge.runner.pending_failures -= 1
         # One call is one piece of evidence, however often it was tried on the same backend.
         for lease, runner, failure in {each.lease.backend: each for each in self._charges}.values():
             if succeeded_on:
@@ -63,14 +63,14 @@ class Case:
             else:  # with no second opinion, only a broken connection speaks for itself
                 is_guilty = failure.fault is Fault.BROKEN and len(accused) == 1
             if is_guilty and failure.fault is Fault.CRASH:
-                runner.avoid(lease.demand.needs.options, monotonic())
+                runner.avoid(lease.demand.constraints.options, monotonic())
             elif is_guilty:
                 _strike(lease, failure.cause)
 
 
-def blame_silence(lease: Lease, roster: Roster) -> None:
+def blame_silence(lease: Lease, pool: BackendPool) -> None:
     """A backend that never began an answer is at fault only if others were giving theirs."""
-    others = roster.holders.get(lease.demand.needs.model or "", ())
+    others = pool.holders.get(lease.demand.constraints.model or "", ())
     is_alone = lease.runner is not None and lease.runner.last_success < lease.granted
     if is_alone and any(other.last_success > lease.granted for other in others):
         _strike(lease, "passes probes but does not answer requests")
@@ -78,6 +78,6 @@ def blame_silence(lease: Lease, roster: Roster) -> None:
 
 def _strike(lease: Lease, cause: str) -> None:
     backend, now = lease.backend, monotonic()
-    if backend.health.strike(cause, lease.granted, now):
+    if backend.health.record_failure(cause, lease.granted, now):
         length = backend.health.ejected_until - now
         log.warning("backend %s is ejected for %.0fs: it %s", backend.name, length, cause)

@@ -25,7 +25,7 @@ class Call:
     attempts: int | None = None
     """Overrides `retries.attempts`, and lets an attempt repeat on the same backend."""
     attempt_timeout: float | None = None
-    seniority: float | None = None
+    first_queued_at: float | None = None
     """If it carries on work that has already had its turn in the queue, when that work began."""
 
 

@@ -31,13 +31,13 @@ _PASSED_ON = (Fault.CLIENT, Fault.MISSING, Fault.BUSY)
 class Relay:
     def __init__(self, means: Means):
         self._means = means
-        self.watchdog = Watchdog(means.scheduler.roster, means.live)
+        self.watchdog = Watchdog(means.scheduler.pool, means.live)
 
     async def run(self, call: Call, sink: Sink) -> None:
         """Gives the sink a complete answer, or raises ApiError, perhaps in mid-stream."""
         means, record = self._means, call.record
         plan = await means.catalog.plan(call.request, call.labels, call.backend)
-        if means.catalog.knows(model := plan.targets[0].needs.model):
+        if means.catalog.knows(model := plan.targets[0].constraints.model):
             record.model = model or ""
         if call.request.unloads and call.backend is None:
             await self._unload_everywhere(call, plan, sink)
@@ -113,13 +113,14 @@ class _Journey:
         call, request, record = self._call, self._call.request, self._call.record
         demands = {
             Demand(
-                prospect.needs,
+                prospect.constraints,
                 call.client,
                 call.priority,
                 request.prompt,
                 request.max_tokens,
                 generates=request.route.answers_in_tokens,
-                seniority=call.seniority or (record.started if record.attempts else None),
+                first_queued_at=call.first_queued_at
+                or (record.started if record.attempts else None),
             ): prospect
             for prospect in self._prospects
         }
@@ -157,7 +158,7 @@ class _Journey:
     def _note_attempt(self, prospect: Prospect, lease: Lease) -> None:
         record, metrics = self._call.record, self._means.metrics
         record.backend, record.why = lease.backend.name, lease.why
-        record.model = prospect.needs.model or ""
+        record.model = prospect.constraints.model or ""
         record.degraded = f"fallback={prospect.model}" if prospect.is_fallback else ""
         if prospect.is_fallback and not prospect.failures:
             metrics.fallbacks.labels(record.model).inc()
@@ -183,13 +184,13 @@ class _Journey:
                 raise self._gave_up(failure, "a cloud model's answer cannot be continued")
             if obstacle := continuation.obstacle(self._call.request, self._delivery.transcript):
                 raise self._gave_up(failure, obstacle)
-            failed.needs = failed.needs._replace(digest=lease.runner.listed.digest)
+            failed.constraints = failed.constraints._replace(digest=lease.runner.info.digest)
             prospects = [failed]
 
         prospects = [
             each for each in prospects if not each.is_spent(self._call.attempts or retries.attempts)
         ]
-        if not any(means.catalog.is_available(each.needs) for each in prospects):
+        if not any(means.catalog.is_available(each.constraints) for each in prospects):
             return []
         if self._has_free_move and failure.fault in DEAD_BACKEND:
             self._has_free_move = False
@@ -208,7 +209,7 @@ class _Journey:
         if failure.reply and failure.fault in _PASSED_ON:
             return failure.reply
         if failure.fault is Fault.UNREACHABLE and not any(
-            catalog.is_available(target.needs) for target in plan.targets
+            catalog.is_available(target.constraints) for target in plan.targets
         ):
             raise catalog.explain(self._call.request, plan)
         raise self._gave_up(failure, f"gave up at attempt {self._call.record.attempts}")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from app.fleet.catalog import Target
 from app.ollama.faults import Fault
-from app.scheduling.demand import Needs
+from app.scheduling.demand import Constraints
 
 _SAME_AGAIN = (Fault.MISSING, Fault.BUSY, Fault.LOAD, Fault.UNEXPLAINED, Fault.UNREACHABLE)
 """Asking the same backend again at once would give the same result."""
@@ -39,7 +39,7 @@ class Prospect:
     """One model that may answer a call, and what has failed with it so far."""
 
     model: str
-    needs: Needs
+    constraints: Constraints
     is_fallback: bool
     failures: int = 0
     crashes: int = 0
@@ -50,11 +50,11 @@ class Prospect:
 
     def failed_on(self, backend: str, fault: Fault, insists: bool) -> None:
         self.failures += 1
-        self.crashes += fault is Fault.CRASH and self.needs.digest is None
+        self.crashes += fault is Fault.CRASH and self.constraints.digest is None
         if fault in _SAME_AGAIN and not insists:
-            self.needs = self.needs._replace(barred=self.needs.barred | {backend})
+            self.constraints = self.constraints._replace(barred=self.constraints.barred | {backend})
         else:
-            self.needs = self.needs._replace(tried=self.needs.tried | {backend})
+            self.constraints = self.constraints._replace(tried=self.constraints.tried | {backend})
 
     def is_spent(self, attempts: int) -> bool:
         return self.failures >= attempts or self.crashes >= _MOST_CRASHES

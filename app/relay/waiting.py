@@ -25,11 +25,11 @@ async def wait_for_lease(
             is_ours = means.confirm is None or await means.confirm(lease)
         finally:
             if not is_ours:
-                scheduler.take_back(lease, monotonic())
+                scheduler.revoke(lease, monotonic())
         if is_ours:
             return lease
         for demand in demands:  # another replica got there first, so back to the front
-            demand.seniority = demand.seniority or began
+            demand.first_queued_at = demand.first_queued_at or began
     return None
 
 
@@ -50,7 +50,7 @@ async def _wait(
                 demand, joined = demands[joined], joined + 1
                 widen_at = min(now, widen_at) + (fallback_after or inf) if demands[joined:] else inf
                 tickets.submit(demand, now)
-                is_newcomer = tickets.waiting == 1 and demand.seniority is None
+                is_newcomer = tickets.waiting == 1 and demand.first_queued_at is None
                 if is_newcomer and scheduler.queued > limits.max_requests:
                     raise ApiError(503, "the queue is full (queue.max_requests); try again")
             elif not tickets.waiting:

@@ -12,7 +12,7 @@ from app.relay.blame import blame_silence
 from app.relay.call import ClientGone
 from app.relay.outcomes import Failure, GaveWay
 from app.relay.retries import Prospect
-from app.scheduling.roster import Roster
+from app.scheduling.pool import BackendPool
 from app.settings import Live
 
 
@@ -27,8 +27,8 @@ class _Progress:
 
 
 class Watchdog:
-    def __init__(self, roster: Roster, live: Live):
-        self._roster = roster
+    def __init__(self, pool: BackendPool, live: Live):
+        self._pool = pool
         self._live = live
         self._watched: dict[Attempt, _Progress] = {}
 
@@ -48,7 +48,7 @@ class Watchdog:
         for attempt, progress in self._watched.items():
             if attempt.steps != progress.steps:
                 progress.steps = attempt.steps
-                progress.since = attempt.lease.backend.last_heard = now
+                progress.since = attempt.lease.backend.last_response_at = now
         for attempt, progress in list(self._watched.items()):
             if progress.since == now and progress.time_limit is None:
                 continue  # it has just moved, as nearly all have
@@ -61,17 +61,17 @@ class Watchdog:
         backend, timeouts, quiet_for = lease.backend, settings.timeouts, now - progress.since
         if attempt.is_writing:
             return ClientGone() if quiet_for > timeouts.stall else None
-        is_overdue = lease.is_ahead and not lease.first_heard and now > progress.fallback_due
+        is_overdue = lease.is_ahead and not lease.first_byte_at and now > progress.fallback_due
         if is_overdue and self._any_has_room(progress.fallbacks, now):
             return GaveWay()
         if (time_limit := progress.time_limit) and now - lease.granted > time_limit:
             return Failure(
                 Fault.LATE, f"gave no whole answer within its timeout of {time_limit:g}s"
             )
-        if lease.first_heard and min(quiet_for, now - lease.first_heard) > timeouts.stall:
+        if lease.first_byte_at and min(quiet_for, now - lease.first_byte_at) > timeouts.stall:
             return Failure(Fault.BROKEN, f"sent nothing for {timeouts.stall:g}s (timeouts.stall)")
-        if not lease.first_heard and quiet_for > timeouts.first_byte:
-            blame_silence(lease, self._roster)
+        if not lease.first_byte_at and quiet_for > timeouts.first_byte:
+            blame_silence(lease, self._pool)
             limit = f"{timeouts.first_byte:g}s (timeouts.first_byte)"
             return ApiError(504, f"backend {backend.name} did not begin to answer within {limit}")
 
@@ -79,7 +79,7 @@ class Watchdog:
         # A look-up needs no model loaded, so it is never slow for a good reason.
         is_look_up = attempt.request.route.kind is Kind.SHOW or attempt.request.unloads
         is_late = is_look_up and quiet_for > settings.health.timeout
-        may_move = not lease.demand.needs.tried  # only once, in case they are all just slow
+        may_move = not lease.demand.constraints.tried  # only once, in case they are all just slow
         if is_late and (is_down or (may_move and self._has_other_holder(attempt, now))):
             return Failure(Fault.FROZEN, "did not answer a look-up")
         if backend.is_frozen(now) and self._has_other_holder(attempt, now):
@@ -90,12 +90,13 @@ class Watchdog:
         return any(
             backend is not attempt.lease.backend
             for prospect in self._watched[attempt].prospects
-            for backend in self._roster.able(prospect.needs, now)
+            for backend in self._pool.eligible(prospect.constraints, now)
         )
 
     def _any_has_room(self, prospects: Sequence[Prospect], now: float) -> bool:
         return any(
-            not prospect.needs.takes_slot or backend.runners[prospect.needs.model or ""].has_room
+            not prospect.constraints.takes_slot
+            or backend.runners[prospect.constraints.model or ""].has_room
             for prospect in prospects
-            for backend in self._roster.able(prospect.needs, now)
+            for backend in self._pool.eligible(prospect.constraints, now)
         )

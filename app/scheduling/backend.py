@@ -2,14 +2,14 @@
 
 from collections import Counter
 
-from app.ollama.inventory import Listed
+from app.ollama.inventory import ModelInfo
 from app.ollama.names import matches
 from app.scheduling.health import Health
-from app.scheduling.memory import Memory
+from app.scheduling.memory import LoadedModels
 from app.scheduling.runner import Lease, Runner
 from app.settings import BackendSettings
 
-_FROZEN_AFTER = 10.0
+FROZEN_AFTER = 10.0
 
 
 class Backend:
@@ -19,16 +19,16 @@ class Backend:
         self.health = Health()
         self.is_draining = False
         self.version = ""
-        self.installed: dict[str, Listed] | None = None
+        self.installed: dict[str, ModelInfo] | None = None
         """None until it has answered once. It is kept while the backend is down."""
-        self.loaded: dict[str, Listed] = {}
-        self.memory = Memory(copies_loaded)
+        self.loaded: dict[str, ModelInfo] = {}
+        self.memory = LoadedModels(copies_loaded)
         self.runners: dict[str, Runner] = {}
         """One for each installed model that it may serve."""
         self.leases: dict[Lease, None] = {}
         """The requests in flight. Load is their number, so there is no count to get wrong."""
         self.load_elsewhere = 0
-        self.last_heard = 0.0
+        self.last_response_at = 0.0
         self.last_turn = 0
         self.answer_tokens = 0
 
@@ -42,16 +42,16 @@ class Backend:
 
     def is_frozen(self, now: float) -> bool:
         """Failing probes is not enough: an overloaded machine does that, and still answers."""
-        return not self.health.is_reachable and now - self.last_heard > _FROZEN_AFTER
+        return not self.health.is_reachable and now - self.last_response_at > FROZEN_AFTER
 
-    def take_loaded(self, listing: dict[str, Listed], asked: float) -> None:
+    def take_loaded(self, listing: dict[str, ModelInfo], asked: float) -> None:
         # A restart between two probes shows only as models that are no longer loaded.
         for model in self.loaded.keys() - listing.keys():
             if runner := self.runners.get(model):
                 runner.forget()
         self.loaded = listing
-        busy = {lease.demand.needs.model or "" for lease in self.leases}
-        is_loading = any(lease.is_cold and not lease.first_heard for lease in self.leases)
+        busy = {lease.demand.constraints.model or "" for lease in self.leases}
+        is_loading = any(lease.is_cold and not lease.first_byte_at for lease in self.leases)
         self.memory.correct(listing, self.installed or {}, busy, is_loading, asked)
 
     def forget(self) -> None:

@@ -10,7 +10,7 @@ _WORTH_KEEPING = 1000
 
 
 class Cached(NamedTuple):
-    marks: tuple[int, ...]
+    prefix_hashes: tuple[int, ...]
     size: int
     is_dialogue: bool
     used: float
@@ -38,8 +38,8 @@ class PromptCaches:
             return self._entries[0]
         return None
 
-    def holds(self, mark: int) -> bool:
-        return any(mark in entry.marks for entry in self._entries)
+    def holds(self, prefix_hash: int) -> bool:
+        return any(prefix_hash in entry.prefix_hashes for entry in self._entries)
 
     def take(self, prompt: Prompt) -> int:
         """Occupy a slot with this prompt. Returns its cached size."""
@@ -50,8 +50,8 @@ class PromptCaches:
         return size
 
     def leave(self, prompt: Prompt, slots: int, now: float) -> None:
-        if prompt.marks:
-            self._entries.append(Cached(prompt.marks, prompt.size, prompt.is_dialogue, now))
+        if prompt.prefix_hashes:
+            self._entries.append(Cached(prompt.prefix_hashes, prompt.size, prompt.is_dialogue, now))
             del self._entries[:-slots]
 
     def clear(self) -> None:
@@ -62,12 +62,14 @@ class PromptCaches:
         # The same short question, asked again, is no conversation and should take its turn.
         if prompt.is_dialogue or prompt.size >= _WORTH_KEEPING:
             for index, entry in enumerate(self._entries):
-                for mark in entry.marks:
-                    best = max(best, (prompt.prefixes.get(mark, 0), index), key=lambda x: x[0])
+                for prefix_hash in entry.prefix_hashes:
+                    best = max(
+                        best, (prompt.prefixes.get(prefix_hash, 0), index), key=lambda x: x[0]
+                    )
         return best
 
 
-def stake(displaced: Cached | None) -> float:
+def reuse_probability(displaced: Cached | None) -> float:
     """The chance that a displaced cache would have been used again."""
     if displaced is None:
         return 0

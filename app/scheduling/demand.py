@@ -14,7 +14,7 @@ class Priority(IntEnum):
     LOW = 2
 
 
-class Needs(NamedTuple):
+class Constraints(NamedTuple):
     """Which backends may take a call. Calls with equal needs wait in the same lane."""
 
     model: str | None
@@ -32,14 +32,14 @@ class Needs(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Demand:
-    needs: Needs
+    constraints: Constraints
     client: str = ""
     priority: Priority = Priority.NORMAL
     prompt: Prompt = field(default_factory=Prompt)
     max_tokens: int | None = None
     generates: bool = True
     """False for an embedding or an image."""
-    seniority: float | None = None
+    first_queued_at: float | None = None
     """When its work began, if that has had its turn already. It does not go to the back again."""
 
 

@@ -1,6 +1,6 @@
 """When a call would finish on a runner. What was never measured there is borrowed or guessed."""
 
-from app.scheduling.caches import LIVE_FOR, stake
+from app.scheduling.caches import LIVE_FOR, reuse_probability
 from app.scheduling.demand import Demand
 from app.scheduling.runner import Lease, Runner
 
@@ -14,29 +14,29 @@ def run_time(runner: Runner, demand: Demand, cached_size: int) -> float:
     reading = _per_character(runner) * (demand.prompt.size - cached_size)
     if not demand.generates:
         return reading
-    fleet = runner.fleet_pace
+    fleet = runner.fleet_speed
     tokens = fleet.answer_tokens.value or _GUESSED_ANSWER_TOKENS
-    per_token = runner.pace.per_token.value or fleet.per_token.value or _GUESSED_PER_TOKEN
+    per_token = runner.speed.per_token.value or fleet.per_token.value or _GUESSED_PER_TOKEN
     return reading + per_token * min(tokens, demand.max_tokens or tokens)
 
 
 def load_time(runner: Runner) -> float:
-    measured = runner.pace.load.value or runner.fleet_pace.load.value
-    return measured or 1 + runner.listed.size / _GUESSED_LOAD_BYTES_PER_SECOND
+    measured = runner.speed.load.value or runner.fleet_speed.load.value
+    return measured or 1 + runner.info.size / _GUESSED_LOAD_BYTES_PER_SECOND
 
 
 def time_to_a_slot(runner: Runner, now: float) -> float:
     if runner.in_flight < runner.slots.count:
         return 0
     running = (_time_left(lease, now) for lease in runner.leases if not lease.is_ahead)
-    soonest = min(running, default=runner.pace.slot_time.value / 2)  # another replica has them all
+    soonest = min(running, default=runner.speed.slot_time.value / 2)  # another replica has them all
     return soonest + sum(_time_left(lease, now) for lease in runner.leases if lease.is_ahead)
 
 
 def time_once_granted(runner: Runner, demand: Demand, now: float) -> float:
     """From the grant to the last token, with the delay that it would cause to others."""
     backend = runner.backend
-    if backend.memory.holds(runner.model, demand.needs.options):
+    if backend.memory.holds(runner.model, demand.constraints.options):
         cached_size = runner.caches.cached_size(demand.prompt)
         seconds = run_time(runner, demand, cached_size)
         if not cached_size:
@@ -44,12 +44,12 @@ def time_once_granted(runner: Runner, demand: Demand, now: float) -> float:
         if backend.in_flight > runner.in_flight:
             seconds *= 2  # another model is competing for the same processor
         first = next(iter(runner.leases), None)
-        if runner.has_room and first and first.is_cold and not first.first_heard:
+        if runner.has_room and first and first.is_cold and not first.first_byte_at:
             seconds += max(load_time(runner) - (now - first.started), 0)  # it is still loading
         return seconds
 
     seconds = load_time(runner) + run_time(runner, demand, 0)
-    victim = backend.memory.victim(runner.model, runner.listed.size)
+    victim = backend.memory.victim(runner.model, runner.info.size)
     replaced = backend.runners.get(victim or runner.model)
     if replaced and (last_used := backend.memory.last_used(replaced.model)) is not None:
         if replaced.leases:
@@ -79,9 +79,11 @@ def _time_left(lease: Lease, now: float) -> float:
 
 def _cache_loss(runner: Runner, now: float) -> float:
     displaced = runner.caches.displaced(now)
-    return stake(displaced) * displaced.size * _per_character(runner) if displaced else 0
+    return (
+        reuse_probability(displaced) * displaced.size * _per_character(runner) if displaced else 0
+    )
 
 
 def _per_character(runner: Runner) -> float:
-    measured = runner.pace.per_character.value or runner.fleet_pace.per_character.value
+    measured = runner.speed.per_character.value or runner.fleet_speed.per_character.value
     return measured or _GUESSED_PER_CHARACTER

@@ -4,14 +4,14 @@ from enum import StrEnum
 
 from app.settings.schema import HealthSettings
 
-STRIKES = 3
+FAILURES_TO_EJECT = 3
 _FIRST_EJECTION = 10.0
 _LONGEST_EJECTION = 300.0
-_FORGIVEN_AFTER = 600.0
-_FULL_TRUST = 8
+_BACKOFF_RESET_AFTER = 600.0
+_SLOW_START_END = 8
 
 
-class State(StrEnum):
+class HealthState(StrEnum):
     UP = "up"
     DOWN = "down"
     EJECTED = "ejected"
@@ -26,16 +26,16 @@ class Health:
         self.reason = "not probed yet"
         self.up_since = 0.0
         self.ejected_until = 0.0
-        self.allowance: int | None = None
+        self.slow_start_limit: int | None = None
         """After an ejection, how many requests it is trusted with at once."""
         self._contrary_probes = 0
-        self._strikes = 0
+        self._failures = 0
         self._ejections = 0
 
-    def state(self, now: float) -> State:
+    def state(self, now: float) -> HealthState:
         if not self.is_reachable:
-            return State.DOWN
-        return State.EJECTED if now < self.ejected_until else State.UP
+            return HealthState.DOWN
+        return HealthState.EJECTED if now < self.ejected_until else HealthState.UP
 
     def probe_passed(self, settings: HealthSettings, now: float) -> bool:
         if self.is_reachable:
@@ -45,7 +45,7 @@ class Health:
         if self.was_probed and self._contrary_probes < settings.rise:
             return False
         self.is_reachable = self.was_probed = True
-        self.up_since, self.reason, self._contrary_probes, self._strikes = now, "", 0, 0
+        self.up_since, self.reason, self._contrary_probes, self._failures = now, "", 0, 0
         # Coming back from down ends an ejection, but not the probation that follows it.
         self.ejected_until = min(self.ejected_until, now)
         return True
@@ -62,21 +62,28 @@ class Health:
         self.reason, self._contrary_probes = reason, 0
         return changed
 
-    def strike(self, reason: str, began: float, now: float) -> bool:
+    def record_failure(self, reason: str, began: float, now: float) -> bool:
         """Count a failed attempt, which began at `began`, against the backend."""
         if not self.is_reachable or began < max(self.up_since, self.ejected_until):
             return False  # late failures from the same outage do not lengthen it
-        self._strikes += 1
-        if self._strikes < STRIKES and self.allowance is None:
+        self._failures += 1
+        if self._failures < FAILURES_TO_EJECT and self.slow_start_limit is None:
             return False
-        if now - self.ejected_until > _FORGIVEN_AFTER:
+        if now - self.ejected_until > _BACKOFF_RESET_AFTER:
             self._ejections = 0
         length = min(_FIRST_EJECTION * 2**self._ejections, _LONGEST_EJECTION)
         self._ejections = min(self._ejections + 1, 10)
-        self.ejected_until, self.reason, self.allowance, self._strikes = now + length, reason, 1, 0
+        self.ejected_until, self.reason, self.slow_start_limit, self._failures = (
+            now + length,
+            reason,
+            1,
+            0,
+        )
         return True
 
     def succeeded(self, now: float) -> None:
-        self._strikes = 0
-        if self.allowance is not None and now >= self.ejected_until:
-            self.allowance = self.allowance + 1 if self.allowance < _FULL_TRUST else None
+        self._failures = 0
+        if self.slow_start_limit is not None and now >= self.ejected_until:
+            self.slow_start_limit = (
+                self.slow_start_limit + 1 if self.slow_start_limit < _SLOW_START_END else None
+            )

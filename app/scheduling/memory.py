@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from app.ollama.inventory import Listed
+from app.ollama.inventory import ModelInfo
 from app.ollama.requests import LoadOptions
 
 
 @dataclass(slots=True)
-class _Resident:
+class _LoadedModel:
     size: int
     used: float
     options: LoadOptions | None = None
@@ -30,78 +30,78 @@ class _Resident:
         return wanted.num_ctx == self.context_length
 
 
-class Memory:
+class LoadedModels:
     def __init__(self, copies: Counter[str]):
         self.copies = copies
         """How many backends have each model loaded. The whole fleet shares this counter."""
-        self._residents: dict[str, _Resident] = {}
+        self._models: dict[str, _LoadedModel] = {}
         """Least recently used first."""
         self._size = 0
         self._room = 0
         """The most bytes of models ever seen loaded together. No API tells the free memory."""
 
     def holds(self, model: str, options: LoadOptions) -> bool:
-        resident = self._residents.get(model)
-        return resident is not None and resident.suits(options)
+        loaded = self._models.get(model)
+        return loaded is not None and loaded.suits(options)
 
     def last_used(self, model: str) -> float | None:
         """None if it is not loaded."""
-        resident = self._residents.get(model)
-        return resident.used if resident else None
+        loaded = self._models.get(model)
+        return loaded.used if loaded else None
 
     def victim(self, model: str, size: int) -> str | None:
         """The model that would probably have to go for this one to load."""
-        if model in self._residents or self._size + size <= self._room:
+        if model in self._models or self._size + size <= self._room:
             return None
-        return next(iter(self._residents), None)
+        return next(iter(self._models), None)
 
     def use(self, model: str, size: int, options: LoadOptions, now: float) -> bool:
         """Returns whether the model has to be loaded first."""
-        resident = self._residents.get(model)
-        if resident and resident.suits(options):
-            resident.used, resident.options = now, resident.options or options
-            self._residents[model] = self._residents.pop(model)
+        loaded = self._models.get(model)
+        if loaded and loaded.suits(options):
+            loaded.used, loaded.options = now, loaded.options or options
+            self._models[model] = self._models.pop(model)
             return False
-        if replaced := model if resident else self.victim(model, size):
+        if replaced := model if loaded else self.victim(model, size):
             self._remove(replaced)
-        self._add(model, _Resident(size, now, options))
+        self._add(model, _LoadedModel(size, now, options))
         return True
 
     def correct(
         self,
-        listing: Mapping[str, Listed],
-        installed: Mapping[str, Listed],
+        listing: Mapping[str, ModelInfo],
+        installed: Mapping[str, ModelInfo],
         busy: Collection[str],
         is_loading: bool,
         asked: float,
     ) -> None:
         """Take in an `/api/ps` that was asked for at `asked`."""
-        sizes = {model: installed.get(model, listed).size for model, listed in listing.items()}
+        sizes = {model: installed.get(model, info).size for model, info in listing.items()}
         self._room = max(self._room, sum(sizes.values()))
         if is_loading:
             return  # the listing still shows what is about to be replaced
-        for model, resident in list(self._residents.items()):
-            if model not in listing and model not in busy and resident.used < asked:
+        for model, loaded in list(self._models.items()):
+            if model not in listing and model not in busy and loaded.used < asked:
                 self._remove(model)
-        for model, listed in listing.items():
-            resident = self._residents.get(model) or self._add(model, _Resident(sizes[model], -1e9))
-            if resident.context_length not in (None, listed.context_length):
-                resident.options = None
-            resident.context_length = listed.context_length
-        self._residents = dict(sorted(self._residents.items(), key=lambda item: item[1].used))
+        for model, info in listing.items():
+            loaded = self._models.get(model) or self._add(model, _LoadedModel(sizes[model], -1e9))
+            if loaded.context_length not in (None, info.context_length):
+                loaded.options = None
+            loaded.context_length = info.context_length
+        self._models = dict(sorted(self._models.items(), key=lambda item: item[1].used))
 
     def clear(self) -> None:
-        for model in list(self._residents):
+        for model in list(self._models):
             self._remove(model)
 
-    def _add(self, model: str, resident: _Resident) -> _Resident:
-        self._residents[model] = resident
-        self._size += resident.size
+    def _add(self, model: str, loaded: _LoadedModel) -> _LoadedModel:
+        self._models[model] = loaded
+        self._size += loaded.size
         self.copies[model] += 1
-        return resident
+        return loaded
 
     def _remove(self, model: str) -> None:
-        self._size -= self._residents.pop(model).size
+        self._size -= self._models.pop(model).size
         self.copies[model] -= 1
         if not self.copies[model]:
             del self.copies[model]

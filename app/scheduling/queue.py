@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from app.scheduling.demand import Demand, Needs, Priority
+from app.scheduling.demand import Constraints, Demand, Priority
 from app.scheduling.runner import Lease
 
 AGEING, PASSES = 10.0, 8
@@ -35,7 +35,7 @@ class Ticket:
 class Lane:
     """Calls that the same backends can take, so that one that cannot run blocks no other."""
 
-    needs: Needs
+    constraints: Constraints
     priority: Priority
     served: float
     passed: int = 0
@@ -75,7 +75,7 @@ class _Rounds:
 
 class ModelQueue:
     def __init__(self) -> None:
-        self.lanes: dict[tuple[Needs, Priority], Lane] = {}
+        self.lanes: dict[tuple[Constraints, Priority], Lane] = {}
         self._rounds = {priority: _Rounds() for priority in Priority}
 
     def __len__(self) -> int:
@@ -84,11 +84,11 @@ class ModelQueue:
     def add(self, ticket: Ticket, now: float) -> bool:
         """Returns whether it is the only one in its lane."""
         demand = ticket.demand
-        if demand.seniority is None:
+        if demand.first_queued_at is None:
             ticket.place = (self._rounds[demand.priority].join(demand.client), 0, ticket.arrival)
         else:
-            ticket.place = (-1, demand.seniority, ticket.arrival)
-        key = (demand.needs, demand.priority)
+            ticket.place = (-1, demand.first_queued_at, ticket.arrival)
+        key = (demand.constraints, demand.priority)
         if (lane := self.lanes.get(key)) is None:
             lane = self.lanes[key] = Lane(*key, served=now)
         insort(lane.tickets, ticket, key=_place)
@@ -97,10 +97,10 @@ class ModelQueue:
     def remove(self, ticket: Ticket, served: float | None = None) -> None:
         assert ticket.place is not None
         demand = ticket.demand
-        key = (demand.needs, demand.priority)
+        key = (demand.constraints, demand.priority)
         lane = self.lanes[key]
         del lane.tickets[bisect_left(lane.tickets, ticket.place, key=_place)]
-        if demand.seniority is None:
+        if demand.first_queued_at is None:
             self._rounds[demand.priority].leave(demand.client, ticket.place[0], served is not None)
         ticket.place = None
         if not lane.tickets:

@@ -11,11 +11,11 @@ from typing import Protocol
 from app.ollama.replies import Usage
 from app.scheduling import learning, strategies
 from app.scheduling.backend import Backend
-from app.scheduling.demand import Demand, Needs
+from app.scheduling.demand import Constraints, Demand
+from app.scheduling.pool import BackendPool
 from app.scheduling.queue import ModelQueue, Ticket, in_order
-from app.scheduling.roster import Roster
 from app.scheduling.runner import Lease, Runner
-from app.scheduling.strategies import STRATEGIES, Situation
+from app.scheduling.strategies import STRATEGIES, PickContext
 
 _LOOKAHEAD = 8
 """How far past calls that prefer to wait the scheduler looks for one that does not."""
@@ -30,8 +30,8 @@ class Observer(Protocol):
 
 
 class Scheduler:
-    def __init__(self, roster: Roster, strategy: str = "least-inflight"):
-        self.roster = roster
+    def __init__(self, pool: BackendPool, strategy: str = "least-inflight"):
+        self.pool = pool
         self.strategy = strategy
         self.queued = 0
         self.queues: dict[str, ModelQueue] = {}
@@ -48,12 +48,12 @@ class Scheduler:
     def submit(self, ticket: Ticket, now: float) -> None:
         """The ticket may be answered before this returns."""
         demand = ticket.demand
-        model = demand.needs.model
-        if model is None or not demand.needs.takes_slot:
+        model = demand.constraints.model
+        if model is None or not demand.constraints.takes_slot:
             ticket.answer(self._lease_without_slot(demand, now))
             return
         if model not in self.queues:
-            candidates = self.roster.candidates(demand.needs, now)
+            candidates = self.pool.candidates(demand.constraints, now)
             ready = _ready(candidates, now)
             lease = self._place(ticket, ready, candidates, 0, now) if ready else None
             if lease or not candidates:
@@ -76,7 +76,7 @@ class Scheduler:
     def heard(self, lease: Lease, now: float) -> None:
         """A lease that was sent ahead has brought a token."""
         if runner := lease.runner:
-            learning.call_the_roll(runner)
+            learning.count_concurrent_streams(runner)
             if runner.in_flight <= runner.slots.count:
                 lease.is_ahead = False
                 self._dispatch(runner.model, now)
@@ -88,9 +88,11 @@ class Scheduler:
         if runner is None:
             return
         del runner.leases[lease]
-        runner.roll_call = {}
+        runner.stream_baseline = {}
         # A backend on probation has one allowance for all its models.
-        freed = self._held_back if lease.backend.health.allowance is None else self.queues.keys()
+        freed = (
+            self._held_back if lease.backend.health.slow_start_limit is None else self.queues.keys()
+        )
         if usage:
             self._learn(runner, lease, usage, now)
         if self.observer:
@@ -103,7 +105,7 @@ class Scheduler:
         for model in freed - {runner.model}:
             self._dispatch(model, now)
 
-    def take_back(self, lease: Lease, now: float) -> None:
+    def revoke(self, lease: Lease, now: float) -> None:
         """For a lease that was never used, because another replica got there first."""
         if lease.runner and lease.cached_size:
             lease.runner.caches.leave(lease.demand.prompt, lease.runner.slots.count, now)
@@ -114,29 +116,31 @@ class Scheduler:
         self.surveying.discard(runner)
         self._dispatch(runner.model, now)
 
-    def reconsider(self, now: float) -> None:
+    def dispatch_all(self, now: float) -> None:
         """Call when the fleet changes, and now and then, since ejections and patience expire."""
         for model in list(self.queues):
             self._dispatch(model, now)
 
     def _dispatch(self, model: str, now: float) -> None:
         self._held_back.discard(model)
-        suitable: dict[Needs, list[Runner]] = {}  # a grant changes who has room, but not this
+        suitable: dict[Constraints, list[Runner]] = {}  # a grant changes who has room, but not this
         while model in self.queues and self._serve_one(model, suitable, now):
             pass
 
-    def _serve_one(self, model: str, suitable: dict[Needs, list[Runner]], now: float) -> bool:
+    def _serve_one(self, model: str, suitable: dict[Constraints, list[Runner]], now: float) -> bool:
         queue = self.queues[model]
         open_lanes, prospects = [], {}
         for lane in queue.lanes.values():
-            if (candidates := suitable.get(lane.needs)) is None:
-                candidates = suitable[lane.needs] = self.roster.candidates(lane.needs, now)
-            if not candidates and not self.roster.is_settling:
+            if (candidates := suitable.get(lane.constraints)) is None:
+                candidates = suitable[lane.constraints] = self.pool.candidates(
+                    lane.constraints, now
+                )
+            if not candidates and not self.pool.has_unprobed:
                 self._answer(lane.tickets[0], None, now)
                 return True
             if ready := _ready(candidates, now):
                 open_lanes.append(lane)
-                prospects[lane.needs] = (ready, candidates)
+                prospects[lane.constraints] = (ready, candidates)
         if not open_lanes:
             return False
 
@@ -144,7 +148,7 @@ class Scheduler:
         for position, ticket in enumerate(front):
             # The last call in view decides for the whole backlog behind it.
             before = len(queue) - 1 if ticket is front[-1] else position
-            if lease := self._place(ticket, *prospects[ticket.demand.needs], before, now):
+            if lease := self._place(ticket, *prospects[ticket.demand.constraints], before, now):
                 self._answer(ticket, lease, now)
                 return True
         self._held_back.add(model)
@@ -161,12 +165,12 @@ class Scheduler:
         if ticket.passed_up_since is None:
             ticket.passed_up_since = now
         waited = now - ticket.passed_up_since
-        situation = Situation(ticket.demand, ready, candidates, queued_before, waited, now)
-        runner, why = STRATEGIES[self.strategy](situation)
+        context = PickContext(ticket.demand, ready, candidates, queued_before, waited, now)
+        runner, why = STRATEGIES[self.strategy](context)
         if not runner.has_room and not runner.can_go_ahead(now):
             return None
         if self.strategy == "weighted":
-            strategies.charge_share(situation, runner)
+            strategies.charge_share(context, runner)
         return self._grant(runner, ticket.demand, why, now)
 
     def _grant(self, runner: Runner, demand: Demand, why: str, now: float) -> Lease:
@@ -174,9 +178,13 @@ class Scheduler:
         lease = Lease(backend, runner, demand, why, granted=now, started=now)
         lease.load_elsewhere = backend.load_elsewhere
         if runner.in_flight >= runner.slots.count:
-            lease.why, lease.is_ahead, lease.trial_of = "sent-ahead", True, runner.slots.count
-            runner.last_crowded = now
-        size, options = runner.listed.size, demand.needs.options
+            lease.why, lease.is_ahead, lease.tested_slot_count = (
+                "sent-ahead",
+                True,
+                runner.slots.count,
+            )
+            runner.last_sent_ahead = now
+        size, options = runner.info.size, demand.constraints.options
         lease.is_cold = backend.memory.use(runner.model, size, options, now)
         if lease.is_cold:
             runner.caches.clear()
@@ -186,10 +194,10 @@ class Scheduler:
         return lease
 
     def _lease_without_slot(self, demand: Demand, now: float) -> Lease | None:
-        def burden(backend: Backend) -> tuple[bool, int]:
-            return backend.name in demand.needs.tried, len(backend.leases)
+        def load(backend: Backend) -> tuple[bool, int]:
+            return backend.name in demand.constraints.tried, len(backend.leases)
 
-        backend = min(self.roster.able(demand.needs, now), key=burden, default=None)
+        backend = min(self.pool.eligible(demand.constraints, now), key=load, default=None)
         if backend is None:
             return None
         lease = Lease(backend, None, demand, "needs-no-slot", granted=now)
@@ -198,12 +206,12 @@ class Scheduler:
 
     def _learn(self, runner: Runner, lease: Lease, usage: Usage, now: float) -> None:
         runner.backend.health.succeeded(now)
-        runner.succeeded(lease.demand.needs.options, now)
+        runner.succeeded(lease.demand.constraints.options, now)
         runner.backend.answer_tokens += usage.answer_tokens
         runner.loads += lease.is_cold
         runner.cache_hits += bool(lease.cached_size)
         learning.learn_slots(runner, lease, usage, now)
-        learning.learn_pace(runner, lease, usage, now)
+        learning.learn_speed(runner, lease, usage, now)
         runner.caches.leave(lease.demand.prompt, runner.slots.count, now)
         if runner.slots.needs_survey and runner.model in self.queues and not runner.is_surveying:
             runner.is_surveying = True
@@ -215,7 +223,7 @@ class Scheduler:
         ticket.answer(lease)
 
     def _dequeue(self, ticket: Ticket, served: float | None = None) -> None:
-        model = ticket.demand.needs.model or ""
+        model = ticket.demand.constraints.model or ""
         self.queues[model].remove(ticket, served)
         self.queued -= 1
         if not self.queues[model].lanes:

@@ -39,7 +39,7 @@ def most_at_once(spans: Iterable[Span]) -> int:
     return most
 
 
-class Certainty(StrEnum):
+class SlotSource(StrEnum):
     CONFIGURED = "configured"
     LEARNING = "learning"
     LEARNED = "learned"
@@ -48,24 +48,22 @@ class Certainty(StrEnum):
 
 
 class Slots:
-    __slots__ = ("_blind_trials", "_misses", "_spans", "certainty", "count")
+    __slots__ = ("_blind_trials", "_misses", "_spans", "count", "source")
 
     def __init__(self, configured: int | None):
         self.count = configured or 1
-        self.certainty = Certainty.CONFIGURED if configured else Certainty.LEARNING
+        self.source = SlotSource.CONFIGURED if configured else SlotSource.LEARNING
         self._spans: deque[Span] | None = None
         self._misses = 0
         self._blind_trials = 0
 
     @property
     def needs_survey(self) -> bool:
-        return (
-            self.certainty is Certainty.LEARNING and self._blind_trials >= _BLIND_TRIALS_TO_SURVEY
-        )
+        return self.source is SlotSource.LEARNING and self._blind_trials >= _BLIND_TRIALS_TO_SURVEY
 
     def saw_at_once(self, count: int) -> None:
-        if count > self.count and self.certainty is not Certainty.CONFIGURED:
-            self.count, self.certainty = count, Certainty.LEARNING
+        if count > self.count and self.source is not SlotSource.CONFIGURED:
+            self.count, self.source = count, SlotSource.LEARNING
             self._misses = self._blind_trials = 0
 
     def saw_span(self, span: Span) -> None:
@@ -80,8 +78,8 @@ class Slots:
     def trial_waited(self) -> None:
         """A trial did not start until another request had ended."""
         self._misses += 1
-        if self._misses >= _MISSES_TO_SETTLE and self.certainty is not Certainty.CONFIGURED:
-            self.certainty = Certainty.LEARNED
+        if self._misses >= _MISSES_TO_SETTLE and self.source is not SlotSource.CONFIGURED:
+            self.source = SlotSource.LEARNED
 
     def trial_gave_no_sign(self) -> None:
         self._blind_trials += 1
@@ -90,6 +88,6 @@ class Slots:
         self._blind_trials = 0
 
     def surveyed(self, count: int | None) -> None:
-        if self.certainty is not Certainty.CONFIGURED:
+        if self.source is not SlotSource.CONFIGURED:
             self.count = max(self.count, count or 1)
-            self.certainty = Certainty.LEARNED if count else Certainty.UNKNOWN
+            self.source = SlotSource.LEARNED if count else SlotSource.UNKNOWN

@@ -60,7 +60,7 @@ async def test_it_asks_for_a_key_and_lets_only_an_admin_drain(fleet, page):
     await use("boss")
     await page.get_by_role("button", name="Drain").click()
     await expect(page.locator(".badge")).to_have_text("draining")
-    assert corral.core.roster.backends["rack/1"].is_draining
+    assert corral.core.pool.backends["rack/1"].is_draining
 
 
 async def test_a_foreign_page_cannot_drain_a_backend(fleet, page):

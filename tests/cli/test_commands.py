@@ -85,7 +85,7 @@ async def test_a_new_key_works_for_status_and_maintenance(fleet):
     gate, running = a.hold(), asyncio.create_task(corral.chat(headers={"X-Api-Key": key}))
     await eventually(lambda: a.log)
     draining = asyncio.create_task(command("drain", "[red]a", "--wait"))
-    await eventually(lambda: corral.core.roster.backends["[red]a"].is_draining)
+    await eventually(lambda: corral.core.pool.backends["[red]a"].is_draining)
     assert re.search(r"\[red\]a +up, draining +1 ", await command("status"))
     assert not draining.done()
     gate.set()

@@ -37,7 +37,7 @@ async def test_a_pull_shows_one_bar_succeeds_once_and_is_usable_at_once(fleet):
 @pytest.mark.parametrize("how", ["error line", "status", "cut", "frozen", "nonsense"])
 @pytest.mark.parametrize("stream", [True, False])
 async def test_a_failing_target_fails_the_command_by_name(fleet, monkeypatch, how, stream):
-    monkeypatch.setattr(backend_module, "_FROZEN_AFTER", 0.1)
+    monkeypatch.setattr(backend_module, "FROZEN_AFTER", 0.1)
     a, b = await fleet.pair()
     corral = await fleet.corral(a, b, health={"interval": "10ms", "timeout": "400ms", "fall": 1})
 

@@ -92,7 +92,7 @@ async def test_discovery_follows_dns_and_keeps_the_last_answer(fleet, monkeypatc
     answer.append("127.0.0.2")
     await eventually(lambda: corral.has_states(**{"pod@127.0.0.2": "up"}))
     del answer[0]
-    await eventually(lambda: list(corral.core.roster.backends) == ["pod@127.0.0.2"])
+    await eventually(lambda: list(corral.core.pool.backends) == ["pod@127.0.0.2"])
     answer.clear()
 
     async def warnings():
@@ -110,7 +110,7 @@ async def test_a_name_with_both_kinds_of_address_counts_once():
 async def test_requests_on_a_removed_backend_still_move_if_it_freezes(
     fleet, from_file, monkeypatch
 ):
-    monkeypatch.setattr("app.scheduling.backend._FROZEN_AFTER", 0.3)
+    monkeypatch.setattr("app.scheduling.backend.FROZEN_AFTER", 0.3)
     a, b = await fleet.pair()
     health = {"interval": "50ms", "timeout": "500ms"}
     write(a, health=health)

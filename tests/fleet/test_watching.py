@@ -71,7 +71,7 @@ async def test_models_that_come_and_go_behind_its_back_are_noticed(fleet):
     corral = await fleet.corral(a)
     a.library.add("new")
     del a.library.models["m:latest"]
-    await eventually(lambda: list(corral.core.roster.holders) == ["new:latest"])
+    await eventually(lambda: list(corral.core.pool.holders) == ["new:latest"])
 
 
 @pytest.mark.parametrize("path", ["/api/version", "/api/tags", "/api/ps"])

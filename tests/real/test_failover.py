@@ -16,11 +16,11 @@ LENGTH = 60
 
 
 @pytest.fixture(params=["kill", "kill_runners"])
-async def strike(request, real, real_corral):
+async def record_failure(request, real, real_corral):
     """Kills whichever backend is answering. Afterwards, the answer must have been continued."""
 
     def kill_the_busy_one():
-        (busy,) = [name for name, each in real_corral.core.roster.backends.items() if each.leases]
+        (busy,) = [name for name, each in real_corral.core.pool.backends.items() if each.leases]
         getattr(real[busy], request.param)()
 
     yield kill_the_busy_one
@@ -34,13 +34,13 @@ def assert_whole_story(text):
     assert len(text.split()) > LENGTH / 2
 
 
-async def test_the_ollama_client(real_corral, strike):
+async def test_the_ollama_client(real_corral, record_failure):
     client, parts = ollama.AsyncClient(real_corral.url), []
     options = {"num_predict": LENGTH, "temperature": 0}
     async for part in await client.chat("smol", MESSAGES, options=options, stream=True):
         parts.append(part)
         if len(parts) == 5:
-            strike()
+            record_failure()
     uncut = await client.chat("smol", MESSAGES, options={"num_predict": 1})
     await client.close()
     assert_whole_story("".join(part.message.content for part in parts))
@@ -48,7 +48,7 @@ async def test_the_ollama_client(real_corral, strike):
     assert (parts[-1].eval_count, parts[-1].prompt_eval_count) == (LENGTH, uncut.prompt_eval_count)
 
 
-async def test_the_openai_client(real_corral, strike):
+async def test_the_openai_client(real_corral, record_failure):
     chunks = []
     async with openai.AsyncOpenAI(base_url=f"{real_corral.url}/v1", api_key="unused") as client:
         async for chunk in await client.chat.completions.create(
@@ -61,14 +61,14 @@ async def test_the_openai_client(real_corral, strike):
         ):
             chunks.append(chunk)
             if len(chunks) == 5:
-                strike()
+                record_failure()
     assert_whole_story("".join(chunk.choices[0].delta.content for chunk in chunks[:-1]))
     assert len({chunk.id for chunk in chunks}) == 1
     assert chunks[-2].choices[0].finish_reason == "length"
     assert chunks[-1].usage.completion_tokens == LENGTH
 
 
-async def test_the_cli(real_corral, strike):
+async def test_the_cli(real_corral, record_failure):
     # The CLI cannot pass options, so the limit is the model's own.
     recipe = {"from": "smol", "parameters": {"num_predict": LENGTH, "temperature": 0}}
     created = await real_corral.post("/api/create", {"model": "teller", "stream": False} | recipe)
@@ -81,7 +81,7 @@ async def test_the_cli(real_corral, strike):
         stderr=DEVNULL,
     )
     beginning = await cli.stdout.readexactly(16)
-    strike()
+    record_failure()
     text = (beginning + await cli.stdout.read()).decode()
     assert await cli.wait() == 0
     assert_whole_story(text)

@@ -18,7 +18,7 @@ async def test_500_rows_are_labelled_although_a_server_is_killed(real, real_corr
     arguments = ["batch", "in.csv", "--model", "smol", "--column", "Review", "--output", "out.csv"]
     arguments += ["--option", "num_predict=1", "--temperature", "0", "--url", real_corral.url]
     batch = asyncio.create_task(run_corral(*arguments, timeout=400))
-    backends = real_corral.core.roster.backends.values()
+    backends = real_corral.core.pool.backends.values()
     await eventually(lambda: sum(each.answer_tokens for each in backends) > 250, timeout=300)
     real["a"].kill()
     done = await batch

@@ -146,7 +146,7 @@ async def test_a_connection_closed_just_as_it_is_reused_is_no_fault(fleet):
 
 
 async def test_a_backend_that_is_only_slow_is_left_alone(fleet, monkeypatch):
-    monkeypatch.setattr(backend_module, "_FROZEN_AFTER", 0.01)
+    monkeypatch.setattr(backend_module, "FROZEN_AFTER", 0.01)
     a, b = await fleet.pair()
     corral = await fleet.corral(a, b.entry(tier=1), timeouts={"stall": "200ms", "connect": "200ms"})
     asyncio.get_running_loop().call_later(0.8, a.hold().set)
@@ -176,7 +176,7 @@ async def test_a_backend_that_never_answers_gets_504_and_in_the_end_is_ejected(f
 
 
 async def test_a_frozen_backends_requests_move_only_if_another_holder_is_up(fleet, monkeypatch):
-    monkeypatch.setattr(backend_module, "_FROZEN_AFTER", 0.3)
+    monkeypatch.setattr(backend_module, "FROZEN_AFTER", 0.3)
     a, b = await fleet.backend("m", "only-a"), await fleet.backend("m")
     corral = await fleet.corral(a, b.entry(tier=1), health={"interval": "50ms", "timeout": "500ms"})
     thaw = a.freeze()
@@ -236,7 +236,7 @@ async def test_a_stale_404_is_not_passed_on_while_a_holder_is_down(fleet):
 
 
 async def test_a_busy_backend_does_not_draw_every_request_by_refusing_quickly(fleet, monkeypatch):
-    monkeypatch.setattr("app.scheduling.runner.REST", 600)
+    monkeypatch.setattr("app.scheduling.runner.COOL_DOWN", 600)
     a, b = await fleet.pair()
 
     async def busy(_):

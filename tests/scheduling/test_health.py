@@ -8,7 +8,7 @@ MANY = {"slots": 100}
 
 def eject(desk, name):
     health = desk[name].health
-    while not health.strike("fails", desk.now, desk.now):
+    while not health.record_failure("fails", desk.now, desk.now):
         pass
     return health.ejected_until - desk.now
 
@@ -34,7 +34,7 @@ def test_late_failures_of_the_same_outage_do_not_lengthen_it():
     desk = Desk(a={})
     began = desk.now
     desk.wait(eject(desk, "a") + 1)
-    assert not desk["a"].health.strike("fails", began, desk.now)
+    assert not desk["a"].health.record_failure("fails", began, desk.now)
 
 
 def test_an_ejected_backend_is_used_only_as_the_last_holder_and_is_readmitted_gradually():

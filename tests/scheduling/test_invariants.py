@@ -59,7 +59,7 @@ class Scheduling(RuleBasedStateMachine):
         self.calls.remove(asked)
         self.desk.wait(seconds)
         if how == "failed":
-            asked.lease.backend.health.strike("fails", asked.lease.granted, self.desk.now)
+            asked.lease.backend.health.record_failure("fails", asked.lease.granted, self.desk.now)
             self.desk.scheduler.release(asked.lease, self.desk.now)
             self.desk.wait(0)
         else:
@@ -95,22 +95,24 @@ class Scheduling(RuleBasedStateMachine):
     @invariant()
     def least_inflight_leaves_no_call_beside_an_eligible_backend(self):
         for asked in self.waiting if self.desk.scheduler.strategy == "least-inflight" else ():
-            needs = asked.ticket.demand.needs
+            constraints = asked.ticket.demand.constraints
             for name, given in self.backends.items():
                 backend = self.desk[name]
                 if (
                     backend.health.is_reachable
-                    and backend.health.allowance is None
+                    and backend.health.slow_start_limit is None
                     and not backend.is_draining
-                    and given["models"] in (["*"], [needs.model])
-                    and needs.labels <= set(given["labels"])
-                    and needs.backend in (None, name)
+                    and given["models"] in (["*"], [constraints.model])
+                    and constraints.labels <= set(given["labels"])
+                    and constraints.backend in (None, name)
                 ):
-                    slots = backend.runners[needs.model].slots.count
-                    assert self.in_flight(name, needs.model) >= slots
+                    slots = backend.runners[constraints.model].slots.count
+                    assert self.in_flight(name, constraints.model) >= slots
 
     def in_flight(self, name, model):
-        return sum(c.on == name and c.ticket.demand.needs.model == model for c in self.running)
+        return sum(
+            c.on == name and c.ticket.demand.constraints.model == model for c in self.running
+        )
 
     def teardown(self):
         """Nothing starves and nothing leaks: once the work is done, all is empty."""

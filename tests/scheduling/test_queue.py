@@ -30,7 +30,7 @@ def test_order_is_by_priority_then_client_then_arrival():
 def test_a_retried_call_does_not_go_to_the_back():
     desk = Desk(a=ONE)
     running, other = desk.ask(), desk.ask()
-    retried = desk.ask(seniority=desk.now, barred=frozenset("b"))
+    retried = desk.ask(first_queued_at=desk.now, barred=frozenset("b"))
     assert desk.order_served(running, other=other, retried=retried) == ["retried", "other"]
 
 

@@ -75,14 +75,14 @@ class Corral(Client):
         self.proxy, self.core = proxy, proxy.core
 
     def holds_nothing(self):
-        backends = self.core.roster.backends.values()
+        backends = self.core.pool.backends.values()
         runners = [runner for backend in backends for runner in backend.runners.values()]
         return not (
             self.core.scheduler.queued
             or self.core.scheduler.queues
             or self.core.buffers.used
             or any(backend.leases for backend in backends)
-            or any(runner.leases or runner.suspicions for runner in runners)
+            or any(runner.leases or runner.pending_failures for runner in runners)
         )
 
 

@@ -1,18 +1,18 @@
 """A scheduler on a fake clock."""
 
-from app.ollama.inventory import Listed
+from app.ollama.inventory import ModelInfo
 from app.ollama.prompts import fingerprint
 from app.ollama.replies import Usage
 from app.ollama.requests import LoadOptions
-from app.scheduling.demand import Demand, Needs, Priority
+from app.scheduling.demand import Constraints, Demand, Priority
+from app.scheduling.pool import BackendPool
 from app.scheduling.queue import Ticket
-from app.scheduling.roster import Roster
 from app.scheduling.scheduler import Scheduler
 from app.settings.schema import BackendSettings, HealthSettings
 
 
 def listing(*models, context=None):
-    return {model: Listed(model, "digest", 100, 0, context, False, {}) for model in models}
+    return {model: ModelInfo(model, "digest", 100, 0, context, False, {}) for model in models}
 
 
 def turns(*texts, system=None):
@@ -42,20 +42,20 @@ class Desk:
 
     def __init__(self, strategy="least-inflight", **backends):
         self.now = 1000.0
-        self.roster = Roster()
-        self.scheduler = Scheduler(self.roster, strategy)
+        self.pool = BackendPool()
+        self.scheduler = Scheduler(self.pool, strategy)
         entries = [BackendSettings(name=name, url=name, **more) for name, more in backends.items()]
-        self.roster.configure(entries, allow_cloud=False)
-        for name, backend in self.roster.backends.items():
-            self.roster.take_installed(backend, listing("m", "n"))
+        self.pool.configure(entries, allow_cloud=False)
+        for name, backend in self.pool.backends.items():
+            self.pool.take_installed(backend, listing("m", "n"))
             self.up(name)
 
     def __getitem__(self, name):
-        return self.roster.backends[name]
+        return self.pool.backends[name]
 
     def slots(self, name):
         slots = self[name].runners["m"].slots
-        return slots.count, slots.certainty
+        return slots.count, slots.source
 
     def up(self, name):
         self[name].health.probe_passed(HealthSettings(), self.now)
@@ -70,13 +70,17 @@ class Desk:
 
     def wait(self, seconds):
         self.now += seconds
-        self.scheduler.reconsider(self.now)
+        self.scheduler.dispatch_all(self.now)
 
-    def ask(self, model="m", client="", priority="normal", messages=(), num_ctx=None, **needs):
-        seniority = needs.pop("seniority", None)
-        needs = Needs(model, options=LoadOptions(num_ctx), **needs)
+    def ask(
+        self, model="m", client="", priority="normal", messages=(), num_ctx=None, **constraints
+    ):
+        first_queued_at = constraints.pop("first_queued_at", None)
+        constraints = Constraints(model, options=LoadOptions(num_ctx), **constraints)
         prompt = fingerprint({"messages": list(messages), "prompt": "hi"})
-        demand = Demand(needs, client, Priority[priority.upper()], prompt, seniority=seniority)
+        demand = Demand(
+            constraints, client, Priority[priority.upper()], prompt, first_queued_at=first_queued_at
+        )
         asked = Asked()
         asked.ticket = Ticket(demand, asked.answer)
         self.scheduler.submit(asked.ticket, self.now)
@@ -98,7 +102,10 @@ class Desk:
 
     def token(self, asked):
         lease = asked.lease
-        lease.first_heard, lease.pulses = lease.first_heard or self.now, lease.pulses + 1
+        lease.first_byte_at, lease.chunks_received = (
+            lease.first_byte_at or self.now,
+            lease.chunks_received + 1,
+        )
         if lease.is_ahead:
             self.scheduler.heard(lease, self.now)
 

@@ -3,22 +3,22 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from app.ollama.inventory import Listed
+from app.ollama.inventory import ModelInfo
 from app.scheduling.backend import Backend
-from app.scheduling.demand import Needs
-from app.scheduling.pace import Pace
+from app.scheduling.demand import Constraints
 from app.scheduling.runner import Runner
+from app.scheduling.speed import SpeedStats
 from app.settings import BackendSettings
 
 
-class Roster:
+class BackendPool:
     def __init__(self) -> None:
         self.backends: dict[str, Backend] = {}
         self.holders: dict[str, list[Runner]] = {}
         """By model, including those on backends that are down."""
         self.copies_loaded: Counter[str] = Counter()
         self._allow_cloud = False
-        self._paces: defaultdict[str, Pace] = defaultdict(Pace)
+        self._fleet_speeds: defaultdict[str, SpeedStats] = defaultdict(SpeedStats)
 
     def configure(self, wanted: Sequence[BackendSettings], allow_cloud: bool) -> None:
         """A backend that keeps its name and address keeps its leases and all that was learned."""
@@ -42,12 +42,12 @@ class Roster:
             if backend.installed is not None:
                 self.take_installed(backend, backend.installed)
 
-    def take_installed(self, backend: Backend, listing: dict[str, Listed]) -> None:
+    def take_installed(self, backend: Backend, listing: dict[str, ModelInfo]) -> None:
         backend.installed = listing
         servable = {
-            model: listed
-            for model, listed in listing.items()
-            if backend.may_serve(model) and (self._allow_cloud or not listed.is_remote)
+            model: info
+            for model, info in listing.items()
+            if backend.may_serve(model) and (self._allow_cloud or not info.is_remote)
         }
         self._set_runners(backend, servable)
 
@@ -56,52 +56,61 @@ class Roster:
         return any(backend.health.is_reachable for backend in self.backends.values())
 
     @property
-    def is_settling(self) -> bool:
+    def has_unprobed(self) -> bool:
         """A new backend has yet to be probed, so a call with no backend may be about to get one."""
         return not all(backend.health.was_probed for backend in self.backends.values())
 
-    def candidates(self, needs: Needs, now: float) -> list[Runner]:
+    def candidates(self, constraints: Constraints, now: float) -> list[Runner]:
         """The runners that may take a call. Doubtful ones count only if there are no others."""
         best: list[Runner] = []
-        least_doubt = 4
-        for runner in self.holders.get(needs.model or "", ()):
+        best_rank = 4
+        for runner in self.holders.get(constraints.model or "", ()):
             backend = runner.backend
-            if not self.suits(backend, needs) or needs.digest not in (None, runner.listed.digest):
+            if not self.is_eligible(backend, constraints) or constraints.digest not in (
+                None,
+                runner.info.digest,
+            ):
                 continue
-            doubt = 2 * (backend.name in needs.tried) + runner.is_shunned(needs.options, now)
-            if doubt < least_doubt:
-                best, least_doubt = [], doubt
-            if doubt == least_doubt:
+            rank = 2 * (backend.name in constraints.tried) + runner.is_penalized(
+                constraints.options, now
+            )
+            if rank < best_rank:
+                best, best_rank = [], rank
+            if rank == best_rank:
                 best.append(runner)
         return best
 
-    def able(self, needs: Needs, now: float) -> list[Backend]:
-        if needs.model:
-            return [runner.backend for runner in self.candidates(needs, now)]
-        return [backend for backend in self.backends.values() if self.suits(backend, needs)]
+    def eligible(self, constraints: Constraints, now: float) -> list[Backend]:
+        if constraints.model:
+            return [runner.backend for runner in self.candidates(constraints, now)]
+        return [
+            backend for backend in self.backends.values() if self.is_eligible(backend, constraints)
+        ]
 
     @staticmethod
-    def suits(backend: Backend, needs: Needs) -> bool:
+    def is_eligible(backend: Backend, constraints: Constraints) -> bool:
         return (
             backend.health.is_reachable
-            and not (backend.is_draining and needs.takes_slot)
-            and needs.labels <= backend.settings.labels
-            and needs.backend in (None, backend.name)
-            and backend.name not in needs.barred
+            and not (backend.is_draining and constraints.takes_slot)
+            and constraints.labels <= backend.settings.labels
+            and constraints.backend in (None, backend.name)
+            and backend.name not in constraints.barred
         )
 
-    def _set_runners(self, backend: Backend, servable: dict[str, Listed]) -> None:
+    def _set_runners(self, backend: Backend, servable: dict[str, ModelInfo]) -> None:
         for model in backend.runners.keys() - servable.keys():
             self.holders[model].remove(backend.runners.pop(model))
             if not self.holders[model]:
-                del self.holders[model], self._paces[model]
-        for model, listed in servable.items():
+                del self.holders[model], self._fleet_speeds[model]
+        for model, info in servable.items():
             if model not in backend.runners:
-                runner = backend.runners[model] = Runner(backend, model, listed, self._paces[model])
+                runner = backend.runners[model] = Runner(
+                    backend, model, info, self._fleet_speeds[model]
+                )
                 self.holders.setdefault(model, []).append(runner)
                 # A model that was removed and is back may still have requests running.
                 for lease in backend.leases:
                     if lease.runner and lease.runner.model == model:
                         lease.runner = runner
                         runner.leases[lease] = None
-            backend.runners[model].listed = listed
+            backend.runners[model].info = info
