@@ -6,15 +6,15 @@ from contextlib import asynccontextmanager
 from time import monotonic
 
 from app.fleet.catalog import Catalog
+from app.fleet.concurrency import probe_concurrency
 from app.fleet.membership import Membership
-from app.fleet.monitor import PATIENCE, Monitor
-from app.fleet.survey import survey
+from app.fleet.monitor import REFRESH_TIMEOUT, Monitor
 from app.relay.buffers import Buffers
 from app.relay.means import Means
 from app.relay.relay import Relay
 from app.scheduling.pool import BackendPool
 from app.scheduling.scheduler import Scheduler
-from app.settings import Live, Settings
+from app.settings import Settings, SettingsRef
 from app.telemetry.logs import log
 from app.telemetry.metrics import Metrics
 from app.telemetry.reporter import Reporter
@@ -25,18 +25,18 @@ _TICK = 0.1
 
 class Core:
     def __init__(self, settings: Settings):
-        self.live = live = Live(settings)
+        self.settings = SettingsRef(settings)
         self.pool = BackendPool()
         self.scheduler = Scheduler(self.pool)
-        self.monitor = Monitor(self.scheduler, live)
-        self.membership = Membership(self.scheduler, self.monitor, live)
-        self.catalog = Catalog(self.pool, self.monitor, live)
+        self.monitor = Monitor(self.scheduler, self.settings)
+        self.membership = Membership(self.scheduler, self.monitor, self.settings)
+        self.catalog = Catalog(self.pool, self.monitor, self.settings)
         self.client = Client()
-        self.buffers = Buffers(live)
+        self.buffers = Buffers(self.settings)
         self.metrics = Metrics()
         self.reporter = Reporter(self.metrics)
         self.means = Means(
-            live,
+            self.settings,
             self.scheduler,
             self.monitor,
             self.catalog,
@@ -69,11 +69,11 @@ class Core:
             await self.client.close()
             self.reporter.flush()
 
-    async def apply_settings(self, wait_for_dns: float = PATIENCE) -> None:
+    async def apply_settings(self, wait_for_dns: float = REFRESH_TIMEOUT) -> None:
         """Waits a moment for new backends, so that the first request finds them. No longer."""
         await asyncio.wait([self.spawn(self.membership.discover())], timeout=wait_for_dns)
         self.membership.apply()
-        await self.monitor.settle(PATIENCE)
+        await self.monitor.settle(REFRESH_TIMEOUT)
 
     async def _tick(self) -> None:
         while True:
@@ -81,8 +81,10 @@ class Core:
             try:
                 self.relay.watchdog.inspect(monotonic())
                 self.scheduler.dispatch_all(monotonic())
-                while self.scheduler.surveys_due:
-                    runner = self.scheduler.surveys_due.pop()
-                    self.spawn(survey(runner, self.scheduler, self.client, self.live))
+                while self.scheduler.probes_due:
+                    runner = self.scheduler.probes_due.pop()
+                    self.spawn(
+                        probe_concurrency(runner, self.scheduler, self.client, self.settings)
+                    )
             except Exception:
                 log.exception("the clock hit a bug in Corral")  # every timeout depends on this loop

@@ -11,13 +11,13 @@ from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from app import __version__
-from app.access.limits import Limits
+from app.access.limits import Limiter
+from app.api.admin import admin_app, maintenance_routes, monitoring_routes
 from app.api.conversations import conversation_routes
-from app.api.front import Front, RouteHandler
 from app.api.inference import Inference
 from app.api.listings import Listings
 from app.api.models import Models
-from app.api.own import maintenance_routes, own_app, watching_routes
+from app.api.proxy_app import ProxyApp, RouteHandler
 from app.api.server import Server, listen
 from app.api.status import Status
 from app.conversations.archive import Archive
@@ -45,56 +45,56 @@ class Proxy:
         self._first = settings
         self._load = load
         self._reloading = asyncio.Lock()
-        self.hurry = asyncio.Event()
+        self.force_stop = asyncio.Event()
         """Set it to stop waiting for accepted work."""
         self.core = core = Core(settings)
 
         self._replica = replica = _join_cluster(settings.cluster.url, core)
         self._store: Store = replica.store if replica else SqliteStore(settings.conversations.file)
-        self._archive = Archive(self._store, core.pool, core.live)
-        steps = Steps(core.relay, core.client, core.reporter, core.live)
-        pipelines = Pipelines(core.relay, steps, core.live)
-        turns = Turns(self._store, pipelines, core.live)
+        self._archive = Archive(self._store, core.pool, core.settings)
+        steps = Steps(core.relay, core.client, core.reporter, core.settings)
+        pipelines = Pipelines(core.relay, steps, core.settings)
+        turns = Turns(self._store, pipelines, core.settings)
         inference = Inference(
-            pipelines, turns, core.buffers, replica.permits if replica else Limits()
+            pipelines, turns, core.buffers, replica.limiter if replica else Limiter()
         )
 
         status = Status(core.scheduler, core.reporter)
         status.contributors += [core.membership.add_to_status, self._archive.add_to_status]
-        status.contributors += [replica.hub.add_to_status] if replica else []
-        own = own_app(
-            watching_routes(core.scheduler, core.catalog, status, core.metrics, core.reporter),
+        status.contributors += [replica.sync.add_to_status] if replica else []
+        admin = admin_app(
+            monitoring_routes(core.scheduler, core.catalog, status, core.metrics, core.reporter),
             maintenance_routes(core.scheduler, self.reload),
             conversation_routes(self._archive),
         )
         changes, blobs = (
-            Changes(core.client, core.monitor, core.live),
-            Blobs(core.client, core.live),
+            Changes(core.client, core.monitor, core.settings),
+            Blobs(core.client, core.settings),
         )
         handlers: dict[Kind, RouteHandler] = dict.fromkeys(Kind, inference.handle) | {
             Kind.LISTING: Listings(core.pool, core.monitor, core.catalog, pipelines).handle,
             Kind.MANAGE: Models(core.pool, core.monitor, changes, blobs, core.buffers).handle,
         }
-        self.front = Front(core.live, handlers, own, core.reporter)
+        self.app = ProxyApp(core.settings, handlers, admin, core.reporter)
 
     @asynccontextmanager
     async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
         """Leaving the block stops the proxy cleanly."""
-        server = Server(self.front)
+        server = Server(self.app)
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._store.close)
             if self._replica:
-                stack.push_async_callback(self._replica.hub.close)
+                stack.push_async_callback(self._replica.sync.close)
             await stack.enter_async_context(self.core.running())
             if self._replica:
-                self.core.spawn(self._replica.hub.run())
+                self.core.spawn(self._replica.sync.run())
             self.core.spawn(self._archive.keep_pruning())
-            self.core.spawn(self.front.watch_uploads())
+            self.core.spawn(self.app.watch_uploads())
             serving = asyncio.create_task(server.serve([listener]))
             try:
                 yield
             finally:
-                await self.front.finish(self.hurry)
+                await self.app.finish(self.force_stop)
                 server.should_exit = True
                 await serving
 
@@ -106,16 +106,15 @@ class Proxy:
             except SettingsError as error:
                 log.error("the old settings stay: %s", error)
                 raise ApiError(400, f"the old settings stay: {error}") from None
-            live = self.core.live
             stale = [
                 name
                 for name in _NEED_RESTART
                 if attrgetter(name)(settings) != attrgetter(name)(self._first)
             ]
-            if settings.log != live.settings.log:
+            if settings.log != self.core.settings.current.log:
                 configure_logs(settings.log)
             # The Host check depends on where Corral really listens.
-            live.settings = settings.model_copy(update={"listen": self._first.listen})
+            self.core.settings.current = settings.model_copy(update={"listen": self._first.listen})
             await self.core.apply_settings(wait_for_dns=10)  # the old backends serve meanwhile
         log.info("settings reloaded%s", "".join(f"; {name} needs a restart" for name in stale))
         _warn_of(settings)
@@ -150,7 +149,7 @@ async def serve(load: Callable[[], Settings]) -> None:
             await proxy.reload()
 
     for name in ("SIGINT", "SIGTERM"):
-        _on_signal(name, lambda: (proxy.hurry if stop.is_set() else stop).set())
+        _on_signal(name, lambda: (proxy.force_stop if stop.is_set() else stop).set())
     _on_signal("SIGHUP", lambda: proxy.core.spawn(reload()))
 
     async with proxy.serving(listener):

@@ -35,12 +35,12 @@ class Caller:
         return not self._why_not_admin()
 
     @property
-    def is_stranger(self) -> bool:
+    def is_unauthenticated(self) -> bool:
         return self.client is None and bool(self._settings.clients) and not self.is_admin
 
     def require_known(self) -> None:
         """For what costs nothing, which an admin needs too: `ollama rm` begins with a show."""
-        if self.is_stranger:
+        if self.is_unauthenticated:
             raise self._unknown()
 
     def require_client(self) -> None:

@@ -39,7 +39,7 @@ class Meter:
         self.running += 1
 
 
-class Limits:
+class Limiter:
     def __init__(self) -> None:
         self._meters: defaultdict[str, Meter] = defaultdict(Meter)
 

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Response
 
 from app.access.callers import Caller
-from app.api.own import KnownCaller
+from app.api.admin import KnownCaller
 from app.conversations.archive import Archive
-from app.conversations.store import Key
+from app.conversations.store import ConversationKey
 from app.ollama.dialects import encode
 from app.ollama.errors import ApiError
 from app.settings.units import parse_duration
@@ -16,18 +16,18 @@ from app.settings.units import parse_duration
 def conversation_routes(archive: Archive) -> APIRouter:
     router = APIRouter(prefix="/corral/conversations", tags=["Conversations"])
 
-    async def find(conversation_id: str, caller: Caller, client: str | None) -> Key:
-        own = Key(caller.name or "", conversation_id)
+    async def find(conversation_id: str, caller: Caller, client: str | None) -> ConversationKey:
+        own = ConversationKey(caller.name or "", conversation_id)
         if client is not None and client != own.owner:
             caller.require_admin()
         if client is not None or not caller.is_admin:
-            return Key(own.owner if client is None else client, conversation_id)
+            return ConversationKey(own.owner if client is None else client, conversation_id)
         owners = await archive.store.owners(conversation_id)
         if own.owner in owners or not owners:
             return own
         if len(owners) > 1:
             raise ApiError(409, f"{', '.join(owners)} each have this ID; choose with ?client=")
-        return Key(owners[0], conversation_id)
+        return ConversationKey(owners[0], conversation_id)
 
     @router.get("")
     async def list_conversations(

@@ -12,9 +12,9 @@ from app.access.callers import identify
 from app.api.protocol import GuardedProtocol
 from app.ollama.dialects import Dialect, encode
 from app.ollama.errors import ApiError
-from app.relay.buffers import Claim
+from app.relay.buffers import Reservation
 from app.relay.call import JSON, ClientGone, Headers
-from app.relay.interrupt import Interruptible
+from app.relay.cancel_scope import CancelScope
 from app.settings import Settings
 from app.telemetry.record import Outcome, Record
 
@@ -49,14 +49,14 @@ class Exchange:
         self.record.client = self.caller.name or self.record.client
         self.dialect = Dialect.NATIVE
         self.extra_headers: Headers = [(b"x-request-id", request_id.encode())]
-        self.work = Interruptible()
+        self.work = CancelScope()
         self._is_stream = self._is_complete = False
         self._upload_due = inf
-        self._patience = UPLOAD_GRACE
+        self._upload_allowance = UPLOAD_GRACE
         self._has_more_body = True
         self._connection: GuardedProtocol = scope["state"]["connection"]
 
-    async def read_body(self, claim: Claim) -> bytes:
+    async def read_body(self, reservation: Reservation) -> bytes:
         max_body = self.settings.limits.max_body
         size = int(self.headers.get("content-length", 0))
         chunks, received = [], 0
@@ -64,7 +64,7 @@ class Exchange:
             chunks.append(await self._read_chunk())
             received += len(chunks[-1])
             size = max(size, received)
-            claim.grow_to(min(received, max_body))
+            reservation.grow_to(min(received, max_body))
         if size > max_body:
             raise ApiError(413, f"the request is larger than {max_body:,} bytes (limits.max_body)")
         return b"".join(chunks)
@@ -149,7 +149,7 @@ class Exchange:
     async def _read_chunk(self) -> bytes:
         """Only time spent waiting for the client counts against it."""
         began = monotonic()
-        self._upload_due = began + min(self._patience, self.settings.timeouts.stall)
+        self._upload_due = began + min(self._upload_allowance, self.settings.timeouts.stall)
         message = await self.receive()
         self._upload_due = inf
         if message["type"] == "http.disconnect":
@@ -158,7 +158,7 @@ class Exchange:
         self._has_more_body = message["more_body"]
         if self._has_more_body:
             earned = len(chunk) / _SLOWEST_UPLOAD - (monotonic() - began)
-            self._patience = min(self._patience + earned, 3 * UPLOAD_GRACE)
+            self._upload_allowance = min(self._upload_allowance + earned, 3 * UPLOAD_GRACE)
         else:
             self._connection.on_hang_up = self._hang_up
             self._connection.flow.resume_reading()  # a paused socket would hide the hang-up

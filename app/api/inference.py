@@ -3,20 +3,20 @@
 import asyncio
 from functools import partial
 
-from app.access.limits import Limits
+from app.access.limits import Limiter
 from app.api import headers
 from app.api.exchange import Exchange
-from app.conversations.store import Key
+from app.conversations.store import ConversationKey
 from app.conversations.turns import Turns
 from app.ollama.errors import ApiError
 from app.ollama.requests import Request, read_request
 from app.ollama.routes import Kind, Route
-from app.relay.buffers import Buffers, Claim
+from app.relay.buffers import Buffers, Reservation
 from app.relay.call import Call, Handler
 
 
 class Inference:
-    def __init__(self, handler: Handler, turns: Turns, buffers: Buffers, limits: Limits):
+    def __init__(self, handler: Handler, turns: Turns, buffers: Buffers, limits: Limiter):
         self._handler = handler
         self._turns = turns
         self._buffers = buffers
@@ -38,20 +38,24 @@ class Inference:
                 timer.cancel()
 
     async def _answer(self, exchange: Exchange, route: Route) -> None:
-        with self._buffers.claim() as claim:
+        with self._buffers.reserve() as reservation:
             forwarded = headers.forwarded(exchange.headers, exchange.record.id)
-            request = Request(route, await exchange.read_body(claim), forwarded, exchange.query)
+            request = Request(
+                route, await exchange.read_body(reservation), forwarded, exchange.query
+            )
             conversation = exchange.headers.get("x-corral-conversation")
             if conversation and route.kind is Kind.GENERATE:
-                key = Key(exchange.caller.name or "", conversation)
-                await self._turns.run(key, request, partial(_make_call, exchange, claim), exchange)
+                key = ConversationKey(exchange.caller.name or "", conversation)
+                await self._turns.run(
+                    key, request, partial(_make_call, exchange, reservation), exchange
+                )
             else:
-                await self._handler.run(_make_call(exchange, claim, request), exchange)
+                await self._handler.run(_make_call(exchange, reservation, request), exchange)
 
 
-def _make_call(exchange: Exchange, claim: Claim, request: Request) -> Call:
+def _make_call(exchange: Exchange, reservation: Reservation, request: Request) -> Call:
     caller, given = exchange.caller, exchange.headers
-    claim.grow_to(len(request.body))  # a conversation has added its history
+    reservation.grow_to(len(request.body))  # a conversation has added its history
     read_request(request, exchange.path, exchange.settings.limits.max_body)
     if request.route.kind is not Kind.SHOW and not request.unloads:
         caller.require_client()

@@ -50,8 +50,8 @@ class Models:
     async def _handle_change(
         self, exchange: Exchange, route: Route, backends: list[Backend]
     ) -> None:
-        with self._buffers.claim() as claim:
-            change = read_change(route.path, await exchange.read_body(claim))
+        with self._buffers.reserve() as reservation:
+            change = read_change(route.path, await exchange.read_body(reservation))
         for model in filter(None, (change.model, change.source)):
             exchange.caller.require_model(model)
             if model in exchange.settings.pipelines_by_key:

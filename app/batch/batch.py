@@ -10,19 +10,19 @@ from pathlib import Path
 from app.batch.fleets import Fleet
 from app.batch.formats import excel, read_table, writer_for
 from app.batch.formats.answered import Answered
-from app.batch.job import Job, Questions, RowError
+from app.batch.job import Job, RowError, RowRequests
 from app.batch.journal import Journal, Result, digest_of
 from app.batch.progress import Progress
 from app.batch.sender import Sender
-from app.batch.table import BatchError, Hints, Row, column_index, free_name, text_of
+from app.batch.table import BatchError, ReadOptions, Row, column_index, free_name, text_of
 from app.ollama import routes
 from app.ollama.dialects import encode
 from app.ollama.errors import ApiError
-from app.ollama.replies import GarbledReply, ReportedError, read_line
+from app.ollama.replies import InvalidReply, ReportedError, read_line
 
 
 class Batch:
-    def __init__(self, source: Path, output: Path, job: Job, hints: Hints):
+    def __init__(self, source: Path, output: Path, job: Job, options: ReadOptions):
         self._source, self._output, self._job = source, output, job
         self._write = writer_for(output)
         self._stamp = _stamp(source)
@@ -30,22 +30,26 @@ class Batch:
             raise BatchError("the output would overwrite the input; choose another --output")
         if not output.parent.is_dir():
             raise BatchError(f"there is no folder {output.parent} for the output")
-        self._table = read_table(source, hints)
-        for name in hints.wanted:
+        self._table = read_table(source, options)
+        for name in options.wanted:
             column_index(self._table.columns, name)
         self._is_workbook = output.suffix.lower() == ".xlsx"
         if self._is_workbook:
             excel.check_fits(self._table)
-        self._input = f"{digest_of(source)} {self._table.columns} {hints.sheet} {hints.encoding}"
+        self._input = (
+            f"{digest_of(source)} {self._table.columns} {options.sheet} {options.encoding}"
+        )
 
     async def run(self, fleet: Fleet, progress: Progress) -> None:
         try:
             with closing(Journal(self._output)) as journal:
                 journal.adopt({"input": self._input} | self._job.identity())
                 if (answered := journal.answered()) < self._table.length:
-                    questions = Questions(self._job, self._table.columns, await self._embeds(fleet))
+                    requests = RowRequests(
+                        self._job, self._table.columns, await self._embeds(fleet)
+                    )
                     with progress.showing(self._table.length, answered):
-                        await self._ask_all(questions, Sender(fleet), journal, progress)
+                        await self._ask_all(requests, Sender(fleet), journal, progress)
                 else:
                     progress.total = progress.earlier = answered
                 journal.publish(lambda path: self._write_output(path, journal))
@@ -65,7 +69,7 @@ class Batch:
     async def _embeds(self, fleet: Fleet) -> bool:
         job = self._job
         try:
-            shown = read_line((await fleet.ask(routes.SHOW, encode({"model": job.model}))).body)
+            shown = read_line((await fleet.request(routes.SHOW, encode({"model": job.model}))).body)
         except ApiError as error:
             names = await _models_if_any(fleet)
             raise BatchError(f"{error}" + (names and f"; the models are {names}")) from None
@@ -76,10 +80,10 @@ class Batch:
         return embeds
 
     async def _ask_all(
-        self, questions: Questions, sender: Sender, journal: Journal, progress: Progress
+        self, requests: RowRequests, sender: Sender, journal: Journal, progress: Progress
     ) -> None:
         async def ask(number: int, row: Row) -> None:
-            result, backend = await self._result(questions, sender, row)
+            result, backend = await self._result(requests, sender, row)
             journal.record(number, result)
             progress.count(number, backend, result.error)
 
@@ -101,13 +105,13 @@ class Batch:
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def _result(self, questions: Questions, sender: Sender, row: Row) -> tuple[Result, str]:
+    async def _result(self, requests: RowRequests, sender: Sender, row: Row) -> tuple[Result, str]:
         try:
-            reply = await sender.send(questions.route, questions.body(row))
-            answer = questions.answer(reply.body)
+            reply = await sender.send(requests.route, requests.body(row))
+            answer = requests.answer(reply.body)
         except (RowError, ApiError, ReportedError) as error:
             return Result(error=str(error)), ""
-        except (GarbledReply, LookupError, TypeError):
+        except (InvalidReply, LookupError, TypeError):
             return Result(error="the backend's reply has no answer in it"), ""
         if self._is_workbook and len(text_of(answer)) > excel.MAX_CELL:
             return Result(error="the answer is too long for a workbook; write .csv or .jsonl"), ""

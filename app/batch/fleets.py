@@ -5,7 +5,7 @@ from time import monotonic
 from typing import Any, NamedTuple, Protocol
 
 from app.ollama.errors import ApiError
-from app.ollama.replies import GarbledReply, error_text, read_line
+from app.ollama.replies import InvalidReply, error_text, read_line
 from app.ollama.requests import Request, read_request
 from app.ollama.routes import Route
 from app.relay.call import Call, Collector, Handler
@@ -19,7 +19,7 @@ _MAX_REPLY = 64 * 2**20
 _CONNECT_TIMEOUT = 10
 
 
-class Reply(NamedTuple):
+class FleetResponse(NamedTuple):
     body: bytes
     backend: str
 
@@ -27,7 +27,7 @@ class Reply(NamedTuple):
 class Fleet(Protocol):
     """Any method may raise ApiError. Status 503 means that the fleet as a whole is out."""
 
-    async def ask(self, route: Route, body: bytes) -> Reply: ...
+    async def request(self, route: Route, body: bytes) -> FleetResponse: ...
 
     async def models(self) -> list[str]: ...
 
@@ -40,7 +40,7 @@ class RunningCorral:
         self._corral = BackendSettings(url=address)
         self._headers = {**headers, "x-corral-priority": "low"}
 
-    async def ask(self, route: Route, body: bytes) -> Reply:
+    async def request(self, route: Route, body: bytes) -> FleetResponse:
         return await self._request("POST", route.path, body)
 
     async def models(self) -> list[str]:
@@ -53,11 +53,13 @@ class RunningCorral:
     async def _get(self, path: str) -> dict[str, Any]:
         try:
             return read_line((await self._request("GET", path, b"")).body)
-        except GarbledReply:
+        except InvalidReply:
             raise ApiError(404, f"{self._corral.url.url} is not a Corral") from None
 
-    async def _request(self, method: str, path: str, body: bytes) -> Reply:
-        asking = self._client.ask(self._corral, method, path, self._headers, body, _CONNECT_TIMEOUT)
+    async def _request(self, method: str, path: str, body: bytes) -> FleetResponse:
+        asking = self._client.request(
+            self._corral, method, path, self._headers, body, _CONNECT_TIMEOUT
+        )
         try:
             with await asking as response:
                 reply = await response.read_up_to(_MAX_REPLY)
@@ -70,20 +72,20 @@ class RunningCorral:
             raise ApiError(404, f"{self._corral.url.url} is not a Corral; {advice}")
         if response.status != 200:
             raise ApiError(response.status, error_text(reply))
-        return Reply(reply, headers.get(b"x-corral-backend", b"").decode())
+        return FleetResponse(reply, headers.get(b"x-corral-backend", b"").decode())
 
 
-class OwnRelay:
+class LocalRelay:
     def __init__(self, relay: Handler, status: Callable[[], dict[str, Any]]):
         self._relay = relay
         self._status = status
 
-    async def ask(self, route: Route, body: bytes) -> Reply:
+    async def request(self, route: Route, body: bytes) -> FleetResponse:
         call, reply = Call(read_request(Request(route, body)), Record("", monotonic())), Collector()
         await self._relay.run(call, reply)
         if reply.status != 200:
             raise ApiError(reply.status, error_text(reply.body))
-        return Reply(reply.body, call.record.backend)
+        return FleetResponse(reply.body, call.record.backend)
 
     async def models(self) -> list[str]:
         return sorted(

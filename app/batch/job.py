@@ -44,7 +44,7 @@ class Job:
         return template.fields_of("row") or []
 
 
-class Questions:
+class RowRequests:
     """A job, applied to one table and one kind of model."""
 
     def __init__(self, job: Job, columns: Sequence[str], embeds: bool):

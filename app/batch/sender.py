@@ -4,12 +4,12 @@ import asyncio
 from contextlib import suppress
 from time import monotonic
 
-from app.batch.fleets import Fleet, Reply
+from app.batch.fleets import Fleet, FleetResponse
 from app.batch.table import BatchError
 from app.ollama.errors import ApiError
 from app.ollama.routes import Route
 
-OUTAGE_PATIENCE = 30.0
+OUTAGE_TIMEOUT = 30.0
 _LEAST_WINDOW = 128
 """Enough of a backlog for `fastest` to see that another copy of the model would pay."""
 _PAUSE = 1.0
@@ -25,14 +25,14 @@ class Sender:
         self._room = asyncio.Condition()
         self._out_since: float | None = None
 
-    async def send(self, route: Route, body: bytes) -> Reply:
+    async def send(self, route: Route, body: bytes) -> FleetResponse:
         """Raises ApiError if this request fails, and BatchError if they all would."""
         while True:
             async with self._room:
                 await self._room.wait_for(lambda: self._sending < (self._ceiling or self.window))
                 self._sending += 1
             try:
-                reply = await self._fleet.ask(route, body)
+                reply = await self._fleet.request(route, body)
                 self._out_since = None
                 return reply
             except ApiError as error:
@@ -59,7 +59,7 @@ class Sender:
             self._ceiling = max(self._sending - 1, 1)
         elif error.status == 503:
             self._out_since = self._out_since or monotonic()
-            if monotonic() - self._out_since > OUTAGE_PATIENCE:
+            if monotonic() - self._out_since > OUTAGE_TIMEOUT:
                 raise BatchError(str(error))
         else:
             raise error

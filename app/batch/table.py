@@ -45,7 +45,7 @@ class Table:
 
 
 @dataclass(slots=True)
-class Hints:
+class ReadOptions:
     wanted: Sequence[str] = field(default_factory=list)
     """The columns that the run reads, by which the header is recognised."""
     sheet: str | None = None

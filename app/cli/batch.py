@@ -45,7 +45,7 @@ def batch(
     from app.batch.batch import Batch
     from app.batch.job import Job
     from app.batch.progress import Progress
-    from app.batch.table import BatchError, Hints
+    from app.batch.table import BatchError, ReadOptions
     from app.ollama.options import check_options
     from app.settings import SettingsError
     from app.settings.fields import check_model
@@ -60,7 +60,7 @@ def batch(
         job = Job(
             check_model(model), column, prompt, system, _format(format), check_options(options)
         )
-        work = Batch(file, output, job, Hints(job.columns_read(), sheet, delimiter, encoding))
+        work = Batch(file, output, job, ReadOptions(job.columns_read(), sheet, delimiter, encoding))
         run_async(_run(work, progress, backend, url, key))
     except TemplateError as error:
         fail(f"--prompt: {error}", STOPPED)
@@ -81,7 +81,7 @@ async def _run(
     url: str | None,
     key: str | None,
 ) -> None:
-    from app.batch.fleets import OwnRelay, RunningCorral
+    from app.batch.fleets import LocalRelay, RunningCorral
     from app.cli.remote import locate
     from app.core import Core
     from app.fleet.status import fleet_status
@@ -95,7 +95,7 @@ async def _run(
             configure_logs(LogSettings(level="warning"))
             core = Core(load_settings(backends=backends))
             await stack.enter_async_context(core.running())
-            await work.run(OwnRelay(core.relay, lambda: fleet_status(core.scheduler)), progress)
+            await work.run(LocalRelay(core.relay, lambda: fleet_status(core.scheduler)), progress)
         else:
             stack.push_async_callback((client := Client()).close)
             await work.run(RunningCorral(client, *locate(url, key)), progress)

@@ -31,7 +31,7 @@ def list_conversations(
     from app.cli.remote import Remote
     from app.cli.status_view import console, table
 
-    page = Remote(url, key).ask("GET", _path(), limit=limit, before=before, client=client)
+    page = Remote(url, key).request("GET", _path(), limit=limit, before=before, client=client)
     if as_json:
         typer.echo(json.dumps(page, indent=2))
         return
@@ -52,7 +52,7 @@ def show(
     """Print one conversation."""
     from app.cli.remote import Remote
 
-    shown = Remote(url, key).ask("GET", _path(id), client=client)
+    shown = Remote(url, key).request("GET", _path(id), client=client)
     if as_json:
         typer.echo(json.dumps(shown, indent=2))
         return
@@ -69,7 +69,7 @@ def delete(id: Id, client: Client = None, url: Url = None, key: Key = None) -> N
     """Delete one conversation."""
     from app.cli.remote import Remote
 
-    Remote(url, key).ask("DELETE", _path(id), client=client)
+    Remote(url, key).request("DELETE", _path(id), client=client)
     typer.echo("Deleted.")
 
 
@@ -83,7 +83,7 @@ def prune(
     """Delete the conversations that have been idle for a time."""
     from app.cli.remote import Remote
 
-    answer = Remote(url, key).ask("POST", _path("prune"), older_than=older_than, client=client)
+    answer = Remote(url, key).request("POST", _path("prune"), older_than=older_than, client=client)
     typer.echo(f"Deleted {answer['deleted']}.")
 
 

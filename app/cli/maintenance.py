@@ -23,11 +23,13 @@ def drain(
     from app.cli.remote import Remote
 
     remote = Remote(url, key)
-    in_flight = remote.ask("POST", f"/corral/backends/{quote(name, safe='')}/drain")["in_flight"]
+    in_flight = remote.request("POST", f"/corral/backends/{quote(name, safe='')}/drain")[
+        "in_flight"
+    ]
     typer.echo(f"{name} is draining, with {in_flight} in flight.")
     while wait and in_flight:
         time.sleep(0.25)
-        backends = remote.ask("GET", "/corral/status")["backends"]
+        backends = remote.request("GET", "/corral/status")["backends"]
         in_flight = sum(each["in_flight"] for each in backends if each["name"] == name)
     if wait:
         typer.echo(f"{name} is idle.")
@@ -37,7 +39,7 @@ def undrain(name: Backend, url: Url = None, key: Key = None) -> None:
     """Send a drained backend requests again."""
     from app.cli.remote import Remote
 
-    Remote(url, key).ask("POST", f"/corral/backends/{quote(name, safe='')}/undrain")
+    Remote(url, key).request("POST", f"/corral/backends/{quote(name, safe='')}/undrain")
     typer.echo(f"{name} takes requests again.")
 
 
@@ -45,7 +47,7 @@ def reload(url: Url = None, key: Key = None) -> None:
     """Make a running proxy read its settings again."""
     from app.cli.remote import Remote
 
-    answer = Remote(url, key).ask("POST", "/corral/reload")
+    answer = Remote(url, key).request("POST", "/corral/reload")
     typer.echo("Reloaded.")
     for name in answer["needs_restart"]:
         typer.echo(f"The change to {name} needs a restart.")

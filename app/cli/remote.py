@@ -41,14 +41,14 @@ class Remote:
         self.address, headers = locate(url, key)
         self._client = httpx.Client(headers=headers, timeout=60, trust_env=False)
 
-    def ask(self, method: str, path: str, **query: str | int | None) -> Any:
+    def request(self, method: str, path: str, **query: str | int | None) -> Any:
         """Ends the command, with the reason, unless it succeeds."""
         try:
-            return self.try_asking(method, path, **query)
+            return self.try_request(method, path, **query)
         except RemoteError as error:
             fail(error)
 
-    def try_asking(self, method: str, path: str, **query: str | int | None) -> Any:
+    def try_request(self, method: str, path: str, **query: str | int | None) -> Any:
         url = self.address.url
         query = {name: value for name, value in query.items() if value is not None}
         try:

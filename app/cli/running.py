@@ -64,8 +64,8 @@ async def _inspect(settings: "Settings") -> tuple[dict[str, Any], list[str]]:
         await core.monitor.settle()
         status, problems = fleet_status(core.scheduler), list(diagnose(core.pool, settings))
     if settings.cluster.url:
-        from app.cluster.link import trouble_with
+        from app.cluster.connection import check_store
 
-        if trouble := await trouble_with(settings.cluster.url):
+        if trouble := await check_store(settings.cluster.url):
             problems.append(f"the store at cluster.url cannot be used: {trouble}")
     return status, problems

@@ -25,7 +25,7 @@ def status(
     from app.cli.status_view import render
 
     remote, console = Remote(url, key), status_view.console()
-    first = remote.ask("GET", "/corral/status")
+    first = remote.request("GET", "/corral/status")
     if not watch:
         console.print(
             Text(json.dumps(first, indent=2)) if as_json else render(first), soft_wrap=as_json
@@ -34,7 +34,7 @@ def status(
 
     def view() -> RenderableType:
         try:
-            latest = remote.try_asking("GET", "/corral/status")
+            latest = remote.try_request("GET", "/corral/status")
         except RemoteError as error:
             latest = {"error": str(error)}
         if as_json:

@@ -7,13 +7,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from app.cluster.link import FAILURES, FORMAT, connect, describe, script
-from app.conversations.store import Head, Key, StoreError, Turn, decode, encode
+from app.cluster.connection import FAILURES, FORMAT, connect, describe, script
+from app.conversations.store import ConversationKey, Head, StoreError, Turn, decode, encode
 
 _TIMEOUT = 5.0
 _PRUNED_AT_ONCE = 200
 
-Hold = Callable[[Key], AbstractAsyncContextManager[Any]]
+Hold = Callable[[ConversationKey], AbstractAsyncContextManager[Any]]
 
 
 class ClusterStore:
@@ -22,7 +22,7 @@ class ClusterStore:
         self._script = script(self._redis, "conversations.lua")
         self._hold = hold
 
-    async def load(self, key: Key) -> tuple[Head, list[Turn]] | None:
+    async def load(self, key: ConversationKey) -> tuple[Head, list[Turn]] | None:
         head, turns = await self._run("load", json.dumps(key))
         return (_head(*head), [decode(turn, Turn) for turn in turns]) if head[0] else None
 
@@ -31,7 +31,7 @@ class ClusterStore:
         facts = (deadline, json.dumps(head.key), *head.key, head.updated, head.turns, encode(head))
         return bool(await self._run("append", *facts, *map(encode, turns)))
 
-    async def delete(self, key: Key) -> bool:
+    async def delete(self, key: ConversationKey) -> bool:
         return bool(await self._run("delete", json.dumps(key)))
 
     async def page(self, owner: str | None, before: int | None, limit: int) -> list[Head]:
@@ -47,7 +47,7 @@ class ClusterStore:
             total += deleted
         return total
 
-    def hold(self, key: Key) -> AbstractAsyncContextManager[None]:
+    def hold(self, key: ConversationKey) -> AbstractAsyncContextManager[None]:
         return self._hold(key)
 
     async def close(self) -> None:

@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 
-class State(Struct):
+class ReplicaState(Struct):
     """All that one replica holds and waits for. Each one replaces the last."""
 
     replica: str
@@ -15,7 +15,7 @@ class State(Struct):
     """Its rank for each full runner that it has a call for: urgency, then its last turn."""
     slots: dict[str, tuple[int, float]] = {}
     """Slot counts above one, and when they were found."""
-    surveying: dict[str, bool] = {}
+    probing: dict[str, bool] = field(default_factory=dict, name="surveying")
     at: float = 0
 
 

@@ -1,10 +1,10 @@
 """Joins one Corral to the cluster."""
 
 from app.cluster.conversations import ClusterStore
-from app.cluster.hub import Hub
-from app.cluster.knowledge import SharedKnowledge
-from app.cluster.permits import Permits
+from app.cluster.limiter import DistributedLimiter
+from app.cluster.observations import SharedObservations
 from app.cluster.slots import SharedSlots
+from app.cluster.sync import ClusterSync
 from app.ollama.replies import Usage
 from app.scheduling.runner import Lease
 from app.scheduling.scheduler import Scheduler
@@ -14,16 +14,16 @@ class Replica:
     """It is the scheduler's observer."""
 
     def __init__(self, url: str, scheduler: Scheduler):
-        self.hub = Hub(url)
-        self.slots = SharedSlots(self.hub, scheduler)
-        self.permits = Permits(self.hub)
-        self.store = ClusterStore(url, self.permits.hold_turn)
-        self._knowledge = SharedKnowledge(self.hub, scheduler.pool)
-        self.hub.participants += [self._knowledge, self.slots, self.permits]
+        self.sync = ClusterSync(url)
+        self.slots = SharedSlots(self.sync, scheduler)
+        self.limiter = DistributedLimiter(self.sync)
+        self.store = ClusterStore(url, self.limiter.hold_turn)
+        self._observations = SharedObservations(self.sync, scheduler.pool)
+        self.sync.participants += [self._observations, self.slots, self.limiter]
         scheduler.observer = self
 
     def changed(self) -> None:
-        self.hub.notify()
+        self.sync.notify()
 
     def finished(self, lease: Lease, usage: Usage, now: float) -> None:
-        self._knowledge.tell(lease, usage, now)
+        self._observations.tell(lease, usage, now)

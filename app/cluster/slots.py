@@ -5,8 +5,8 @@ from collections import Counter
 from math import inf
 from time import monotonic
 
-from app.cluster.hub import GRANTED, HEARTBEAT, Hub
-from app.cluster.messages import Claim, State
+from app.cluster.messages import Claim, ReplicaState
+from app.cluster.sync import GRANTED, HEARTBEAT, ClusterSync
 from app.scheduling.pool import BackendPool
 from app.scheduling.runner import Lease, Runner
 from app.scheduling.scheduler import Scheduler
@@ -34,8 +34,8 @@ def runner_at(pool: BackendPool, key: str) -> Runner | None:
 class SharedSlots:
     """Replicas take turns: each leaves one slot free for every other that ranks before it."""
 
-    def __init__(self, hub: Hub, scheduler: Scheduler):
-        self._hub = hub
+    def __init__(self, sync: ClusterSync, scheduler: Scheduler):
+        self._sync = sync
         self._scheduler = scheduler
         self._confirmed: set[Lease] = set()
         self._served: dict[str, float] = {}
@@ -51,34 +51,34 @@ class SharedSlots:
         def take(decision: int | None) -> None:
             if is_ours := decision in (GRANTED, None):
                 self._confirmed.add(lease)
-                self._served[runner.model] = self._hub.now()
-                self._hub.notify()  # its rank has changed
+                self._served[runner.model] = self._sync.now()
+                self._sync.notify()  # its rank has changed
             if not verdict.done():
                 verdict.set_result(is_ours)
 
         limit = runner.slots.count + lease.is_ahead
         backend = runner.backend
         claim = Claim(key_of(runner), limit, backend=backend.name, load_seen=lease.load_elsewhere)
-        self._hub.claim(claim, take)
+        self._sync.claim(claim, take)
         return bool(await verdict)
 
-    def describe(self, state: State) -> None:
+    def describe(self, state: ReplicaState) -> None:
         self._confirmed = {lease for lease in self._confirmed if lease in lease.backend.leases}
         held = Counter(f"backend:{lease.backend.name}" for lease in self._confirmed)
         held.update(key_of(lease.runner) for lease in self._confirmed if lease.runner)
         state.held |= held
         state.wants = self._wants = self._current_wants()
-        state.surveying = dict.fromkeys(map(key_of, self._scheduler.surveying), True)
+        state.probing = dict.fromkeys(map(key_of, self._scheduler.probing), True)
 
     def react(self) -> None:
-        hub, pool = self._hub, self._scheduler.pool
-        held, reserved = hub.held_elsewhere(), Counter[str]()
-        for other in hub.others.values():
-            if hub.now() - other.at < _WANTS_LAST:
+        sync, pool = self._sync, self._scheduler.pool
+        held, reserved = sync.held_elsewhere(), Counter[str]()
+        for other in sync.others.values():
+            if sync.now() - other.at < _WANTS_LAST:
                 reserved.update(
                     key for key, rank in other.wants.items() if self._is_behind(key, rank, other)
                 )
-                reserved.update(dict.fromkeys(other.surveying, 10**6))
+                reserved.update(dict.fromkeys(other.probing, 10**6))
 
         for backend in pool.backends.values():
             backend.load_elsewhere = held[f"backend:{backend.name}"]
@@ -88,15 +88,15 @@ class SharedSlots:
         self._marked = marked
         self._scheduler.dispatch_all(monotonic())
         if self._current_wants() != self._wants:
-            hub.notify()
+            sync.notify()
 
-    def _is_behind(self, key: str, rank: Rank, other: State) -> bool:
-        return (rank, other.replica) < (self._wants.get(key, _NOT_WAITING), self._hub.replica)
+    def _is_behind(self, key: str, rank: Rank, other: ReplicaState) -> bool:
+        return (rank, other.replica) < (self._wants.get(key, _NOT_WAITING), self._sync.replica)
 
     def _current_wants(self) -> dict[str, Rank]:
         scheduler, now = self._scheduler, monotonic()
         self._served = {
-            model: self._served.get(model) or self._hub.now() for model in scheduler.queues
+            model: self._served.get(model) or self._sync.now() for model in scheduler.queues
         }
         wants: dict[str, Rank] = {}
         for model, queue in scheduler.queues.items():

@@ -5,21 +5,21 @@ from datetime import UTC, datetime
 from typing import Any
 
 from app.conversations import history
-from app.conversations.store import Head, Key, Store, StoreError
+from app.conversations.store import ConversationKey, Head, Store, StoreError
 from app.conversations.turns import microseconds
 from app.ollama.dialects import Dialect
 from app.scheduling.pool import BackendPool
-from app.settings import Live
+from app.settings import SettingsRef
 from app.telemetry.logs import log
 
 _PRUNE_AT_LEAST_EVERY = 60.0
 
 
 class Archive:
-    def __init__(self, store: Store, pool: BackendPool, live: Live):
+    def __init__(self, store: Store, pool: BackendPool, settings: SettingsRef):
         self.store = store
         self._pool = pool
-        self._live = live
+        self._settings = settings
         self._problem = ""
 
     async def page(self, owner: str | None, before: int | None, limit: int) -> dict[str, Any]:
@@ -29,7 +29,7 @@ class Archive:
             "next": heads[limit - 1].updated if len(heads) > limit else None,
         }
 
-    async def show(self, key: Key) -> dict[str, Any] | None:
+    async def show(self, key: ConversationKey) -> dict[str, Any] | None:
         if (stored := await self.store.load(key)) is None:
             return None
         head, turns = stored
@@ -42,7 +42,7 @@ class Archive:
     async def keep_pruning(self) -> None:
         """Its first round also finds a damaged store before any client does."""
         while True:
-            max_age = self._live.settings.conversations.max_age
+            max_age = self._settings.current.conversations.max_age
             try:
                 if count := await self.prune(None, max_age):
                     log.info("%d conversations passed max_age and were deleted", count)

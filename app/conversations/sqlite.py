@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from app.conversations.store import Head, Key, StoreError, Turn, decode, encode
+from app.conversations.store import ConversationKey, Head, StoreError, Turn, decode, encode
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ class SqliteStore:
         self._thread = ThreadPoolExecutor(1, "conversations")
         self._connection: sqlite3.Connection | None = None
 
-    async def load(self, key: Key) -> tuple[Head, list[Turn]] | None:
+    async def load(self, key: ConversationKey) -> tuple[Head, list[Turn]] | None:
         def load(db: sqlite3.Connection) -> tuple[Head, list[Turn]] | None:
             if (row := db.execute(f"SELECT number, head {_BY_KEY}", key).fetchone()) is None:
                 return None
@@ -82,7 +82,7 @@ class SqliteStore:
 
         return await self._run(append, False, creates=True)
 
-    async def delete(self, key: Key) -> bool:
+    async def delete(self, key: ConversationKey) -> bool:
         return await self._run(lambda db: db.execute(f"DELETE {_BY_KEY}", key).rowcount > 0, False)
 
     async def page(self, owner: str | None, before: int | None, limit: int) -> list[Head]:
@@ -103,7 +103,7 @@ class SqliteStore:
             total += deleted
         return total
 
-    def hold(self, key: Key) -> AbstractAsyncContextManager[None]:
+    def hold(self, key: ConversationKey) -> AbstractAsyncContextManager[None]:
         return nullcontext()
 
     async def close(self) -> None:

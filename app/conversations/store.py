@@ -10,7 +10,7 @@ import msgspec
 from app.ollama.errors import ApiError
 
 
-class Key(NamedTuple):
+class ConversationKey(NamedTuple):
     owner: str
     """The client's name, or empty if there are no clients."""
     id: str
@@ -32,8 +32,8 @@ class Head(msgspec.Struct):
     """The fingerprint by which a backend's prompt cache is known to hold it."""
 
     @property
-    def key(self) -> Key:
-        return Key(self.owner, self.id)
+    def key(self) -> ConversationKey:
+        return ConversationKey(self.owner, self.id)
 
 
 class Turn(msgspec.Struct):
@@ -54,12 +54,12 @@ Stored = TypeVar("Stored", Head, Turn)
 class Store(Protocol):
     """Any method may raise StoreError."""
 
-    async def load(self, key: Key) -> tuple[Head, list[Turn]] | None: ...
+    async def load(self, key: ConversationKey) -> tuple[Head, list[Turn]] | None: ...
 
     async def append(self, head: Head, turns: Sequence[Turn]) -> bool:
         """All or nothing, and durably. False unless they follow on exactly from the stored ones."""
 
-    async def delete(self, key: Key) -> bool: ...
+    async def delete(self, key: ConversationKey) -> bool: ...
 
     async def page(self, owner: str | None, before: int | None, limit: int) -> list[Head]:
         """Latest first. No owner means everyone's."""
@@ -68,7 +68,7 @@ class Store(Protocol):
 
     async def prune(self, owner: str | None, before: int) -> int: ...
 
-    def hold(self, key: Key) -> AbstractAsyncContextManager[None]:
+    def hold(self, key: ConversationKey) -> AbstractAsyncContextManager[None]:
         """Keeps other processes from running a turn of this conversation."""
 
     async def close(self) -> None: ...

@@ -10,15 +10,15 @@ from msgspec import structs
 
 from app.conversations import history
 from app.conversations.recorder import Recorder
-from app.conversations.store import Head, Key, Store, Turn, encode
+from app.conversations.store import ConversationKey, Head, Store, Turn, encode
 from app.ollama import routes
 from app.ollama.chats import CHAT_ROUTES, Chat, Message
 from app.ollama.errors import ApiError
 from app.ollama.requests import Request
-from app.ollama.voices import Voice
+from app.ollama.voices import Encoder
 from app.relay.call import Call, Handler, Sink
-from app.relay.revoiced import Revoiced
-from app.settings import Live
+from app.relay.transcoding import TranscodingSink
+from app.settings import SettingsRef
 
 MAX_ID = 256
 
@@ -28,14 +28,18 @@ def microseconds() -> int:
 
 
 class Turns:
-    def __init__(self, store: Store, handler: Handler, live: Live):
+    def __init__(self, store: Store, handler: Handler, settings: SettingsRef):
         self._store = store
         self._handler = handler
-        self._live = live
-        self._locks: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
+        self._settings = settings
+        self._locks: WeakValueDictionary[ConversationKey, asyncio.Lock] = WeakValueDictionary()
 
     async def run(
-        self, key: Key, unread: Request, make_call: Callable[[Request], Call], sink: Sink
+        self,
+        key: ConversationKey,
+        unread: Request,
+        make_call: Callable[[Request], Call],
+        sink: Sink,
     ) -> None:
         """`make_call` reads the completed request, and checks the caller's right to its model."""
         if len(key.id) > MAX_ID:
@@ -43,7 +47,7 @@ class Turns:
         if unread.route not in CHAT_ROUTES:
             paths = ", ".join(route.path for route in CHAT_ROUTES)
             raise ApiError(400, f"X-Corral-Conversation works only on {paths}")
-        body = unread.json(self._live.settings.limits.max_body, keeps_nulls=True)
+        body = unread.json(self._settings.current.limits.max_body, keeps_nulls=True)
         chat, model = Chat.read(unread.route, body.fields), body.text("model")
 
         async with self._locks.setdefault(key, asyncio.Lock()), self._store.hold(key):
@@ -58,7 +62,7 @@ class Turns:
                 return
             if chat.route is routes.GENERATE:
                 request = replace(request, route=routes.CHAT)
-                sink = Revoiced(sink, Voice(chat.route, chat.fields, {}))
+                sink = TranscodingSink(sink, Encoder(chat.route, chat.fields, {}))
             call = make_call(request)
             # Even a short first turn will have a sequel, so its cache is worth protecting.
             call.request.prompt = call.request.prompt._replace(is_dialogue=True)
@@ -69,15 +73,15 @@ class Turns:
 
             await self._handler.run(call, Recorder(sink, store))
 
-    async def _load(self, key: Key) -> tuple[Head, list[Turn]]:
+    async def _load(self, key: ConversationKey) -> tuple[Head, list[Turn]]:
         now, stored = microseconds(), await self._store.load(key)
-        if stored and now - stored[0].updated > self._live.settings.conversations.max_age * 1e6:
+        if stored and now - stored[0].updated > self._settings.current.conversations.max_age * 1e6:
             await self._store.delete(key)
             stored = None
         return stored or (Head(*key, created=now, updated=now), [])
 
     def _check_size(self, head: Head, turn: Turn) -> None:
-        limit = self._live.settings.conversations.max_size
+        limit = self._settings.current.conversations.max_size
         if head.size + len(encode(turn)) > limit:
             advice = "it can still be read; start another"
             raise ApiError(

@@ -7,7 +7,7 @@ from app.fleet.changes import raise_for_status
 from app.fleet.fanout import on_each
 from app.ollama.errors import ApiError
 from app.scheduling.backend import Backend
-from app.settings import Live
+from app.settings import SettingsRef
 from app.upstream.client import Client, Response
 from app.upstream.errors import UpstreamError
 
@@ -15,9 +15,9 @@ from app.upstream.errors import UpstreamError
 class Blobs:
     """An upload does not say which model it is for, so every selected backend gets it."""
 
-    def __init__(self, client: Client, live: Live):
+    def __init__(self, client: Client, settings: SettingsRef):
         self._client = client
-        self._live = live
+        self._settings = settings
 
     async def exists(self, path: str, targets: list[Backend]) -> bool:
         return all(await on_each(targets, lambda backend: self._has(backend, path)))
@@ -54,7 +54,7 @@ class Blobs:
     async def _feed(self, pipes: "dict[Backend, _Pipe]", chunk: bytes) -> None:
         for backend, pipe in pipes.items():
             try:
-                async with asyncio.timeout(self._live.settings.timeouts.stall):
+                async with asyncio.timeout(self._settings.current.timeouts.stall):
                     await pipe.put(chunk)
             except TimeoutError:
                 raise ApiError(502, f"failed on {backend.name}: it stopped reading") from None
@@ -66,8 +66,8 @@ class Blobs:
     async def _ask(
         self, backend: Backend, method: str, path: str, body: bytes | AsyncIterator[bytes]
     ) -> Response:
-        timeout = self._live.settings.timeouts.connect
-        return await self._client.ask(
+        timeout = self._settings.current.timeouts.connect
+        return await self._client.request(
             backend.settings, method, path, {}, body, timeout, only_once=True
         )
 

@@ -12,7 +12,7 @@ from app.ollama.routes import Kind
 from app.scheduling.backend import Backend
 from app.scheduling.demand import Constraints, describe_place
 from app.scheduling.pool import BackendPool
-from app.settings import Live
+from app.settings import SettingsRef
 
 _RECHECK_AFTER = 0.5
 """A miss rereads listings older than this, in case the model has just been pulled."""
@@ -31,13 +31,13 @@ class Plan(NamedTuple):
 
 
 class Catalog:
-    def __init__(self, pool: BackendPool, monitor: Monitor, live: Live):
+    def __init__(self, pool: BackendPool, monitor: Monitor, settings: SettingsRef):
         self._pool = pool
         self._monitor = monitor
-        self._live = live
+        self._settings = settings
 
     async def plan(self, request: Request, labels: frozenset[str], backend: str | None) -> Plan:
-        settings = self._live.settings
+        settings = self._settings.current
         if request.uses_cloud and not settings.allow_cloud:
             raise cloud_refusal()
         if backend is not None and backend not in self._pool.backends:
@@ -135,7 +135,7 @@ class Catalog:
         name = parse_name(model)
         if name.source is not Source.CLOUD:
             return Target(model, constraints._replace(model=name.key))
-        if not self._live.settings.allow_cloud:
+        if not self._settings.current.allow_cloud:
             raise cloud_refusal()
         return Target(model, constraints._replace(model=None, takes_slot=False))
 

@@ -11,7 +11,7 @@ from app.ollama.errors import ApiError
 from app.ollama.frames import NDJSON, FrameSplitter
 from app.ollama.replies import error_text, read_line
 from app.scheduling.backend import Backend
-from app.settings import Live
+from app.settings import SettingsRef
 from app.upstream.client import Client, Response
 from app.upstream.errors import UpstreamError
 
@@ -21,10 +21,10 @@ Report = Callable[[list[Line]], Awaitable[None]]
 
 
 class Changes:
-    def __init__(self, client: Client, monitor: Monitor, live: Live):
+    def __init__(self, client: Client, monitor: Monitor, settings: SettingsRef):
         self._client = client
         self._monitor = monitor
-        self._live = live
+        self._settings = settings
 
     async def apply(self, change: Change, targets: list[Backend], report: Report) -> None:
         """Returns once the model can be used. Raises ApiError if any target failed."""
@@ -46,13 +46,13 @@ class Changes:
         await on_each(targets, apply_to)
 
     async def _send(self, change: Change, backend: Backend) -> Response:
-        return await self._client.ask(
+        return await self._client.request(
             backend.settings,
             "DELETE" if change.path == "/api/delete" else "POST",
             change.path,
             {"content-type": "application/json"},
             change.body,
-            self._live.settings.timeouts.connect,
+            self._settings.current.timeouts.connect,
             only_once=True,
         )
 

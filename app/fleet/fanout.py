@@ -6,7 +6,7 @@ from time import monotonic
 from typing import TypeVar
 
 from app.ollama.errors import ApiError
-from app.ollama.replies import GarbledReply, ReportedError
+from app.ollama.replies import InvalidReply, ReportedError
 from app.scheduling.backend import Backend
 from app.upstream.errors import UpstreamError
 
@@ -41,7 +41,7 @@ async def _guarded(backend: Backend, work: Callable[[Backend], Awaitable[T]]) ->
         return task.result()
     except ApiError as error:
         return error
-    except (UpstreamError, ReportedError, GarbledReply) as error:
+    except (UpstreamError, ReportedError, InvalidReply) as error:
         return ApiError(502, str(error) or "sent something that is not valid JSON")
     finally:
         task.cancel()

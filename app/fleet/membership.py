@@ -8,22 +8,22 @@ from typing import Any
 
 from app.fleet.monitor import Monitor
 from app.scheduling.scheduler import Scheduler
-from app.settings import BackendSettings, Live
+from app.settings import BackendSettings, SettingsRef
 from app.telemetry.logs import log
 
 _MOST_ADDRESSES = 256
 
 
 class Membership:
-    def __init__(self, scheduler: Scheduler, monitor: Monitor, live: Live):
+    def __init__(self, scheduler: Scheduler, monitor: Monitor, settings: SettingsRef):
         self._scheduler = scheduler
         self._monitor = monitor
-        self._live = live
+        self._settings = settings
         self._addresses: dict[str, list[str]] = {}
         self._unresolved: set[str] = set()
 
     def apply(self) -> None:
-        settings = self._live.settings
+        settings = self._settings.current
         backends = [each for listed in settings.backends for each in self._expand(listed)]
         self._scheduler.strategy = settings.routing.strategy
         self._scheduler.pool.configure(backends, settings.allow_cloud)
@@ -31,13 +31,15 @@ class Membership:
         self._scheduler.dispatch_all(monotonic())
 
     async def discover(self) -> None:
-        hosts = {backend.url.host for backend in self._live.settings.backends if backend.discover}
+        hosts = {
+            backend.url.host for backend in self._settings.current.backends if backend.discover
+        }
         self._unresolved &= hosts
         await asyncio.gather(*map(self._look_up, hosts))
 
     async def keep_discovering(self) -> None:
         while True:
-            await asyncio.sleep(self._live.settings.health.interval)
+            await asyncio.sleep(self._settings.current.health.interval)
             await self.discover()
 
     def add_to_status(self, status: dict[str, Any]) -> None:

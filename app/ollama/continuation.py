@@ -13,10 +13,10 @@ from app.ollama import routes
 from app.ollama.bodies import fold
 from app.ollama.chats import CHAT_ROUTES, options_of
 from app.ollama.dialects import Dialect, encode
-from app.ollama.replies import GarbledReply
+from app.ollama.replies import InvalidReply
 from app.ollama.requests import Request
 from app.ollama.transcript import Transcript
-from app.ollama.voices import Voice
+from app.ollama.voices import Encoder
 
 _REPEAT_GUARD = 30
 """Ollama ends a stream, with no error, when one token repeats more often than this."""
@@ -38,7 +38,7 @@ def hit_repeat_guard(transcript: Transcript) -> bool:
     return len(tail) == _REPEAT_GUARD and len({piece.strip() for piece in tail}) == 1
 
 
-def obstacle(request: Request, transcript: Transcript) -> str:
+def not_resumable_reason(request: Request, transcript: Transcript) -> str:
     """Why this stream cannot safely be continued; empty if it can."""
     if request.route not in CHAT_ROUTES:
         return f"streams on {request.route.path} cannot be continued"
@@ -50,8 +50,8 @@ def obstacle(request: Request, transcript: Transcript) -> str:
         return "a request with images cannot be continued"
     if transcript.finished:
         return "the answer was stopped just as it ended"
-    if transcript.obstacle:
-        return f"an answer that has {transcript.obstacle} cannot be continued"
+    if transcript.not_resumable_reason:
+        return f"an answer that has {transcript.not_resumable_reason} cannot be continued"
     return ""
 
 
@@ -82,7 +82,7 @@ class Continuation:
         self._request = request
         self._fields = request.json().fields
         envelope = transcript.latest if request.route is routes.OPENAI_CHAT else {}
-        self._voice = Voice(request.route, self._fields, envelope)
+        self._encoder = Encoder(request.route, self._fields, envelope)
         self._tokens_before = transcript.tokens
         self._text = "".join(transcript.pieces)
         self._exhausted = False
@@ -130,13 +130,13 @@ class Continuation:
         line = self._leg.latest
         text = "" if self._exhausted else line.get("response", "")
         if not isinstance(text, str):
-            raise GarbledReply
+            raise InvalidReply
         if text and self._owes_no_space:
             text, self._owes_no_space = text.removeprefix(" "), False
         if not text and not self._leg.finished:
             return []
         totals = self._totals(elapsed) if self._leg.finished else {}
-        return self._voice.frames(line | {"response": text} | totals)
+        return self._encoder.frames(line | {"response": text} | totals)
 
     def _totals(self, elapsed: float) -> dict[str, int]:
         leg, before = self._leg.usage, self._tokens_before

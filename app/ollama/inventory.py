@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from app.ollama.names import namespace_of, parse_name
-from app.ollama.replies import GarbledReply
+from app.ollama.replies import InvalidReply
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,7 @@ def read_listing(body: bytes) -> dict[str, ModelInfo]:
     try:
         entries = msgspec.json.decode(body, type=_Listing).models or []
     except (ValueError, RecursionError):
-        raise GarbledReply from None
+        raise InvalidReply from None
     listing = {}
     for entry in entries:
         try:
@@ -63,7 +63,7 @@ def read_version(body: bytes) -> str:
     try:
         return msgspec.json.decode(body, type=_Version).version[:64]
     except (ValueError, RecursionError):
-        raise GarbledReply from None
+        raise InvalidReply from None
 
 
 def version_order(version: str) -> list[int]:

@@ -14,7 +14,7 @@ class ReportedError(Exception):
     """The backend reported an error under status 200."""
 
 
-class GarbledReply(Exception):
+class InvalidReply(Exception):
     """The backend sent something that Ollama would not."""
 
 
@@ -51,7 +51,7 @@ def usage_of(body: bytes) -> Usage:
     except msgspec.ValidationError:
         return Usage()
     except (ValueError, RecursionError):
-        raise GarbledReply from None
+        raise InvalidReply from None
     if counts.usage:
         return v1_usage(counts.usage)
     return Usage(
@@ -76,7 +76,7 @@ def read_line(data: bytes) -> dict[str, Any]:
     try:
         value = _decode(data)
     except (ValueError, RecursionError):
-        raise GarbledReply from None
+        raise InvalidReply from None
     if value.get("error"):
         raise ReportedError(message_of(value["error"]))
     return value

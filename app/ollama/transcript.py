@@ -4,7 +4,7 @@ from typing import Any
 
 from app.ollama.dialects import Dialect
 from app.ollama.replies import (
-    GarbledReply,
+    InvalidReply,
     ReportedError,
     Usage,
     message_of,
@@ -26,7 +26,7 @@ _READ_AT_ONCE = 64
 class Transcript:
     """What one streamed answer has said so far.
 
-    Call `catch_up` before using anything but `finished`: ordinary tokens are only set aside as
+    Call `flush` before using anything but `finished`: ordinary tokens are only set aside as
     they pass, because reading many at a time costs far less than reading each alone.
     """
 
@@ -41,12 +41,12 @@ class Transcript:
         self.tokens = 0
         """Frames with content. One frame can hold several tokens, so this may fall short."""
         self.latest: dict[str, Any] = {}
-        self.obstacle = ""
+        self.not_resumable_reason = ""
         """What it contains, if anything, that `pieces` cannot carry to another backend."""
         self.finished = False
         self.usage = Usage()
 
-    def set_aside(self, chunk: bytes) -> bool:
+    def defer(self, chunk: bytes) -> bool:
         """Takes a chunk that is exactly one ordinary token, as nearly all are."""
         if not (
             chunk.endswith(self._token_ending)
@@ -57,25 +57,25 @@ class Transcript:
             return False
         self._unread.append(chunk)
         if len(self._unread) >= _READ_AT_ONCE:
-            self.catch_up()
+            self.flush()
         return True
 
-    def catch_up(self) -> None:
+    def flush(self) -> None:
         unread, self._unread = self._unread, []
         try:
             for frame in unread:
                 self.read(frame)
-        except (GarbledReply, ReportedError):
-            self.obstacle = "a frame that cannot be read"
+        except (InvalidReply, ReportedError):
+            self.not_resumable_reason = "a frame that cannot be read"
 
     def read(self, frame: bytes) -> None:
         if self._unread:
-            self.catch_up()
+            self.flush()
         try:
             piece = self._read(frame)
-        except (GarbledReply, AttributeError, LookupError, TypeError):
+        except (InvalidReply, AttributeError, LookupError, TypeError):
             if frame.strip():
-                raise GarbledReply from None
+                raise InvalidReply from None
             return
         if piece:
             self.tokens += 1
@@ -83,7 +83,7 @@ class Transcript:
             if self._size < _MAX_KEPT:
                 self.pieces.append(piece)
             else:
-                self.obstacle = "too much text"
+                self.not_resumable_reason = "too much text"
 
     def final_usage(self) -> Usage:
         """An OpenAI stream has counts only if the client asked for them."""
@@ -94,7 +94,7 @@ class Transcript:
         line = self.latest = read_line(frame)
         message = line.get("message") or line
         if message.get("thinking") or message.get("tool_calls") or "image" in line:
-            self.obstacle = "thinking, a tool call or an image"
+            self.not_resumable_reason = "thinking, a tool call or an image"
         if line.get("done"):
             self.finished, self.usage = True, usage_of(frame)
         return str(message.get("content") or line.get("response") or "")
@@ -116,9 +116,9 @@ class Transcript:
         choice = chunk["choices"][0]
         delta = choice.get("delta") or {}
         if delta.get("reasoning") or delta.get("tool_calls"):
-            self.obstacle = "thinking or a tool call"
+            self.not_resumable_reason = "thinking or a tool call"
         if choice.get("finish_reason"):
-            self.obstacle = "its finish reason already"
+            self.not_resumable_reason = "its finish reason already"
         return str(delta.get("content") or choice.get("text") or "")
 
     def _read_event(self, frame: bytes) -> str:

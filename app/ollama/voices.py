@@ -12,7 +12,7 @@ Line = dict[str, Any]
 _THOUGHT_AND_CALLS = ("thinking", "tool_calls")
 
 
-class Voice:
+class Encoder:
     def __init__(self, route: Route, fields: dict[str, Any], envelope: dict[str, Any]):
         """`envelope` is laid over each frame: the model's name and, for OpenAI, the answer's ID."""
         self._route = route

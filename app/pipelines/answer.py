@@ -5,13 +5,13 @@ from time import monotonic
 
 from app.ollama.chats import Chat
 from app.ollama.dialects import Dialect, encode
-from app.ollama.voices import Voice
+from app.ollama.voices import Encoder
 from app.relay.call import JSON, Call, Headers, Sink
-from app.relay.revoiced import Revoiced
+from app.relay.transcoding import TranscodingSink
 from app.telemetry.record import Record
 
 
-class Answer(Revoiced):
+class Answer(TranscodingSink):
     def __init__(self, call: Call, chat: Chat, sink: Sink):
         self._now = datetime.now(UTC)
         self._streams = chat.streams
@@ -25,7 +25,7 @@ class Answer(Revoiced):
                 "created": int(self._now.timestamp()),
                 "system_fingerprint": "fp_ollama",
             }
-        super().__init__(sink, Voice(chat.route, chat.fields, envelope))
+        super().__init__(sink, Encoder(chat.route, chat.fields, envelope))
 
     async def reply(self, status: int, headers: Headers, body: bytes) -> None:
         self._credit_source()

@@ -11,23 +11,23 @@ from app.pipelines.card import card, details
 from app.pipelines.run import Run
 from app.pipelines.steps import Steps
 from app.relay.call import JSON, Call, Handler, Sink
-from app.settings import Live
+from app.settings import SettingsRef
 
 
 class Pipelines:
-    def __init__(self, relay: Handler, steps: Steps, live: Live):
+    def __init__(self, relay: Handler, steps: Steps, settings: SettingsRef):
         self._relay = relay
         self._steps = steps
-        self._live = live
+        self._settings = settings
 
     def listed(self) -> dict[str, ModelInfo]:
-        settings = self._live.settings
+        settings = self._settings.current
         keyed = zip(settings.pipelines_by_key, settings.pipelines.items(), strict=True)
         return {key: card(name, pipeline) for key, (name, pipeline) in keyed}
 
     async def run(self, call: Call, sink: Sink) -> None:
         request = call.request
-        pipeline = self._live.settings.pipelines_by_key.get(key := request.key or "")
+        pipeline = self._settings.current.pipelines_by_key.get(key := request.key or "")
         if pipeline is None:
             await self._relay.run(call, sink)
             return

@@ -33,7 +33,9 @@ async def call_service(
     async def attempt() -> Any:
         try:
             async with asyncio.timeout(timeout):
-                asking = client.ask(service, "POST", target, headers, encode(body), connect_timeout)
+                asking = client.request(
+                    service, "POST", target, headers, encode(body), connect_timeout
+                )
                 with await asking as response:
                     reply = await response.read_up_to(MAX_REPLY)
         except TimeoutError:

@@ -16,7 +16,7 @@ from app.ollama.requests import Request, read_request
 from app.pipelines.answer import Answer
 from app.pipelines.services import call_service
 from app.relay.call import Call, Collector, Handler
-from app.settings import Live
+from app.settings import SettingsRef
 from app.settings.pipelines import StepSettings
 from app.telemetry.record import Outcome, Record
 from app.telemetry.reporter import Reporter
@@ -37,11 +37,11 @@ class Context:
 
 
 class Steps:
-    def __init__(self, relay: Handler, client: Client, reporter: Reporter, live: Live):
+    def __init__(self, relay: Handler, client: Client, reporter: Reporter, settings: SettingsRef):
         self._relay = relay
         self._client = client
         self._reporter = reporter
-        self._live = live
+        self._settings = settings
 
     async def run(
         self, step: StepSettings, context: Context, values: Values, answer: Answer | None = None
@@ -56,7 +56,7 @@ class Steps:
                     if step.body is None
                     else self.fill(step.body, values)
                 )
-                connect = self._live.settings.timeouts.connect
+                connect = self._settings.current.timeouts.connect
                 result = await call_service(self._client, step, body, record, connect)
             else:
                 result = await self._ask_model(step, context, values, record, answer)

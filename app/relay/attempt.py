@@ -9,12 +9,12 @@ from app.ollama.continuation import Continuation
 from app.ollama.errors import REPEATED_ITSELF, ApiError
 from app.ollama.faults import Fault, classify
 from app.ollama.frames import STREAM_TYPES, FrameSplitter
-from app.ollama.replies import GarbledReply, ReportedError, Usage, error_text, usage_of
+from app.ollama.replies import InvalidReply, ReportedError, Usage, error_text, usage_of
 from app.ollama.requests import Request
 from app.ollama.transcript import Transcript
-from app.relay.buffers import UNCOUNTED, Claim
+from app.relay.buffers import UNCOUNTED, Reservation
+from app.relay.cancel_scope import CancelScope
 from app.relay.delivery import Delivery
-from app.relay.interrupt import Interruptible
 from app.relay.means import Means
 from app.relay.outcomes import Failure, Reply, relayed_headers
 from app.scheduling.runner import Lease
@@ -36,63 +36,65 @@ class Attempt:
         self.request = request
         self.lease = lease
         # The watchdog reads these, so that no clock or timer is touched for each token.
-        self.scope = Interruptible()
+        self.scope = CancelScope()
         self.steps = 0
         self.is_writing = False
 
     async def run(self) -> Reply:
         """Relays all but the last frames, which it returns. Raises Failure."""
         try:
-            with self.scope, self._means.buffers.claim() as claim:
+            with self.scope, self._means.buffers.reserve() as reservation:
                 if self._delivery.has_begun:
-                    return await self._continue(claim)
-                return await self._start(claim)
+                    return await self._continue(reservation)
+                return await self._start(reservation)
         except (Unreachable, Silent) as error:
             raise Failure(Fault.UNREACHABLE, str(error)) from error
         except UpstreamError as error:
             raise Failure(Fault.BROKEN, str(error)) from error
-        except GarbledReply:
+        except InvalidReply:
             raise Failure(Fault.BROKEN, "sent something that is not valid JSON") from None
         except ReportedError as error:
             raise Failure(classify(500, str(error)), "reported an error", str(error)) from None
 
-    async def _start(self, claim: Claim) -> Reply:
+    async def _start(self, reservation: Reservation) -> Reply:
         with await self._ask(self.request) as response:
             if response.status == 200 and response.content_type in STREAM_TYPES:
                 self._delivery.transcript = Transcript(self.request.route.dialect)
                 # In a task of its own, each token resumes one coroutine and not all its callers.
-                return await asyncio.create_task(self._stream(response, claim))
+                return await asyncio.create_task(self._stream(response, reservation))
             self.lease.first_byte_at = monotonic()
-            reply = await self._whole(response, claim)
+            reply = await self._whole(response, reservation)
         if reply.status != 200:
             return reply
         is_json = response.content_type == "application/json"
         return reply._replace(usage=usage_of(reply.body) if is_json else Usage())
 
-    async def _continue(self, claim: Claim) -> Reply:
+    async def _continue(self, reservation: Reservation) -> Reply:
         leg = Continuation(self.request, self._delivery.transcript)
         prompt = leg.raw_prompt()
         if prompt is None:
-            prompt = continuation.rendered_prompt(await self._fetch(leg.render_request(), claim))
+            prompt = continuation.rendered_prompt(
+                await self._fetch(leg.render_request(), reservation)
+            )
         if prompt is None:
             raise Failure(
                 Fault.MISSING, "is too old to continue an answer (it needs Ollama 0.11.5)"
             )
-        max_tokens = self.request.max_tokens or await self._model_token_limit(leg, claim)
+        max_tokens = self.request.max_tokens or await self._model_token_limit(leg, reservation)
 
         began = self._delivery.record.started + self._delivery.record.queue_seconds
         with await self._ask(leg.generate_request(prompt, max_tokens)) as response:
             if response.status != 200 or response.content_type not in STREAM_TYPES:
-                await self._whole(response, claim)
+                await self._whole(response, reservation)
                 raise Failure(Fault.UNEXPLAINED, "did not continue the answer")
             return await self._stream(
-                response, claim, lambda frame: leg.translate(frame, monotonic() - began)
+                response, reservation, lambda frame: leg.translate(frame, monotonic() - began)
             )
 
     async def _stream(
         self,
         response: Response,
-        claim: Claim,
+        reservation: Reservation,
         translate: Translate | None = None,
     ) -> Reply:
         delivery, lease = self._delivery, self.lease
@@ -103,50 +105,54 @@ class Attempt:
             while True:
                 chunk = await response.read()
                 self.steps += 1
-                if is_routine and transcript.set_aside(chunk):
-                    sound, error = chunk, None
+                if is_routine and transcript.defer(chunk):
+                    valid, error = chunk, None
                 else:
                     lease.first_byte_at = lease.first_byte_at or monotonic()
-                    sound, error = self._sound_frames(splitter, chunk, claim, translate)
-                    if sound and not delivery.has_begun:
+                    valid, error = self._valid_frames(splitter, chunk, reservation, translate)
+                    if valid and not delivery.has_begun:
                         await delivery.begin(relayed_headers(response.headers))
                     if transcript.finished:
-                        return Reply(200, [], sound, transcript.final_usage())
+                        return Reply(200, [], valid, transcript.final_usage())
                     is_routine = delivery.has_begun and not translate and not splitter.unfinished
 
-                if sound:
+                if valid:
                     if len(chunk) < _FRESH_READ:
                         lease.chunks_received += 1
                         if lease.is_ahead:
                             self._means.scheduler.heard(lease, monotonic())
                     self.is_writing = True
-                    await write(sound)
+                    await write(valid)
                     self.is_writing = False
                     self.steps += 1
                 if error:
                     raise error
         finally:
-            transcript.catch_up()
+            transcript.flush()
 
-    def _sound_frames(
-        self, splitter: FrameSplitter, chunk: bytes, claim: Claim, translate: Translate | None
+    def _valid_frames(
+        self,
+        splitter: FrameSplitter,
+        chunk: bytes,
+        reservation: Reservation,
+        translate: Translate | None,
     ) -> tuple[bytes, Exception | None]:
         """The whole frames that may go out, and then what went wrong, if anything did."""
-        transcript, sound = self._delivery.transcript, []
+        transcript, valid = self._delivery.transcript, []
         frames = splitter.feed(chunk) if chunk else splitter.finish()
         try:
             for received in frames:
                 for frame in translate(received) if translate else (received,):
                     transcript.read(frame)
-                    sound.append(frame)
+                    valid.append(frame)
             if len(splitter.unfinished) > MAX_FRAME:
                 raise UpstreamError(f"sent a line of over {MAX_FRAME >> 20} MiB")
-            claim.grow_to(len(splitter.unfinished) - UNCOUNTED)
-        except (ReportedError, GarbledReply, UpstreamError) as error:
-            return b"".join(sound), error
-        return b"".join(sound), None if chunk else _ended_early(transcript)
+            reservation.grow_to(len(splitter.unfinished) - UNCOUNTED)
+        except (ReportedError, InvalidReply, UpstreamError) as error:
+            return b"".join(valid), error
+        return b"".join(valid), None if chunk else _ended_early(transcript)
 
-    async def _whole(self, response: Response, claim: Claim) -> Reply:
+    async def _whole(self, response: Response, reservation: Reservation) -> Reply:
         """Held until complete, so that it can be run again if it breaks."""
         chunks, size = [], 0
         while chunk := await response.read():
@@ -156,7 +162,7 @@ class Attempt:
                 raise ApiError(
                     502, f"the reply is over {MAX_REPLY >> 20} MiB; ask for less at once"
                 )
-            claim.grow_to(size - UNCOUNTED)
+            reservation.grow_to(size - UNCOUNTED)
         reply = Reply(response.status, relayed_headers(response.headers), b"".join(chunks))
         if reply.status >= 400:
             message = error_text(reply.body)
@@ -164,32 +170,34 @@ class Attempt:
             raise Failure(fault, f"answered with status {reply.status}", message, reply)
         return reply
 
-    async def _model_token_limit(self, leg: Continuation, claim: Claim) -> int | None:
+    async def _model_token_limit(self, leg: Continuation, reservation: Reservation) -> int | None:
         try:
-            return continuation.model_token_limit(await self._fetch(leg.show_request(), claim))
+            return continuation.model_token_limit(
+                await self._fetch(leg.show_request(), reservation)
+            )
         except Failure:
             return None
 
-    async def _fetch(self, request: Request, claim: Claim) -> bytes:
+    async def _fetch(self, request: Request, reservation: Reservation) -> bytes:
         with await self._ask(request) as response:
-            return (await self._whole(response, claim)).body
+            return (await self._whole(response, reservation)).body
 
     async def _ask(self, request: Request) -> Response:
         backend = self.lease.backend
-        response = await self._means.client.ask(
+        response = await self._means.client.request(
             backend.settings,
             request.route.methods[0],
             request.target,
             request.headers,
             request.body,
-            self._means.live.settings.timeouts.connect,
+            self._means.settings.current.timeouts.connect,
         )
         backend.last_response_at = monotonic()
         return response
 
 
 def _ended_early(transcript: Transcript) -> Exception:
-    transcript.catch_up()
+    transcript.flush()
     if continuation.hit_repeat_guard(transcript):
         return ApiError(502, REPEATED_ITSELF)
     # On the /v1 routes this is how a runner's death looks, so it is no proof of a bad machine.

@@ -25,7 +25,7 @@ class _Charge(NamedTuple):
     failure: Failure
 
 
-class Case:
+class FailureAttribution:
     """The failures of one call."""
 
     __slots__ = ("_charges", "_monitor")

@@ -3,27 +3,27 @@
 from typing import Self
 
 from app.ollama.errors import ApiError
-from app.settings import Live
+from app.settings import SettingsRef
 
 UNCOUNTED = 2**16
 """A reply may use this much beyond the bound, so that a full queue cannot fail it."""
 
 
 class Buffers:
-    def __init__(self, live: Live):
-        self._live = live
+    def __init__(self, settings: SettingsRef):
+        self._settings = settings
         self.used = 0
 
-    def claim(self) -> "Claim":
-        return Claim(self)
+    def reserve(self) -> "Reservation":
+        return Reservation(self)
 
     def take(self, size: int) -> None:
-        if self.used + size > self._live.settings.limits.max_buffered:
+        if self.used + size > self._settings.current.limits.max_buffered:
             raise ApiError(503, "Corral is holding too much data (limits.max_buffered); try again")
         self.used += size
 
 
-class Claim:
+class Reservation:
     """A share of the bound, given back at the end of its `with` block."""
 
     __slots__ = ("_buffers", "_size")

@@ -9,14 +9,14 @@ from app.relay.buffers import Buffers
 from app.relay.retries import RetryBudget
 from app.scheduling.runner import Lease
 from app.scheduling.scheduler import Scheduler
-from app.settings import Live
+from app.settings import SettingsRef
 from app.telemetry.metrics import Metrics
 from app.upstream.client import Client
 
 
 @dataclass(slots=True)
 class Means:
-    live: Live
+    settings: SettingsRef
     scheduler: Scheduler
     monitor: Monitor
     catalog: Catalog

@@ -48,7 +48,7 @@ class Failure(Exception):
         self.reply = reply
 
 
-class GaveWay(Exception):
+class FallbackDue(Exception):
     """It was waiting inside a busy Ollama when its `fallback_after` came."""
 
 

@@ -9,13 +9,13 @@ from app.ollama import continuation
 from app.ollama.errors import ApiError
 from app.ollama.faults import Fault
 from app.relay.attempt import Attempt
-from app.relay.blame import Case
+from app.relay.blame import FailureAttribution
 from app.relay.buffers import UNCOUNTED
 from app.relay.call import Call, Collector, Sink
 from app.relay.delivery import Delivery
 from app.relay.means import Means
-from app.relay.outcomes import Failure, GaveWay, Reply
-from app.relay.retries import DEAD_BACKEND, Prospect
+from app.relay.outcomes import Failure, FallbackDue, Reply
+from app.relay.retries import DEAD_BACKEND, TargetState
 from app.relay.waiting import wait_for_lease
 from app.relay.watchdog import Watchdog
 from app.scheduling.backend import Backend
@@ -31,7 +31,7 @@ _PASSED_ON = (Fault.CLIENT, Fault.MISSING, Fault.BUSY)
 class Relay:
     def __init__(self, means: Means):
         self._means = means
-        self.watchdog = Watchdog(means.scheduler.pool, means.live)
+        self.watchdog = Watchdog(means.scheduler.pool, means.settings)
 
     async def run(self, call: Call, sink: Sink) -> None:
         """Gives the sink a complete answer, or raises ApiError, perhaps in mid-stream."""
@@ -44,10 +44,10 @@ class Relay:
             return
         means.budget.earn()
         delivery = Delivery(call, sink)
-        reply = await _Journey(means, self.watchdog, call, plan, delivery).run()
-        with means.buffers.claim() as claim:  # a slow client keeps a large reply in memory
+        reply = await RetryLoop(means, self.watchdog, call, plan, delivery).run()
+        with means.buffers.reserve() as reservation:  # a slow client keeps a large reply in memory
             if not delivery.has_begun:
-                claim.grow_to(len(reply.body) - UNCOUNTED)
+                reservation.grow_to(len(reply.body) - UNCOUNTED)
             await delivery.finish(reply)
 
     async def _unload_everywhere(self, call: Call, plan: Plan, sink: Sink) -> None:
@@ -72,7 +72,7 @@ class Relay:
         await sink.reply(worst.status, worst.headers, worst.body)
 
 
-class _Journey:
+class RetryLoop:
     """One call's way through its attempts."""
 
     def __init__(
@@ -83,37 +83,37 @@ class _Journey:
         self._call = call
         self._plan = plan
         self._delivery = delivery
-        self._prospects = Prospect.of(plan.targets)
+        self._targets = TargetState.of(plan.targets)
         self._has_free_move = True
 
     async def run(self) -> Reply:
-        case, failure, winner = Case(self._means.monitor), None, None
+        case, failure, winner = FailureAttribution(self._means.monitor), None, None
         try:
             while found := await self._find_slot():
-                prospect, lease = found
+                target, lease = found
                 usage = None
                 try:
-                    reply = await self._attempt(prospect, lease)
+                    reply = await self._attempt(target, lease)
                     winner, usage = lease, reply.usage
                     return reply
-                except GaveWay:
-                    self._give_way(prospect, lease)
+                except FallbackDue:
+                    self._give_way(target, lease)
                     continue
                 except Failure as error:
                     failure = error
                     case.note(lease, failure)
                 finally:
                     self._means.scheduler.release(lease, monotonic(), usage)
-                self._prospects = self._what_is_left(prospect, lease, failure)
+                self._targets = self._retryable_targets(target, lease, failure)
         finally:
             case.close(winner)
-        return self._last_word(failure)
+        return self._final_error(failure)
 
-    async def _find_slot(self) -> tuple[Prospect, Lease] | None:
+    async def _find_slot(self) -> tuple[TargetState, Lease] | None:
         call, request, record = self._call, self._call.request, self._call.record
         demands = {
             Demand(
-                prospect.constraints,
+                target.constraints,
                 call.client,
                 call.priority,
                 request.prompt,
@@ -121,8 +121,8 @@ class _Journey:
                 generates=request.route.answers_in_tokens,
                 first_queued_at=call.first_queued_at
                 or (record.started if record.attempts else None),
-            ): prospect
-            for prospect in self._prospects
+            ): target
+            for target in self._targets
         }
         began = monotonic()
         try:
@@ -131,74 +131,78 @@ class _Journey:
             record.queue_seconds += monotonic() - began
         return (demands[lease.demand], lease) if lease else None
 
-    async def _attempt(self, prospect: Prospect, lease: Lease) -> Reply:
-        self._note_attempt(prospect, lease)
+    async def _attempt(self, target: TargetState, lease: Lease) -> Reply:
+        self._note_attempt(target, lease)
         request = self._call.request
-        if prospect.model != request.model:
-            request = request.for_model(prospect.model)
+        if target.model != request.model:
+            request = request.for_model(target.model)
         attempt = Attempt(self._means, request, lease, self._delivery)
-        self._watchdog.watch(attempt, self._prospects, self._call.attempt_timeout)
+        self._watchdog.watch(attempt, self._targets, self._call.attempt_timeout)
         if fallback_after := self._plan.fallback_after:
-            turn = self._prospects.index(prospect) + 1
+            turn = self._targets.index(target) + 1
             due = lease.granted + turn * fallback_after - self._call.record.queue_seconds
-            self._watchdog.give_way(attempt, self._prospects[turn:], due)
+            self._watchdog.give_way(attempt, self._targets[turn:], due)
         try:
             return await attempt.run()
         finally:
             self._watchdog.unwatch(attempt)
 
-    def _give_way(self, prospect: Prospect, lease: Lease) -> None:
+    def _give_way(self, target: TargetState, lease: Lease) -> None:
         """Its fallbacks go first, and it remains in case they fail."""
-        turn = self._prospects.index(prospect) + 1
-        self._prospects = self._prospects[turn:] + self._prospects[:turn]
+        turn = self._targets.index(target) + 1
+        self._targets = self._targets[turn:] + self._targets[:turn]
         self._call.record.queue_seconds += monotonic() - lease.granted
         if lease.runner:
             lease.runner.slots.trial_gave_no_sign()
 
-    def _note_attempt(self, prospect: Prospect, lease: Lease) -> None:
+    def _note_attempt(self, target: TargetState, lease: Lease) -> None:
         record, metrics = self._call.record, self._means.metrics
         record.backend, record.why = lease.backend.name, lease.why
-        record.model = prospect.constraints.model or ""
-        record.degraded = f"fallback={prospect.model}" if prospect.is_fallback else ""
-        if prospect.is_fallback and not prospect.failures:
+        record.model = target.constraints.model or ""
+        record.degraded = f"fallback={target.model}" if target.is_fallback else ""
+        if target.is_fallback and not target.failures:
             metrics.fallbacks.labels(record.model).inc()
         if record.attempts:
             counter = metrics.continuations if self._delivery.has_begun else metrics.retries
             counter.labels(record.model).inc()
         record.attempts += 1
 
-    def _what_is_left(self, failed: Prospect, lease: Lease, failure: Failure) -> list[Prospect]:
+    def _retryable_targets(
+        self, failed: TargetState, lease: Lease, failure: Failure
+    ) -> list[TargetState]:
         """The models that are still worth another attempt."""
         if failure.fault is Fault.CLIENT:
             return []
-        means, backend, prospects = self._means, lease.backend.name, self._prospects
+        means, backend, targets = self._means, lease.backend.name, self._targets
         means.metrics.failures.labels(backend, failure.fault.value).inc()
         log.debug("request %s: backend %s %s", self._call.record.id, backend, failure.cause)
         failed.failed_on(backend, failure.fault, insists=self._call.attempts is not None)
 
-        retries = means.live.settings.retries
+        retries = means.settings.current.retries
         if self._delivery.has_begun:
             if not retries.resume:
                 raise self._gave_up(failure, "cut answers are not continued (retries.resume)")
             if lease.runner is None:
                 raise self._gave_up(failure, "a cloud model's answer cannot be continued")
-            if obstacle := continuation.obstacle(self._call.request, self._delivery.transcript):
-                raise self._gave_up(failure, obstacle)
+            if not_resumable_reason := continuation.not_resumable_reason(
+                self._call.request, self._delivery.transcript
+            ):
+                raise self._gave_up(failure, not_resumable_reason)
             failed.constraints = failed.constraints._replace(digest=lease.runner.info.digest)
-            prospects = [failed]
+            targets = [failed]
 
-        prospects = [
-            each for each in prospects if not each.is_spent(self._call.attempts or retries.attempts)
+        targets = [
+            each for each in targets if not each.is_spent(self._call.attempts or retries.attempts)
         ]
-        if not any(means.catalog.is_available(each.constraints) for each in prospects):
+        if not any(means.catalog.is_available(each.constraints) for each in targets):
             return []
         if self._has_free_move and failure.fault in DEAD_BACKEND:
             self._has_free_move = False
         elif not means.budget.spend(monotonic()):
             raise self._gave_up(failure, "too many requests are failing for this one to be retried")
-        return prospects
+        return targets
 
-    def _last_word(self, failure: Failure | None) -> Reply:
+    def _final_error(self, failure: Failure | None) -> Reply:
         catalog, plan = self._means.catalog, self._plan
         if failure is None:
             raise catalog.explain(self._call.request, plan)

@@ -35,7 +35,7 @@ class RetryBudget:
 
 
 @dataclass(slots=True, eq=False)
-class Prospect:
+class TargetState:
     """One model that may answer a call, and what has failed with it so far."""
 
     model: str
@@ -45,7 +45,7 @@ class Prospect:
     crashes: int = 0
 
     @classmethod
-    def of(cls, targets: list[Target]) -> "list[Prospect]":
+    def of(cls, targets: list[Target]) -> "list[TargetState]":
         return [cls(*target, is_fallback=index > 0) for index, target in enumerate(targets)]
 
     def failed_on(self, backend: str, fault: Fault, insists: bool) -> None:

@@ -18,7 +18,7 @@ async def wait_for_lease(
     means: Means, demands: Sequence[Demand], fallback_after: float | None
 ) -> Lease | None:
     """None if no backend can take any of them."""
-    scheduler, limits, began = means.scheduler, means.live.settings.queue, monotonic()
+    scheduler, limits, began = means.scheduler, means.settings.current.queue, monotonic()
     while lease := await _wait(scheduler, demands, fallback_after, limits, began):
         is_ours = False
         try:

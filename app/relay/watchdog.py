@@ -10,33 +10,33 @@ from app.ollama.routes import Kind
 from app.relay.attempt import Attempt
 from app.relay.blame import blame_silence
 from app.relay.call import ClientGone
-from app.relay.outcomes import Failure, GaveWay
-from app.relay.retries import Prospect
+from app.relay.outcomes import Failure, FallbackDue
+from app.relay.retries import TargetState
 from app.scheduling.pool import BackendPool
-from app.settings import Live
+from app.settings import SettingsRef
 
 
 @dataclass(slots=True)
 class _Progress:
     steps: int
     since: float
-    prospects: list[Prospect]
+    targets: list[TargetState]
     time_limit: float | None
-    fallbacks: Sequence[Prospect] = ()
+    fallbacks: Sequence[TargetState] = ()
     fallback_due: float = inf
 
 
 class Watchdog:
-    def __init__(self, pool: BackendPool, live: Live):
+    def __init__(self, pool: BackendPool, settings: SettingsRef):
         self._pool = pool
-        self._live = live
+        self._settings = settings
         self._watched: dict[Attempt, _Progress] = {}
 
-    def watch(self, attempt: Attempt, prospects: list[Prospect], time_limit: float | None) -> None:
-        """`prospects` are where its call could go instead."""
-        self._watched[attempt] = _Progress(0, attempt.lease.granted, prospects, time_limit)
+    def watch(self, attempt: Attempt, targets: list[TargetState], time_limit: float | None) -> None:
+        """`targets` are where its call could go instead."""
+        self._watched[attempt] = _Progress(0, attempt.lease.granted, targets, time_limit)
 
-    def give_way(self, attempt: Attempt, fallbacks: Sequence[Prospect], due: float) -> None:
+    def give_way(self, attempt: Attempt, fallbacks: Sequence[TargetState], due: float) -> None:
         """From `due` on, ends it if it still waits inside Ollama while a fallback has room."""
         progress = self._watched[attempt]
         progress.fallbacks, progress.fallback_due = fallbacks, due
@@ -57,13 +57,13 @@ class Watchdog:
                 attempt.scope.interrupt(reason)
 
     def _verdict(self, attempt: Attempt, progress: _Progress, now: float) -> Exception | None:
-        settings, lease = self._live.settings, attempt.lease
+        settings, lease = self._settings.current, attempt.lease
         backend, timeouts, quiet_for = lease.backend, settings.timeouts, now - progress.since
         if attempt.is_writing:
             return ClientGone() if quiet_for > timeouts.stall else None
         is_overdue = lease.is_ahead and not lease.first_byte_at and now > progress.fallback_due
         if is_overdue and self._any_has_room(progress.fallbacks, now):
-            return GaveWay()
+            return FallbackDue()
         if (time_limit := progress.time_limit) and now - lease.granted > time_limit:
             return Failure(
                 Fault.LATE, f"gave no whole answer within its timeout of {time_limit:g}s"
@@ -89,14 +89,14 @@ class Watchdog:
     def _has_other_holder(self, attempt: Attempt, now: float) -> bool:
         return any(
             backend is not attempt.lease.backend
-            for prospect in self._watched[attempt].prospects
-            for backend in self._pool.eligible(prospect.constraints, now)
+            for target in self._watched[attempt].targets
+            for backend in self._pool.eligible(target.constraints, now)
         )
 
-    def _any_has_room(self, prospects: Sequence[Prospect], now: float) -> bool:
+    def _any_has_room(self, targets: Sequence[TargetState], now: float) -> bool:
         return any(
-            not prospect.constraints.takes_slot
-            or backend.runners[prospect.constraints.model or ""].has_room
-            for prospect in prospects
-            for backend in self._pool.eligible(prospect.constraints, now)
+            not target.constraints.takes_slot
+            or backend.runners[target.constraints.model or ""].has_room
+            for target in targets
+            for backend in self._pool.eligible(target.constraints, now)
         )

@@ -62,7 +62,7 @@ class Runner:
         self.fleet_speed = fleet_speed
         self.credit = 0.0
         """How far behind its share it is, under `weighted`."""
-        self.is_surveying = False
+        self.is_probing = False
         self.stream_baseline: dict[Lease, int] = {}
         self.last_sent_ahead = -1.0
         self.last_success = -1.0
@@ -109,7 +109,7 @@ class Runner:
     @property
     def _is_admitting(self) -> bool:
         slow_start_limit = self.backend.health.slow_start_limit
-        return not self.is_surveying and (
+        return not self.is_probing and (
             slow_start_limit is None or len(self.backend.leases) < slow_start_limit
         )
 

@@ -35,9 +35,9 @@ class Scheduler:
         self.strategy = strategy
         self.queued = 0
         self.queues: dict[str, ModelQueue] = {}
-        self.surveying: set[Runner] = set()
+        self.probing: set[Runner] = set()
         """Runners that take no calls until someone has measured their slots."""
-        self.surveys_due: list[Runner] = []
+        self.probes_due: list[Runner] = []
         """Those of them that nobody has begun to measure."""
         self.observer: Observer | None = None
         self._arrivals = count()
@@ -111,9 +111,9 @@ class Scheduler:
             lease.runner.caches.leave(lease.demand.prompt, lease.runner.slots.count, now)
         self.release(lease, now)
 
-    def end_survey(self, runner: Runner, now: float) -> None:
-        runner.is_surveying = False
-        self.surveying.discard(runner)
+    def end_probe(self, runner: Runner, now: float) -> None:
+        runner.is_probing = False
+        self.probing.discard(runner)
         self._dispatch(runner.model, now)
 
     def dispatch_all(self, now: float) -> None:
@@ -129,7 +129,7 @@ class Scheduler:
 
     def _serve_one(self, model: str, suitable: dict[Constraints, list[Runner]], now: float) -> bool:
         queue = self.queues[model]
-        open_lanes, prospects = [], {}
+        open_lanes, targets = [], {}
         for lane in queue.lanes.values():
             if (candidates := suitable.get(lane.constraints)) is None:
                 candidates = suitable[lane.constraints] = self.pool.candidates(
@@ -140,7 +140,7 @@ class Scheduler:
                 return True
             if ready := _ready(candidates, now):
                 open_lanes.append(lane)
-                prospects[lane.constraints] = (ready, candidates)
+                targets[lane.constraints] = (ready, candidates)
         if not open_lanes:
             return False
 
@@ -148,7 +148,7 @@ class Scheduler:
         for position, ticket in enumerate(front):
             # The last call in view decides for the whole backlog behind it.
             before = len(queue) - 1 if ticket is front[-1] else position
-            if lease := self._place(ticket, *prospects[ticket.demand.constraints], before, now):
+            if lease := self._place(ticket, *targets[ticket.demand.constraints], before, now):
                 self._answer(ticket, lease, now)
                 return True
         self._held_back.add(model)
@@ -213,10 +213,10 @@ class Scheduler:
         learning.learn_slots(runner, lease, usage, now)
         learning.learn_speed(runner, lease, usage, now)
         runner.caches.leave(lease.demand.prompt, runner.slots.count, now)
-        if runner.slots.needs_survey and runner.model in self.queues and not runner.is_surveying:
-            runner.is_surveying = True
-            self.surveying.add(runner)
-            self.surveys_due.append(runner)
+        if runner.slots.needs_probe and runner.model in self.queues and not runner.is_probing:
+            runner.is_probing = True
+            self.probing.add(runner)
+            self.probes_due.append(runner)
 
     def _answer(self, ticket: Ticket, lease: Lease | None, now: float) -> None:
         self._dequeue(ticket, served=now)

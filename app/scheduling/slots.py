@@ -13,7 +13,7 @@ from app.ollama.replies import Usage
 
 _MIN_OVERLAP = 0.010
 _MISSES_TO_SETTLE = 3
-_BLIND_TRIALS_TO_SURVEY = 2
+_BLIND_TRIALS_TO_PROBE = 2
 
 
 class Span(NamedTuple):
@@ -58,8 +58,8 @@ class Slots:
         self._blind_trials = 0
 
     @property
-    def needs_survey(self) -> bool:
-        return self.source is SlotSource.LEARNING and self._blind_trials >= _BLIND_TRIALS_TO_SURVEY
+    def needs_probe(self) -> bool:
+        return self.source is SlotSource.LEARNING and self._blind_trials >= _BLIND_TRIALS_TO_PROBE
 
     def saw_at_once(self, count: int) -> None:
         if count > self.count and self.source is not SlotSource.CONFIGURED:
@@ -84,10 +84,10 @@ class Slots:
     def trial_gave_no_sign(self) -> None:
         self._blind_trials += 1
 
-    def postpone_survey(self) -> None:
+    def postpone_probe(self) -> None:
         self._blind_trials = 0
 
-    def surveyed(self, count: int | None) -> None:
+    def probed(self, count: int | None) -> None:
         if self.source is not SlotSource.CONFIGURED:
             self.count = max(self.count, count or 1)
             self.source = SlotSource.LEARNED if count else SlotSource.UNKNOWN

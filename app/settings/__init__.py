@@ -10,7 +10,7 @@ __all__ = ["BackendSettings", "Live", "Settings", "SettingsError", "load_setting
 
 
 @dataclass(slots=True)
-class Live:
+class SettingsRef:
     """The settings in force. Parts look here at each use, so that a reload is one assignment."""
 
-    settings: Settings
+    current: Settings

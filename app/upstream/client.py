@@ -67,7 +67,7 @@ class Client:
         self._pooled = _session(keepalive_timeout=30)
         self._fresh = _session(force_close=True)
 
-    async def ask(
+    async def request(
         self,
         backend: BackendSettings,
         method: str,

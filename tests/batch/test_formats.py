@@ -8,16 +8,16 @@ import pytest
 
 from app.batch.formats import read_table, writer_for
 from app.batch.formats.answered import Answered
-from app.batch.table import BatchError, Hints, column_index, text_of
+from app.batch.table import BatchError, ReadOptions, column_index, text_of
 
 CLEAN = 'id,Review Text\n007,"Good, très bon"\n008,"Two\nlines; ""quoted"""\n'
 ROWS = [["007", "Good, très bon"], ["008", 'Two\nlines; "quoted"']]
 
 
-def read(content, name="in.csv", wanted="Review Text", **hints):
+def read(content, name="in.csv", wanted="Review Text", **options):
     if content is not None:
         Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    table = read_table(Path(name), Hints([wanted], **hints))
+    table = read_table(Path(name), ReadOptions([wanted], **options))
     column_index(table.columns, wanted)
     return table
 

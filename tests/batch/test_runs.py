@@ -212,7 +212,7 @@ async def test_the_same_command_carries_on(fleet, monkeypatch, stop):
     a = await fleet.backend(tokens_per_second=1500)
     make_input(200)
     if stop == "outage":
-        monkeypatch.setattr(sender, "OUTAGE_PATIENCE", 0.1)
+        monkeypatch.setattr(sender, "OUTAGE_TIMEOUT", 0.1)
         first = asyncio.create_task(batch("--backend", a.url))
         await eventually(lambda: a.served > 50)
         await a.kill()

@@ -16,8 +16,8 @@ from tests.support.waiting import eventually
 
 async def test_check_passes_a_sound_fleet_and_names_each_problem(fleet):
     a = await fleet.backend()
-    sound = await run_corral("check", a.url)
-    assert (sound.returncode, "up, Ollama 0.24.0: m:latest" in sound.stdout) == (0, True)
+    valid = await run_corral("check", a.url)
+    assert (valid.returncode, "up, Ollama 0.24.0: m:latest" in valid.stdout) == (0, True)
     Path("corral.yaml").write_text(f"aliases: {{helper: absent}}\nlisten: {(own := free_port())}")
     unsound = await run_corral(
         "check", a.url, f"127.0.0.1:{free_port()}", f"127.0.0.1:{own}", "--config", "corral.yaml"

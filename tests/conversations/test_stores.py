@@ -7,7 +7,7 @@ import pytest
 from app.cluster.conversations import ClusterStore
 from app.conversations.archive import copy_all
 from app.conversations.sqlite import SqliteStore
-from app.conversations.store import Head, Key, Turn
+from app.conversations.store import ConversationKey, Head, Turn
 
 NOW = 1_800_000_000_000_000
 
@@ -35,19 +35,19 @@ async def store(store_url, tmp_path):
     "name", ["plain", "../x", "'; DROP TABLE turns; --", '", "', "日本*", "a:b"]
 )
 async def test_what_is_appended_comes_back(store, name):
-    key, turns = Key(name, name), [turn("\0 \ud800 é"), turn("two")]
+    key, turns = ConversationKey(name, name), [turn("\0 \ud800 é"), turn("two")]
     assert await store.load(key) is None
     assert await store.append(head(key), turns[:1])
     assert await store.append(head(key, 2, NOW + 9), turns[1:])
     assert await store.load(key) == (head(key, 2, NOW + 9), turns)
-    assert await store.load(Key("", name)) is None
+    assert await store.load(ConversationKey("", name)) is None
     assert [await store.delete(key), await store.delete(key)] == [True, False]
     assert (await store.load(key), await store.page(None, None, 9)) == (None, [])
     assert await store.owners(name) == []
 
 
 async def test_a_turn_must_follow_on_from_the_stored_ones(store):
-    key = Key("", "id")
+    key = ConversationKey("", "id")
     racing = await asyncio.gather(*(store.append(head(key), [turn(text)]) for text in "abc"))
     assert sorted(racing) == [False, False, True]
     await store.delete(key)
@@ -56,7 +56,7 @@ async def test_a_turn_must_follow_on_from_the_stored_ones(store):
 
 async def test_paging_misses_nothing_even_at_one_instant(store):
     for number in range(25):
-        await store.append(head(Key("xy"[number % 2], str(number))), [turn("hi")])
+        await store.append(head(ConversationKey("xy"[number % 2], str(number))), [turn("hi")])
     for owner, expected in ((None, range(25)), ("y", range(1, 25, 2))):
         seen = []
         while page := await store.page(owner, seen[-1].updated if seen else None, 4):
@@ -66,8 +66,10 @@ async def test_paging_misses_nothing_even_at_one_instant(store):
 
 async def test_pruning_goes_by_age_and_owner(store):
     for number in range(450):
-        await store.append(head(Key("x", str(number)), updated=NOW + number), [turn("hi")])
-    await store.append(head(Key("y", "0"), updated=NOW - 5), [turn("hi")])
+        await store.append(
+            head(ConversationKey("x", str(number)), updated=NOW + number), [turn("hi")]
+        )
+    await store.append(head(ConversationKey("y", "0"), updated=NOW - 5), [turn("hi")])
     assert await store.owners("0") == ["x", "y"]
     assert await store.prune("x", NOW + 448) == 448
     assert await store.prune(None, NOW) == 1
@@ -76,10 +78,16 @@ async def test_pruning_goes_by_age_and_owner(store):
 
 async def test_copying_keeps_what_the_target_has(store, tmp_path):
     source = SqliteStore(tmp_path / "source.db")
-    await source.append(head(Key("", "new"), 2), [turn("one"), turn("two")])
-    await source.append(head(Key("", "both"), updated=NOW + 5), [turn("from the source")])
-    await store.append(head(Key("", "both"), updated=NOW + 9), [turn("from the target")])
+    await source.append(head(ConversationKey("", "new"), 2), [turn("one"), turn("two")])
+    await source.append(
+        head(ConversationKey("", "both"), updated=NOW + 5), [turn("from the source")]
+    )
+    await store.append(
+        head(ConversationKey("", "both"), updated=NOW + 9), [turn("from the target")]
+    )
     assert await copy_all(source, store) == (1, 1)
-    assert await store.load(Key("", "new")) == await source.load(Key("", "new"))
-    assert (await store.load(Key("", "both")))[1] == [turn("from the target")]
+    assert await store.load(ConversationKey("", "new")) == await source.load(
+        ConversationKey("", "new")
+    )
+    assert (await store.load(ConversationKey("", "both")))[1] == [turn("from the target")]
     await source.close()

@@ -8,7 +8,7 @@ from app.ollama.dialects import Dialect
 from app.ollama.faults import Fault, classify
 from app.ollama.frames import EVENT_STREAM, NDJSON, FrameSplitter
 from app.ollama.inventory import read_listing
-from app.ollama.replies import GarbledReply, ReportedError
+from app.ollama.replies import InvalidReply, ReportedError
 from app.ollama.transcript import Transcript
 
 PIECES = st.lists(st.sampled_from([b"\n", b"\r", b"\n\n"]) | st.binary(max_size=6)).map(b"".join)
@@ -36,7 +36,7 @@ def test_arbitrary_frames_are_read_or_called_garbled(dialect, junk, value):
     for frame in (junk, b"data: " + junk, dialect.frame(value)):
         try:
             transcript.read(frame)
-        except (GarbledReply, ReportedError):
+        except (InvalidReply, ReportedError):
             continue
         assert transcript.usage.answer_tokens >= 0
         assert all(isinstance(piece, str) for piece in transcript.pieces)

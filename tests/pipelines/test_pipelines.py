@@ -163,9 +163,9 @@ async def test_a_slow_step_is_waited_for_and_a_last_service_step_answers(run, se
 
 
 async def test_a_hung_model_step_is_retried_elsewhere_by_the_relay(fleet, run):
-    hung, sound = await fleet.pair()
+    hung, valid = await fleet.pair()
     hung.hold()
-    corral = await run(ASK | {"timeout": "1s", "retries": 2}, backends=[hung, sound.entry(tier=1)])
+    corral = await run(ASK | {"timeout": "1s", "retries": 2}, backends=[hung, valid.entry(tier=1)])
     assert (await corral.chat(model="p")).answer.text == answer_to("hi")
 
 
@@ -177,9 +177,9 @@ async def test_a_model_step_has_exactly_its_retries(run, one, retries):
 
 
 async def test_a_backend_that_dies_in_any_step_costs_nothing(fleet, run):
-    dying, sound = await fleet.pair()
+    dying, valid = await fleet.pair()
     dying.inference.sabotage = Sabotage("cut", 3, times=9)
-    corral = await run(ASK, REPLY, backends=[dying, sound.entry(tier=1)])
+    corral = await run(ASK, REPLY, backends=[dying, valid.entry(tier=1)])
     assert (await corral.chat(model="p")).answer.text == answer_to(answer_to("hi"))
     assert await corral.metric("corral_continuations_total") == 1
 

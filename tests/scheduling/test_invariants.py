@@ -64,9 +64,9 @@ class Scheduling(RuleBasedStateMachine):
             self.desk.wait(0)
         else:
             self.desk.finish(asked, seconds if how else None)
-        while self.desk.scheduler.surveys_due:
-            (runner := self.desk.scheduler.surveys_due.pop()).slots.surveyed(2)
-            self.desk.scheduler.end_survey(runner, self.desk.now)
+        while self.desk.scheduler.probes_due:
+            (runner := self.desk.scheduler.probes_due.pop()).slots.probed(2)
+            self.desk.scheduler.end_probe(runner, self.desk.now)
 
     @precondition(lambda self: self.waiting)
     @rule(pick=PICK)

@@ -92,7 +92,7 @@ def test_one_stream_after_another_reveals_nothing(desk):
 
 def test_a_backlog_with_no_sign_asks_for_a_survey(desk):
     serve(desk, 4, seconds=5, rounds=4, timings=False)
-    assert desk.scheduler.surveys_due == [desk["a"].runners["m"]]
+    assert desk.scheduler.probes_due == [desk["a"].runners["m"]]
     assert not desk["a"].leases
 
 

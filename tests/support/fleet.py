@@ -109,7 +109,7 @@ class Fleet:
         listener, proxy = listen(settings), Proxy(settings, load or (lambda: settings))
         corral = Corral(f"http://127.0.0.1:{listener.getsockname()[1]}", proxy)
         await self._stack.enter_async_context(proxy.serving(listener))
-        self._stack.callback(proxy.hurry.set)
+        self._stack.callback(proxy.force_stop.set)
         self._stack.push_async_callback(corral.close)
         if settle:
             await proxy.core.monitor.settle()

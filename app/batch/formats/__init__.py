@@ -6,7 +6,7 @@ from pathlib import Path
 
 from app.batch.formats import delimited, excel, json_lines
 from app.batch.formats.answered import Answered
-from app.batch.table import BatchError, Hints, Table
+from app.batch.table import BatchError, ReadOptions, Table
 
 Writer = Callable[[Path, list[str], Iterable[Answered]], None]
 
@@ -23,11 +23,11 @@ _WRITERS: dict[str, Writer] = {
 }
 
 
-def read_table(path: Path, hints: Hints) -> Table:
+def read_table(path: Path, options: ReadOptions) -> Table:
     if (read := _READERS.get(path.suffix.lower())) is None:
         raise BatchError(f"{path}: save it as one of {', '.join(_READERS)}")
     try:
-        table = read(path, hints)
+        table = read(path, options)
     except BatchError as error:
         raise BatchError(f"{path}: {error}") from None
     if not table.length:

@@ -13,7 +13,7 @@ from app.batch.formats.text import encoding_of
 from app.batch.table import (
     HEADER_WITHIN,
     BatchError,
-    Hints,
+    ReadOptions,
     Row,
     Table,
     filled,
@@ -45,9 +45,9 @@ class _Style(NamedTuple):
         )
 
 
-def read(path: Path, hints: Hints) -> Table:
+def read(path: Path, options: ReadOptions) -> Table:
     csv.field_size_limit(MAX_CELL)
-    style, header_at, header = _find_layout(path, hints)
+    style, header_at, header = _find_layout(path, options)
     width = len(header)
 
     def rows() -> Iterator[Row]:
@@ -76,9 +76,9 @@ def _defuse(text: str) -> str:
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
-def _find_layout(path: Path, hints: Hints) -> tuple[_Style, int, list[str]]:
-    encoding = encoding_of(path, hints.encoding)
-    given = {"tab": "\t", "\\t": "\t"}.get(hints.delimiter or "", hints.delimiter)
+def _find_layout(path: Path, options: ReadOptions) -> tuple[_Style, int, list[str]]:
+    encoding = encoding_of(path, options.encoding)
+    given = {"tab": "\t", "\\t": "\t"}.get(options.delimiter or "", options.delimiter)
     if given and (len(given) > 1 or given in '"\r\n'):
         raise BatchError("--delimiter takes one character, or `tab`")
     delimiters = given or ("\t,;|" if path.suffix.lower() != ".csv" else ",;\t|")
@@ -90,7 +90,7 @@ def _find_layout(path: Path, hints: Hints) -> tuple[_Style, int, list[str]]:
             for row in islice(records, HEADER_WITHIN):
                 top.append(row.cells)
         if top:
-            index, has_wanted = find_header(top, hints.wanted)
+            index, has_wanted = find_header(top, options.wanted)
             layouts.append(((has_wanted, filled(top[index])), style, index, top[index]))
     if not layouts:
         raise BatchError("it has no header that can be read; is it empty, or a quote left open?")

@@ -13,7 +13,7 @@ from app.batch.table import (
     HEADER_WITHIN,
     BatchError,
     Formatted,
-    Hints,
+    ReadOptions,
     Row,
     Table,
     Uncomputed,
@@ -30,26 +30,28 @@ _NOT_IN_XML = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
 _ESCAPED = re.compile(r"_x(00[01][0-9A-F])_")
 
 
-def read(path: Path, hints: Hints) -> Table:
+def read(path: Path, options: ReadOptions) -> Table:
     with _workbook(path) as book, _workbook(path, formulas=True) as formulas:
         tops = {
             sheet.title: list(islice(_cells(sheet, formulas), HEADER_WITHIN))
             for sheet in book.worksheets
             if (
-                plain(sheet.title) == plain(hints.sheet)
-                if hints.sheet
+                plain(sheet.title) == plain(options.sheet)
+                if options.sheet
                 else sheet.sheet_state == "visible"
             )
         }
         names = ", ".join(map(repr, book.sheetnames))
     tops = {title: top for title, top in tops.items() if any(map(filled, top))}
     if not tops:
-        which = f"sheet {hints.sheet!r}" if hints.sheet else "sheet"
+        which = f"sheet {options.sheet!r}" if options.sheet else "sheet"
         raise BatchError(f"it has no {which} with rows; the sheets are {names}")
-    titles = [title for title, top in tops.items() if find_header(top, hints.wanted)[1]] or [*tops]
+    titles = [title for title, top in tops.items() if find_header(top, options.wanted)[1]] or [
+        *tops
+    ]
     if len(titles) > 1:
         raise BatchError(f"choose one of its sheets with --sheet: {', '.join(map(repr, titles))}")
-    header_at, _ = find_header(tops[titles[0]], hints.wanted)
+    header_at, _ = find_header(tops[titles[0]], options.wanted)
 
     def rows() -> Iterator[Row]:
         with _workbook(path) as book, _workbook(path, formulas=True) as formulas:

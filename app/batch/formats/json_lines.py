@@ -7,13 +7,13 @@ from typing import Any
 
 from app.batch.formats.answered import Answered
 from app.batch.formats.text import encoding_of
-from app.batch.table import BatchError, Formatted, Hints, Row, Table, free_name, text_of
+from app.batch.table import BatchError, Formatted, ReadOptions, Row, Table, free_name, text_of
 
 MAX_COLUMNS = 16_000
 
 
-def read(path: Path, hints: Hints) -> Table:
-    encoding = encoding_of(path, hints.encoding)
+def read(path: Path, options: ReadOptions) -> Table:
+    encoding = encoding_of(path, options.encoding)
 
     def lines() -> Iterator[tuple[int, str, dict[str, Any] | None]]:
         with path.open(encoding=encoding) as file:

@@ -6,17 +6,17 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from hashlib import sha256
 
-from app.access.limits import Limits, too_many_a_minute, too_many_at_once
-from app.cluster.hub import GRANTED, TAKEN, Hub
-from app.cluster.messages import Claim, State
-from app.conversations.store import Key, StoreError
+from app.access.limits import Limiter, too_many_a_minute, too_many_at_once
+from app.cluster.messages import Claim, ReplicaState
+from app.cluster.sync import GRANTED, TAKEN, ClusterSync
+from app.conversations.store import ConversationKey, StoreError
 from app.settings.schema import ClientSettings
 
 
-class Permits(Limits):
-    def __init__(self, hub: Hub):
+class DistributedLimiter(Limiter):
+    def __init__(self, sync: ClusterSync):
         super().__init__()
-        self._hub = hub
+        self._sync = sync
         self._held: Counter[str] = Counter()
         self._waiting: dict[str, float] = {}
         self._changed = asyncio.Event()
@@ -42,9 +42,9 @@ class Permits(Limits):
         raise too_many_at_once(client)
 
     @asynccontextmanager
-    async def hold_turn(self, conversation: Key) -> AsyncIterator[None]:
+    async def hold_turn(self, conversation: ConversationKey) -> AsyncIterator[None]:
         key = "turn:" + sha256(repr(conversation).encode()).hexdigest()[:32]
-        since = self._waiting[key] = round(self._hub.now(), 3)
+        since = self._waiting[key] = round(self._sync.now(), 3)
         try:
             while True:
                 async with self._claimed(Claim(key, 1, since)) as verdict:
@@ -58,9 +58,9 @@ class Permits(Limits):
                     await self._changed.wait()
         finally:
             self._waiting.pop(key, None)
-            self._hub.notify()
+            self._sync.notify()
 
-    def describe(self, state: State) -> None:
+    def describe(self, state: ReplicaState) -> None:
         state.held |= self._held
         state.waiting = dict(self._waiting)
 
@@ -69,7 +69,7 @@ class Permits(Limits):
         self._changed.clear()
 
     def _is_blocked(self, key: str, since: float) -> bool:
-        others = self._hub.others.values()
+        others = self._sync.others.values()
         return any(key in other.held or other.waiting.get(key, since) < since for other in others)
 
     @asynccontextmanager
@@ -78,17 +78,17 @@ class Permits(Limits):
 
         def take(decision: int | None) -> None:
             if verdict.cancelled():
-                self._hub.notify()  # its next news will not count this claim
+                self._sync.notify()  # its next news will not count this claim
                 return
             self._held[claim.key] += decision in (GRANTED, None)
             verdict.set_result(decision)
 
-        self._hub.claim(claim, take)
+        self._sync.claim(claim, take)
         try:
             yield await verdict
         finally:
             if not verdict.cancelled() and verdict.result() in (GRANTED, None):
                 self._held[claim.key] -= 1
-                self._hub.notify()
+                self._sync.notify()
             if not self._held[claim.key]:
                 del self._held[claim.key]

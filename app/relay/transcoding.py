@@ -4,25 +4,25 @@ from collections.abc import Awaitable
 
 from app.ollama.errors import ApiError
 from app.ollama.replies import error_text, read_line
-from app.ollama.voices import Voice
+from app.ollama.voices import Encoder
 from app.relay.call import Headers, Sink
 
 
-class Revoiced:
-    def __init__(self, sink: Sink, voice: Voice):
+class TranscodingSink:
+    def __init__(self, sink: Sink, encoder: Encoder):
         self._sink = sink
-        self._voice = voice
+        self._encoder = encoder
         self.has_begun = False
 
     async def reply(self, status: int, headers: Headers, body: bytes) -> None:
         if status != 200:
             raise ApiError(status, "the backend refused it", detail=error_text(body))
         self.has_begun = True
-        await self._sink.reply(status, headers, self._voice.whole(read_line(body)))
+        await self._sink.reply(status, headers, self._encoder.whole(read_line(body)))
 
     async def begin(self, headers: Headers) -> None:
         self.has_begun = True
-        await self._sink.begin([(b"content-type", self._voice.content_type.encode())])
+        await self._sink.begin([(b"content-type", self._encoder.content_type.encode())])
 
     def write(self, frames: bytes) -> Awaitable[None]:
         return self._sink.write(self._say(frames))
@@ -32,4 +32,4 @@ class Revoiced:
 
     def _say(self, frames: bytes) -> bytes:
         lines = (read_line(frame) for frame in frames.splitlines() if frame.strip())
-        return b"".join(frame for line in lines for frame in self._voice.frames(line))
+        return b"".join(frame for line in lines for frame in self._encoder.frames(line))

@@ -8,10 +8,10 @@ from time import monotonic
 
 from app import __version__
 from app.ollama.inventory import read_listing, read_version
-from app.ollama.replies import GarbledReply
+from app.ollama.replies import InvalidReply
 from app.scheduling.backend import Backend
 from app.scheduling.scheduler import Scheduler
-from app.settings import Live
+from app.settings import SettingsRef
 from app.telemetry.logs import log
 from app.upstream.client import Client
 from app.upstream.errors import Silent, UpstreamError
@@ -68,13 +68,15 @@ class Poller:
         self.request().cancel()  # nobody may wait for a read that will never start
 
 
-class Watch:
+class HealthChecker:
     """Liveness and the two listings are read apart, since a slow listing is no sign of death."""
 
-    def __init__(self, backend: Backend, scheduler: Scheduler, client: Client, live: Live):
+    def __init__(
+        self, backend: Backend, scheduler: Scheduler, client: Client, settings: SettingsRef
+    ):
         self.backend = backend
         self._scheduler = scheduler
-        self._live = live
+        self._settings = settings
         self._client = client
         self._listed = monotonic()
         self._last_tags = b""
@@ -91,7 +93,7 @@ class Watch:
                 ]
                 # Requests on a backend that has left must still be moved if it freezes.
                 while not self._has_left or self.backend.leases:
-                    await asyncio.sleep(self._live.settings.health.interval)
+                    await asyncio.sleep(self._settings.current.health.interval)
                     self.probe.request()
                 for poller in pollers:
                     poller.cancel()
@@ -104,7 +106,7 @@ class Watch:
         return self._scheduler.pool.backends.get(self.backend.name) is not self.backend
 
     async def _probe(self) -> None:
-        backend, settings, began = self.backend, self._live.settings.health, monotonic()
+        backend, settings, began = self.backend, self._settings.current.health, monotonic()
         try:
             backend.version = await self._ask_version()
         except UpstreamError as error:
@@ -137,7 +139,7 @@ class Watch:
     async def _ask_version(self) -> str:
         try:
             return read_version(await self._get("/api/version", timeouts=1))
-        except GarbledReply:
+        except InvalidReply:
             raise UpstreamError("does not answer as Ollama does; is this the right port?") from None
 
     async def _read_tags(self) -> None:
@@ -148,7 +150,7 @@ class Watch:
                 self._scheduler.pool.take_installed(self.backend, read_listing(body))
                 self._last_tags = body
                 self._scheduler.dispatch_all(monotonic())
-        except (UpstreamError, GarbledReply) as error:
+        except (UpstreamError, InvalidReply) as error:
             problem = str(error) or "sent nonsense"
         if problem and problem != self._tags_problem:
             log.warning("backend %s keeps its last model list: it %s", self.backend.name, problem)
@@ -156,16 +158,16 @@ class Watch:
 
     async def _read_ps(self) -> None:
         asked = monotonic()
-        with suppress(UpstreamError, GarbledReply):  # stale warmth costs speed at worst
+        with suppress(UpstreamError, InvalidReply):  # stale warmth costs speed at worst
             listing = read_listing(await self._get("/api/ps"))
             if not self._has_left:
                 self.backend.take_loaded(listing, asked)
 
     async def _get(self, path: str, timeouts: int = _LISTING_TIMEOUTS) -> bytes:
-        timeout = self._live.settings.health.timeout * timeouts
+        timeout = self._settings.current.health.timeout * timeouts
         try:
             async with asyncio.timeout(timeout):
-                asking = self._client.ask(
+                asking = self._client.request(
                     self.backend.settings, "GET", path, _HEADERS, b"", timeout
                 )
                 with await asking as response:

@@ -43,16 +43,16 @@ async def _admin(request: Request) -> None:
 KnownCaller = Annotated[Caller, Depends(_known)]
 
 
-def own_app(*routers: APIRouter) -> FastAPI:
+def admin_app(*routers: APIRouter) -> FastAPI:
     app = FastAPI(title="Corral", version=__version__, openapi_url=None, redirect_slashes=False)
     for router in (*routers, _page_routes(app)):
         app.include_router(router)
     for kind in (ApiError, HTTPException, RequestValidationError):
-        app.add_exception_handler(kind, _as_ollama_would)
+        app.add_exception_handler(kind, _error_response)
     return app
 
 
-def watching_routes(
+def monitoring_routes(
     scheduler: Scheduler, catalog: Catalog, status: Status, metrics: Metrics, reporter: Reporter
 ) -> APIRouter:
     router = APIRouter(tags=["Watching"])
@@ -71,7 +71,7 @@ def watching_routes(
         if request.state.is_stopping:
             raise ApiError(503, "Corral is stopping")
         if not scheduler.pool.is_any_up:
-            is_private = request.state.caller.is_stranger
+            is_private = request.state.caller.is_unauthenticated
             raise ApiError(503, "no backend is up") if is_private else catalog.none_up()
         return {"status": "ready"}
 
@@ -150,7 +150,7 @@ def _page_routes(app: FastAPI) -> APIRouter:
     return router
 
 
-async def _as_ollama_would(_: Request, error: Exception) -> Response:
+async def _error_response(_: Request, error: Exception) -> Response:
     headers = {}
     if isinstance(error, HTTPException):
         error, headers = (

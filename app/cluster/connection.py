@@ -33,7 +33,7 @@ def connect(url: str, timeout: float | None) -> Redis:
     return Redis.from_pool(pool)
 
 
-async def trouble_with(url: str) -> str | None:
+async def check_store(url: str) -> str | None:
     """Why the store cannot be used, if it cannot."""
     try:
         async with connect(url, TIMEOUT) as redis:

@@ -4,11 +4,11 @@ import asyncio
 from time import monotonic
 
 from app.ollama.dialects import encode
-from app.ollama.replies import GarbledReply, usage_of
+from app.ollama.replies import InvalidReply, usage_of
 from app.scheduling.runner import Runner
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.slots import Span, most_at_once
-from app.settings import Live
+from app.settings import SettingsRef
 from app.telemetry.logs import log
 from app.upstream.client import Client
 from app.upstream.errors import UpstreamError
@@ -23,23 +23,25 @@ _REQUEST = {
 }
 
 
-async def survey(runner: Runner, scheduler: Scheduler, client: Client, live: Live) -> None:
+async def probe_concurrency(
+    runner: Runner, scheduler: Scheduler, client: Client, settings: SettingsRef
+) -> None:
     try:
         if not await _falls_idle(runner):
-            runner.slots.postpone_survey()
+            runner.slots.postpone_probe()
             return
         try:
             async with asyncio.timeout(_TIME_LIMIT):
-                count = await _count_slots(runner, client, live)
-        except (UpstreamError, GarbledReply, TimeoutError):
+                count = await _count_slots(runner, client, settings)
+        except (UpstreamError, InvalidReply, TimeoutError):
             count = None
-        runner.slots.surveyed(count)
+        runner.slots.probed(count)
         runner.caches.clear()
         if count is None:
             name = runner.backend.name
             log.warning("cannot tell how many slots %s has for %s; set `slots`", name, runner.model)
     finally:
-        scheduler.end_survey(runner, monotonic())
+        scheduler.end_probe(runner, monotonic())
 
 
 async def _falls_idle(runner: Runner) -> bool:
@@ -50,11 +52,11 @@ async def _falls_idle(runner: Runner) -> bool:
     return not runner.in_flight
 
 
-async def _count_slots(runner: Runner, client: Client, live: Live) -> int | None:
+async def _count_slots(runner: Runner, client: Client, settings: SettingsRef) -> int | None:
     async def timed_request() -> Span | None:
         body, sent = encode({"model": runner.info.name} | _REQUEST), monotonic()
-        backend, connect = runner.backend.settings, live.settings.timeouts.connect
-        with await client.ask(backend, "POST", "/api/generate", {}, body, connect) as response:
+        backend, connect = runner.backend.settings, settings.current.timeouts.connect
+        with await client.request(backend, "POST", "/api/generate", {}, body, connect) as response:
             reply = await response.read_up_to(2**16)
         return Span.of(usage_of(reply), sent, monotonic())
 

@@ -4,9 +4,9 @@ from time import monotonic
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from app.cluster.hub import Hub
-from app.cluster.messages import Finished, State
+from app.cluster.messages import Finished, ReplicaState
 from app.cluster.slots import key_of, runner_at
+from app.cluster.sync import ClusterSync
 from app.ollama.prompts import Prompt
 from app.ollama.replies import Usage
 from app.ollama.requests import LoadOptions
@@ -24,18 +24,18 @@ class _Found(NamedTuple):
     when: float
 
 
-class SharedKnowledge:
-    def __init__(self, hub: Hub, pool: BackendPool):
-        self._hub = hub
+class SharedObservations:
+    def __init__(self, sync: ClusterSync, pool: BackendPool):
+        self._sync = sync
         self._pool = pool
         self._found: dict[Runner, _Found] = {}
         self._draining: WeakKeyDictionary[Backend, bool] = WeakKeyDictionary()
         """Each flag as it was last seen, to tell when an admin has changed it here."""
-        hub.on_finished = self._learn_from
+        sync.on_finished = self._learn_from
 
     def tell(self, lease: Lease, usage: Usage, now: float) -> None:
-        hub, runner, prompt = self._hub, lease.runner, lease.demand.prompt
-        if runner is None or hub.problem:
+        sync, runner, prompt = self._sync, lease.runner, lease.demand.prompt
+        if runner is None or sync.problem:
             return
         span = None
         if runner.slots.source is not SlotSource.CONFIGURED:
@@ -46,14 +46,14 @@ class SharedKnowledge:
             runner.slots.saw_span(span)
         # The clocks are compared over a round trip, so the span is shrunk by that much.
         shared = span and (
-            span.start + hub.clock_offset + hub.clock_error,
-            span.end + hub.clock_offset,
+            span.start + sync.clock_offset + sync.clock_error,
+            span.end + sync.clock_offset,
         )
         options, prefixes = (
             lease.demand.constraints.options,
             [*prompt.prefixes.items()][-_PREFIXES_SENT:],
         )
-        hub.finished.append(
+        sync.finished.append(
             Finished(
                 key_of(runner),
                 options.num_ctx,
@@ -66,7 +66,7 @@ class SharedKnowledge:
             )
         )
 
-    def describe(self, state: State) -> None:
+    def describe(self, state: ReplicaState) -> None:
         self._note_drains()
         for runner in {lease.runner for b in self._pool.backends.values() for lease in b.leases}:
             if runner:
@@ -79,13 +79,13 @@ class SharedKnowledge:
                 state.slots[key_of(runner)] = (found.most, found.when)
 
     def react(self) -> None:
-        hub = self._hub
+        sync = self._sync
         self._note_drains()
         for name, backend in self._pool.backends.items():
-            backend.is_draining = self._draining[backend] = hub.drains.get(
-                name, name in hub.draining
+            backend.is_draining = self._draining[backend] = sync.drains.get(
+                name, name in sync.draining
             )
-        for other in hub.others.values():
+        for other in sync.others.values():
             for key, (count, when) in other.slots.items():
                 if runner := runner_at(self._pool, key):
                     found = self._note_slots(runner)
@@ -97,18 +97,18 @@ class SharedKnowledge:
     def _note_slots(self, runner: Runner) -> _Found:
         found = self._found.setdefault(runner, _Found(runner.slots, 1, 0))
         if found.slots is not runner.slots or found.most != runner.slots.count:
-            found = self._found[runner] = _Found(runner.slots, runner.slots.count, self._hub.now())
+            found = self._found[runner] = _Found(runner.slots, runner.slots.count, self._sync.now())
         return found
 
     def _note_drains(self) -> None:
         for name, backend in self._pool.backends.items():
             if backend.is_draining != self._draining.get(backend, False):
-                self._hub.drains[name] = self._draining[backend] = backend.is_draining
+                self._sync.drains[name] = self._draining[backend] = backend.is_draining
 
     def _learn_from(self, finished: Finished) -> None:
         if (runner := runner_at(self._pool, finished.runner)) is None:
             return
-        now, hub = monotonic(), self._hub
+        now, sync = monotonic(), self._sync
         options = LoadOptions(finished.num_ctx, tuple(finished.other_options))
         prompt = Prompt(
             finished.size,
@@ -121,6 +121,6 @@ class SharedKnowledge:
         runner.caches.take(prompt)
         runner.caches.leave(prompt, runner.slots.count, now)
         if finished.span:
-            start, end = (time - hub.clock_offset for time in finished.span)
-            if start < end - hub.clock_error:
-                runner.slots.saw_span(Span(start, end - hub.clock_error))
+            start, end = (time - sync.clock_offset for time in finished.span)
+            if start < end - sync.clock_error:
+                runner.slots.saw_span(Span(start, end - sync.clock_error))

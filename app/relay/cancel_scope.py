@@ -4,7 +4,7 @@ import asyncio
 from typing import Self
 
 
-class Interruptible:
+class CancelScope:
     """Like `asyncio.timeout`, but ended by a call, and raising the caller's choice of error."""
 
     __slots__ = ("_reason", "_task")

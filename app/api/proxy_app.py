@@ -12,30 +12,34 @@ from app.api.exchange import TEXT, Exchange
 from app.ollama.errors import ApiError
 from app.ollama.routes import Kind, Route, find_route
 from app.relay.call import ClientGone
-from app.settings import Live
+from app.settings import SettingsRef
 from app.telemetry.logs import log
 from app.telemetry.reporter import Reporter
 
 RouteHandler = Callable[[Exchange, Route], Awaitable[None]]
 
-_OWN_PATHS = ("/corral", "/healthz", "/readyz", "/metrics")
+_ADMIN_PATHS = ("/corral", "/healthz", "/readyz", "/metrics")
 
 
-class Front:
+class ProxyApp:
     """Plain ASGI, since Starlette's middleware hides both hang-ups and cut streams."""
 
     def __init__(
-        self, live: Live, handlers: Mapping[Kind, RouteHandler], own: ASGIApp, reporter: Reporter
+        self,
+        settings: SettingsRef,
+        handlers: Mapping[Kind, RouteHandler],
+        admin: ASGIApp,
+        reporter: Reporter,
     ):
-        self._live = live
+        self._settings = settings
         self._handlers = handlers
-        self._own = own
+        self._admin = admin
         self._reporter = reporter
         self._exchanges: set[Exchange] = set()
         self.is_stopping = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send, self._live.settings)
+        exchange = Exchange(scope, receive, send, self._settings.current)
         self._exchanges.add(exchange)
         try:
             with exchange.work:
@@ -60,14 +64,14 @@ class Front:
             for exchange in self._exchanges:
                 exchange.end_if_upload_is_slow(now)
 
-    async def finish(self, hurry: asyncio.Event) -> None:
-        """Refuse new work, and give accepted work until `timeouts.shutdown`, or until `hurry`."""
+    async def finish(self, force_stop: asyncio.Event) -> None:
+        """Refuses new work, and waits for accepted work until a timeout or `force_stop`."""
         self.is_stopping = True
         accepted = set(self._exchanges)
         timer = asyncio.get_running_loop().call_later(
-            self._live.settings.timeouts.shutdown, hurry.set
+            self._settings.current.timeouts.shutdown, force_stop.set
         )
-        while accepted & self._exchanges and not hurry.is_set():  # noqa: ASYNC110
+        while accepted & self._exchanges and not force_stop.is_set():  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         timer.cancel()
         for exchange in self._exchanges:
@@ -80,9 +84,9 @@ class Front:
         check_host_and_origin(exchange)
         if exchange.method == "OPTIONS":
             await answer_preflight(exchange)
-        elif route is None and exchange.path.startswith(_OWN_PATHS):
+        elif route is None and exchange.path.startswith(_ADMIN_PATHS):
             exchange.scope["state"] |= {"caller": exchange.caller, "is_stopping": self.is_stopping}
-            await self._own(exchange.scope, exchange.receive, exchange.send)
+            await self._admin(exchange.scope, exchange.receive, exchange.send)
         elif route is None:
             await _redirect_or_refuse(exchange)
         elif exchange.method not in route.methods:

@@ -10,8 +10,8 @@ from typing import Any, Protocol
 
 import msgspec
 
-from app.cluster.link import FAILURES, FORMAT, TIMEOUT, connect, describe, script
-from app.cluster.messages import Claim, Finished, State
+from app.cluster.connection import FAILURES, FORMAT, TIMEOUT, connect, describe, script
+from app.cluster.messages import Claim, Finished, ReplicaState
 from app.telemetry.logs import log
 
 GRANTED, TAKEN = 0, -1
@@ -19,31 +19,31 @@ HEARTBEAT = 0.5
 LIFETIME = 10.0
 """What a silent replica holds is given up after this long."""
 
-_decode_state = msgspec.json.Decoder(State).decode
-_decode_news = msgspec.json.Decoder(list[Finished]).decode
+_decode_state = msgspec.json.Decoder(ReplicaState).decode
+_decode_finished = msgspec.json.Decoder(list[Finished]).decode
 
 
 class Participant(Protocol):
-    def describe(self, state: State) -> None:
+    def describe(self, state: ReplicaState) -> None:
         """Add what this replica holds and waits for."""
 
     def react(self) -> None:
         """The others' states have changed."""
 
 
-class Hub:
+class ClusterSync:
     def __init__(self, url: str):
         self._redis = connect(url, timeout=None)
-        self._sync = script(self._redis, "sync.lua")
+        self._script = script(self._redis, "sync.lua")
         database = self._redis.connection_pool.connection_kwargs.get("db", 0)
         self._channel = f"corral:news:{FORMAT}:{database}"  # channels ignore the database
         self._claims: list[tuple[Claim, Callable[[int | None], None]]] = []
-        self._has_news = asyncio.Event()
+        self._has_updates = asyncio.Event()
         self.replica = token_hex(6)
         self.participants: list[Participant] = []
         self.on_finished: Callable[[Finished], None] = lambda finished: None
         self.finished: list[Finished] = []
-        self.others: dict[str, State] = {}
+        self.others: dict[str, ReplicaState] = {}
         self.draining: set[str] = set()
         self.drains: dict[str, bool] = {}
         """Changes to `draining` that the store has yet to hear of."""
@@ -58,7 +58,7 @@ class Hub:
         return sum((Counter(state.held) for state in self.others.values()), Counter())
 
     def notify(self) -> None:
-        self._has_news.set()
+        self._has_updates.set()
 
     def claim(self, claim: Claim, then: Callable[[int | None], None]) -> None:
         """`then` gets the verdict, or None if the store is out, before any further news is sent."""
@@ -72,7 +72,7 @@ class Hub:
         listening = asyncio.create_task(self._listen())
         try:
             while True:
-                self._has_news.clear()
+                self._has_updates.clear()
                 try:
                     await self._exchange()
                 except Exception:  # every request would wait for ever on its claim
@@ -82,7 +82,7 @@ class Hub:
                     await asyncio.sleep(HEARTBEAT)
                     continue
                 timer = asyncio.get_running_loop().call_later(HEARTBEAT, self.notify)
-                await self._has_news.wait()
+                await self._has_updates.wait()
                 timer.cancel()
         finally:
             listening.cancel()
@@ -103,11 +103,11 @@ class Hub:
             status["warnings"].append("the cluster's store is down, so this replica counts alone")
 
     async def _exchange(self) -> None:
-        state = State(self.replica)
+        state = ReplicaState(self.replica)
         for participant in self.participants:
             participant.describe(state)
         claims = list(self._claims)
-        news, self.finished = self.finished, []
+        finished_requests, self.finished = self.finished, []
         request = {
             "state": state,
             "claims": [claim for claim, _ in claims],
@@ -119,8 +119,8 @@ class Hub:
         began = monotonic()
         try:
             async with asyncio.timeout(TIMEOUT):
-                arguments = [msgspec.json.encode(request), msgspec.json.encode(news)]
-                now, verdicts, others, draining = await self._sync(args=arguments)
+                arguments = [msgspec.json.encode(request), msgspec.json.encode(finished_requests)]
+                now, verdicts, others, draining = await self._script(args=arguments)
             self.clock_error = monotonic() - began
             self.clock_offset = float(now) - monotonic()
             self._take_states([*map(_decode_state, others)])
@@ -141,7 +141,7 @@ class Hub:
         for _, then in claims:
             then(None)
 
-    def _take_states(self, states: list[State]) -> None:
+    def _take_states(self, states: list[ReplicaState]) -> None:
         """The channel may have brought a later one while this was on its way."""
         known = self.others
         self.others = {
@@ -162,11 +162,11 @@ class Hub:
             await asyncio.sleep(HEARTBEAT / 5)
 
     def _take_message(self, message: bytes) -> None:
-        encoded, _, news = message.partition(b"\n")
+        encoded, _, finished_requests = message.partition(b"\n")
         state = _decode_state(encoded)
         if state.replica == self.replica or self.problem:
             return
-        for finished in _decode_news(news):
+        for finished in _decode_finished(finished_requests):
             self.on_finished(finished)
         if state.at >= self.others.get(state.replica, state).at:
             self.others[state.replica] = state
