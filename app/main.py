@@ -25,9 +25,9 @@ from app.conversations.sqlite import SqliteStore
 from app.conversations.store import Store
 from app.conversations.turns import Turns
 from app.core import Core
+from app.errors import ApiError
 from app.fleet.blobs import Blobs
 from app.fleet.changes import Changes
-from app.ollama.errors import ApiError
 from app.ollama.routes import Kind
 from app.pipelines.pipelines import Pipelines
 from app.pipelines.steps import Steps

@@ -7,7 +7,7 @@ from hmac import compare_digest
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
 
 from app.access.browsers import is_allowed_host, is_trusted_origin
-from app.ollama.errors import ApiError
+from app.errors import ApiError
 from app.ollama.names import matches
 from app.scheduling.demand import Priority
 from app.settings import Settings

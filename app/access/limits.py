@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from math import ceil
 from time import monotonic
 
-from app.ollama.errors import ApiError
+from app.errors import ApiError
 from app.settings.schema import ClientSettings
 
 

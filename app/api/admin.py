@@ -16,8 +16,8 @@ from app import __version__
 from app.access.callers import Caller
 from app.api.gauges import StatusCollector
 from app.api.status import Status
+from app.errors import ApiError
 from app.fleet.catalog import Catalog
-from app.ollama.errors import ApiError
 from app.scheduling.scheduler import Scheduler
 from app.telemetry.logs import log
 from app.telemetry.metrics import Metrics

@@ -8,8 +8,8 @@ from app.access.callers import Caller
 from app.api.admin import KnownCaller
 from app.conversations.archive import Archive
 from app.conversations.store import ConversationKey
+from app.errors import ApiError
 from app.ollama.dialects import encode
-from app.ollama.errors import ApiError
 from app.settings.units import parse_duration
 
 

@@ -2,7 +2,7 @@
 
 from app.access.browsers import is_allowed_host, is_allowed_origin
 from app.api.exchange import Exchange
-from app.ollama.errors import ApiError
+from app.errors import ApiError
 
 _EXPOSED = b"X-Request-Id,X-Corral-Backend,X-Corral-Degraded,Server-Timing,Retry-After"
 

@@ -10,8 +10,8 @@ from starlette.types import Message, Receive, Scope, Send
 
 from app.access.callers import identify
 from app.api.protocol import GuardedProtocol
+from app.errors import ApiError
 from app.ollama.dialects import Dialect, encode
-from app.ollama.errors import ApiError
 from app.relay.buffers import Reservation
 from app.relay.call import JSON, ClientGone, Headers
 from app.relay.cancel_scope import CancelScope

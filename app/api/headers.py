@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from app.ollama.errors import ApiError
+from app.errors import ApiError
 from app.scheduling.demand import Priority
 from app.settings.units import parse_duration
 

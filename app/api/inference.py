@@ -8,7 +8,7 @@ from app.api import headers
 from app.api.exchange import Exchange
 from app.conversations.store import ConversationKey
 from app.conversations.turns import Turns
-from app.ollama.errors import ApiError
+from app.errors import ApiError
 from app.ollama.requests import Request, read_request
 from app.ollama.routes import Kind, Route
 from app.relay.buffers import Buffers, Reservation

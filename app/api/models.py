@@ -4,6 +4,7 @@ import re
 
 from app.api import headers
 from app.api.exchange import Exchange
+from app.errors import ApiError
 from app.fleet.blobs import Blobs
 from app.fleet.catalog import cloud_refusal
 from app.fleet.changes import Changes
@@ -12,7 +13,6 @@ from app.fleet.placement import Placement, among_reachable, place, select
 from app.fleet.progress import Line
 from app.ollama.changes import read_change
 from app.ollama.dialects import Dialect
-from app.ollama.errors import ApiError
 from app.ollama.frames import NDJSON
 from app.ollama.routes import Route
 from app.relay.buffers import Buffers

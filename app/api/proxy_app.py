@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app.api.cors import answer_preflight, check_host_and_origin
 from app.api.exchange import TEXT, Exchange
-from app.ollama.errors import ApiError
+from app.errors import ApiError
 from app.ollama.routes import Kind, Route, find_route
 from app.relay.call import ClientGone
 from app.settings import SettingsRef

@@ -15,9 +15,9 @@ from app.batch.journal import Journal, Result, digest_of
 from app.batch.progress import Progress
 from app.batch.sender import Sender
 from app.batch.table import BatchError, ReadOptions, Row, column_index, free_name, text_of
+from app.errors import ApiError
 from app.ollama import routes
 from app.ollama.dialects import encode
-from app.ollama.errors import ApiError
 from app.ollama.replies import InvalidReply, ReportedError, read_line
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from time import monotonic
 from typing import Any, NamedTuple, Protocol
 
-from app.ollama.errors import ApiError
+from app.errors import ApiError
 from app.ollama.replies import InvalidReply, error_text, read_line
 from app.ollama.requests import Request, read_request
 from app.ollama.routes import Route
@@ -71,7 +71,8 @@ class RunningCorral:
             advice = "if it is an Ollama, name it with --backend"
             raise ApiError(404, f"{self._corral.url.url} is not a Corral; {advice}")
         if response.status != 200:
-            raise ApiError(response.status, error_text(reply))
+            code = headers.get(b"x-corral-error", b"").decode()
+            raise ApiError(response.status, error_text(reply), code=code)
         return FleetResponse(reply, headers.get(b"x-corral-backend", b"").decode())
 
 

@@ -6,13 +6,14 @@ from time import monotonic
 
 from app.batch.fleets import Fleet, FleetResponse
 from app.batch.table import BatchError
-from app.ollama.errors import ApiError
+from app.errors import ApiError, ErrorCode
 from app.ollama.routes import Route
 
 OUTAGE_TIMEOUT = 30.0
 _LEAST_WINDOW = 128
 """Enough of a backlog for `fastest` to see that another copy of the model would pay."""
 _PAUSE = 1.0
+_OVERLOADED = (ErrorCode.QUEUE_FULL, ErrorCode.QUEUE_TIMEOUT, ErrorCode.BUFFERS_FULL)
 
 
 class Sender:
@@ -55,7 +56,7 @@ class Sender:
         """Returns if the request should be sent again."""
         if error.status in (401, 403, 404):
             raise BatchError(str(error))
-        if error.status == 429 or "(queue." in error.loggable or "max_buffered" in error.loggable:
+        if error.status == 429 or error.code in _OVERLOADED:
             self._ceiling = max(self._sending - 1, 1)
         elif error.status == 503:
             self._out_since = self._out_since or monotonic()

@@ -90,7 +90,7 @@ def prune(
 @cli.command()
 def copy(config: Config = None) -> None:
     """Copy the SQLite store at conversations.path into the cluster at cluster.url."""
-    from app.ollama.errors import ApiError
+    from app.errors import ApiError
     from app.settings import SettingsError, load_settings
 
     try:

@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from app.errors import REPEATED_ITSELF, ApiError
 from app.ollama.chats import Message
-from app.ollama.errors import REPEATED_ITSELF, ApiError
 from app.ollama.replies import read_line
 from app.relay.call import Headers, Sink
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
-from app.ollama.errors import ApiError
+from app.errors import ApiError
 
 
 class ConversationKey(NamedTuple):

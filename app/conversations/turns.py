@@ -11,9 +11,9 @@ from msgspec import structs
 from app.conversations import history
 from app.conversations.recorder import Recorder
 from app.conversations.store import ConversationKey, Head, Store, Turn, encode
+from app.errors import ApiError
 from app.ollama import routes
 from app.ollama.chats import CHAT_ROUTES, Chat, Message
-from app.ollama.errors import ApiError
 from app.ollama.requests import Request
 from app.ollama.voices import Encoder
 from app.relay.call import Call, Handler, Sink

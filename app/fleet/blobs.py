@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import AsyncIterator
 
+from app.errors import ApiError
 from app.fleet.changes import raise_for_status
 from app.fleet.fanout import on_each
-from app.ollama.errors import ApiError
 from app.scheduling.backend import Backend
 from app.settings import SettingsRef
 from app.upstream.client import Client, Response

@@ -4,8 +4,8 @@ import asyncio
 from time import monotonic
 from typing import NamedTuple
 
+from app.errors import ApiError
 from app.fleet.monitor import Monitor
-from app.ollama.errors import ApiError
 from app.ollama.names import Source, parse_name
 from app.ollama.requests import Request
 from app.ollama.routes import Kind

@@ -3,11 +3,11 @@
 from collections.abc import Awaitable, Callable
 from time import monotonic
 
+from app.errors import ApiError
 from app.fleet.fanout import on_each
 from app.fleet.monitor import Monitor
 from app.fleet.progress import Line, MergedProgress
 from app.ollama.changes import Change
-from app.ollama.errors import ApiError
 from app.ollama.frames import NDJSON, FrameSplitter
 from app.ollama.replies import error_text, read_line
 from app.scheduling.backend import Backend

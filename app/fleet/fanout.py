@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
 from typing import TypeVar
 
-from app.ollama.errors import ApiError
+from app.errors import ApiError
 from app.ollama.replies import InvalidReply, ReportedError
 from app.scheduling.backend import Backend
 from app.upstream.errors import UpstreamError

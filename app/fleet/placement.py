@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from app.errors import ApiError
 from app.ollama.changes import Change
-from app.ollama.errors import ApiError
 from app.scheduling.backend import Backend
 from app.scheduling.demand import describe_place
 

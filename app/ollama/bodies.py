@@ -14,8 +14,8 @@ import zstandard
 from python_multipart import FormParser
 from python_multipart.multipart import parse_options_header
 
+from app.errors import ApiError
 from app.ollama.dialects import encode
-from app.ollama.errors import ApiError
 
 MAX_VALUES = 1_000_000
 """Each value costs far more memory and time to decode than its bytes suggest."""

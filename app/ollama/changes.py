@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from app.errors import ApiError
 from app.ollama.bodies import JsonBody
-from app.ollama.errors import ApiError
 from app.ollama.names import is_cloud, parse_name
 
 

@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from app.errors import ApiError
 from app.ollama import routes
 from app.ollama.dialects import Dialect
-from app.ollama.errors import ApiError
 from app.ollama.routes import Route
 
 Message = dict[str, Any]

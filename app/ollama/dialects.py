@@ -4,7 +4,7 @@ import json
 from enum import Enum
 from typing import Any
 
-from app.ollama.errors import ApiError
+from app.errors import ApiError
 
 _OPENAI_TYPES = {400: "invalid_request_error", 404: "not_found_error"}
 _ANTHROPIC_TYPES = _OPENAI_TYPES | {

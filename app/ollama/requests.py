@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qsl, quote
 
+from app.errors import ApiError
 from app.ollama import routes
 from app.ollama.bodies import JsonBody, decompress, fold, form_field
 from app.ollama.dialects import Dialect
-from app.ollama.errors import ApiError
 from app.ollama.names import ModelName, Source, is_cloud, parse_name
 from app.ollama.prompts import Prompt, fingerprint
 from app.ollama.routes import Kind, Route

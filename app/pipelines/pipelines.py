@@ -1,9 +1,9 @@
 """Stands in front of the relay, and takes the calls that name a pipeline."""
 
+from app.errors import ApiError
 from app.ollama import routes
 from app.ollama.chats import CHAT_ROUTES, Chat
 from app.ollama.dialects import encode
-from app.ollama.errors import ApiError
 from app.ollama.inventory import ModelInfo
 from app.ollama.routes import Kind
 from app.pipelines.answer import Answer

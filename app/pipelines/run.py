@@ -5,9 +5,9 @@ import json
 from collections.abc import Coroutine, Iterable
 from typing import Any
 
+from app.errors import ApiError
 from app.ollama.chats import Chat, convert
 from app.ollama.dialects import Dialect
-from app.ollama.errors import ApiError
 from app.pipelines.answer import Answer
 from app.pipelines.steps import Context, Steps
 from app.relay.call import Call
@@ -60,8 +60,9 @@ class Run:
         except ApiError as error:
             if step.default is None or (answer and answer.has_begun):
                 # A 404 would tell the client that the pipeline itself does not exist.
-                error.status = 502 if error.status == 404 else error.status
-                raise error.within(f"pipeline {self._record.model}, step {step.name}") from None
+                status = 502 if error.status == 404 else error.status
+                place = f"pipeline {self._record.model}, step {step.name}"
+                raise error.within(place, status) from None
             self._record.degrade(f"default={step.name}")
             result = step.default
         self._running.remove(step.name)

@@ -4,8 +4,8 @@ import asyncio
 import json
 from typing import Any
 
+from app.errors import ApiError
 from app.ollama.dialects import encode
-from app.ollama.errors import ApiError
 from app.settings import BackendSettings
 from app.settings.pipelines import StepSettings
 from app.telemetry.record import Record

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
+from app.errors import REPEATED_ITSELF, ApiError
 from app.ollama import routes
 from app.ollama.chats import Chat, Message
 from app.ollama.dialects import encode
-from app.ollama.errors import REPEATED_ITSELF, ApiError
 from app.ollama.replies import error_text, read_line
 from app.ollama.requests import Request, read_request
 from app.pipelines.answer import Answer

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable
 from time import monotonic
 
+from app.errors import REPEATED_ITSELF, ApiError
 from app.ollama import continuation
 from app.ollama.continuation import Continuation
-from app.ollama.errors import REPEATED_ITSELF, ApiError
 from app.ollama.faults import Fault, classify
 from app.ollama.frames import STREAM_TYPES, FrameSplitter
 from app.ollama.replies import InvalidReply, ReportedError, Usage, error_text, usage_of

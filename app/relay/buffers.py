@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from app.ollama.errors import ApiError
+from app.errors import ApiError, ErrorCode
 from app.settings import SettingsRef
 
 UNCOUNTED = 2**16
@@ -19,7 +19,8 @@ class Buffers:
 
     def take(self, size: int) -> None:
         if self.used + size > self._settings.current.limits.max_buffered:
-            raise ApiError(503, "Corral is holding too much data (limits.max_buffered); try again")
+            message = "Corral is holding too much data (limits.max_buffered); try again"
+            raise ApiError(503, message, code=ErrorCode.BUFFERS_FULL)
         self.used += size
 
 

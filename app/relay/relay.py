@@ -4,9 +4,9 @@ import asyncio
 from dataclasses import replace
 from time import monotonic
 
+from app.errors import ApiError
 from app.fleet.catalog import Plan
 from app.ollama import continuation
-from app.ollama.errors import ApiError
 from app.ollama.faults import Fault
 from app.relay.attempt import Attempt
 from app.relay.blame import FailureAttribution

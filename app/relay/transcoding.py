@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable
 
-from app.ollama.errors import ApiError
+from app.errors import ApiError
 from app.ollama.replies import error_text, read_line
 from app.ollama.voices import Encoder
 from app.relay.call import Headers, Sink

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from math import inf
 from time import monotonic
 
-from app.ollama.errors import ApiError
+from app.errors import ApiError, ErrorCode
 from app.relay.means import Means
 from app.scheduling.demand import Demand
 from app.scheduling.queue import Ticket
@@ -52,11 +52,13 @@ async def _wait(
                 tickets.submit(demand, now)
                 is_newcomer = tickets.waiting == 1 and demand.first_queued_at is None
                 if is_newcomer and scheduler.queued > limits.max_requests:
-                    raise ApiError(503, "the queue is full (queue.max_requests); try again")
+                    message = "the queue is full (queue.max_requests); try again"
+                    raise ApiError(503, message, code=ErrorCode.QUEUE_FULL)
             elif not tickets.waiting:
                 return None
             elif now >= deadline:
-                raise ApiError(504, f"no slot came free within {limits.timeout:g}s (queue.timeout)")
+                message = f"no slot came free within {limits.timeout:g}s (queue.timeout)"
+                raise ApiError(504, message, code=ErrorCode.QUEUE_TIMEOUT)
             else:
                 await tickets.news(within=min(deadline, widen_at) - now)
                 now = monotonic()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
 
-from app.ollama.errors import ApiError
+from app.errors import ApiError
 from app.ollama.faults import Fault
 from app.ollama.routes import Kind
 from app.relay.attempt import Attempt

@@ -2,7 +2,7 @@ import pytest
 
 from app.access.callers import identify
 from app.access.limits import Meter
-from app.ollama.errors import ApiError
+from app.errors import ApiError
 from app.scheduling.demand import Priority
 from app.settings import Settings
 from app.settings.fields import hash_key

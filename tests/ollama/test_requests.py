@@ -6,7 +6,7 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.ollama.errors import ApiError
+from app.errors import ApiError
 from app.ollama.requests import LoadOptions, Request, read_request
 from app.ollama.routes import ROUTES, Kind, find_route
 

@@ -141,6 +141,7 @@ async def test_a_full_queue_a_queue_timeout_and_a_deadline(fleet):
     full = await corral.chat(path="/v1/messages")
     assert (full.status, full.json["error"]["type"]) == (503, "overloaded_error")
     assert full.headers["Retry-After"]
+    assert full.headers["X-Corral-Error"] == "queue_full"
     assert (await corral.get("/v1/models/m")).status == 200, "look-ups never queue"
 
     impatient = await fleet.corral(a.entry(slots=1), queue={"timeout": "50ms"})
