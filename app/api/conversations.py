@@ -9,7 +9,7 @@ from app.api.admin import KnownCaller
 from app.conversations.archive import Archive
 from app.conversations.store import ConversationKey
 from app.errors import ApiError
-from app.ollama.dialects import encode
+from app.ollama.wire import encode
 from app.settings.units import parse_duration
 
 

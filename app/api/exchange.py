@@ -11,7 +11,9 @@ from starlette.types import Message, Receive, Scope, Send
 from app.access.callers import identify
 from app.api.protocol import GuardedProtocol
 from app.errors import ApiError
-from app.ollama.dialects import Dialect, encode
+from app.ollama.codecs.base import Codec
+from app.ollama.codecs.native import NativeCodec
+from app.ollama.wire import encode
 from app.relay.buffers import Reservation
 from app.relay.call import JSON, ClientGone, Headers
 from app.relay.cancel_scope import CancelScope
@@ -47,7 +49,7 @@ class Exchange:
             request_id, monotonic(), self.method, _loggable(self.path), self.caller.address
         )
         self.record.client = self.caller.name or self.record.client
-        self.dialect = Dialect.NATIVE
+        self.codec: type[Codec] = NativeCodec
         self.extra_headers: Headers = [(b"x-request-id", request_id.encode())]
         self.work = CancelScope()
         self._is_stream = self._is_complete = False
@@ -120,13 +122,13 @@ class Exchange:
             await self._abort()
             return
         if record.status:
-            await self.end(self.dialect.error_frame(error, record.id))
+            await self.end(self.codec.error_frame(error, record.id))
             return
         headers = [
             JSON,
             *((name.encode(), value.encode()) for name, value in error.headers.items()),
         ]
-        await self.reply(error.status, headers, self.dialect.error_body(error, record.id))
+        await self.reply(error.status, headers, encode(self.codec.error(error, record.id)))
 
     async def drop(self) -> None:
         if self._is_complete:

@@ -12,7 +12,7 @@ from app.fleet.monitor import Monitor
 from app.fleet.placement import Placement, among_reachable, place, select
 from app.fleet.progress import Line
 from app.ollama.changes import read_change
-from app.ollama.dialects import Dialect
+from app.ollama.codecs.native import NativeCodec
 from app.ollama.frames import NDJSON
 from app.ollama.routes import Route
 from app.relay.buffers import Buffers
@@ -65,7 +65,7 @@ class Models:
 
         async def report(lines: list[Line]) -> None:
             if lines and streams:
-                await exchange.write(b"".join(map(Dialect.NATIVE.frame, lines)))
+                await exchange.write(b"".join(map(NativeCodec.frame, lines)))
 
         if streams:
             await exchange.begin([(b"content-type", NDJSON.encode())])
@@ -75,7 +75,7 @@ class Models:
 
         success = {"status": "success"} | ({"skipped": placement.skipped} if skips else {})
         if streams:
-            await exchange.end(Dialect.NATIVE.frame(success))
+            await exchange.end(NativeCodec.frame(success))
         elif change.reports_progress or skips:
             await exchange.reply_json(success)
         else:

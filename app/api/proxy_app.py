@@ -80,7 +80,7 @@ class ProxyApp:
     async def _dispatch(self, exchange: Exchange) -> None:
         route = find_route(exchange.path)
         if route:
-            exchange.dialect = route.dialect
+            exchange.codec = route.codec
         check_host_and_origin(exchange)
         if exchange.method == "OPTIONS":
             await answer_preflight(exchange)

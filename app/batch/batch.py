@@ -17,8 +17,8 @@ from app.batch.sender import Sender
 from app.batch.table import BatchError, ReadOptions, Row, column_index, free_name, text_of
 from app.errors import ApiError
 from app.ollama import routes
-from app.ollama.dialects import encode
 from app.ollama.replies import InvalidReply, ReportedError, read_line
+from app.ollama.wire import encode
 
 
 class Batch:

@@ -8,10 +8,10 @@ from typing import Any
 from app.batch.table import Row, Uncomputed, column_index, text_of
 from app.errors import REPEATED_ITSELF
 from app.ollama import routes
-from app.ollama.dialects import encode
 from app.ollama.names import parse_name
 from app.ollama.replies import read_line
 from app.ollama.routes import Route
+from app.ollama.wire import encode
 from app.templates import Template, TemplateError
 
 

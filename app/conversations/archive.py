@@ -7,7 +7,7 @@ from typing import Any
 from app.conversations import history
 from app.conversations.store import ConversationKey, Head, Store, StoreError
 from app.conversations.turns import microseconds
-from app.ollama.dialects import Dialect
+from app.ollama.codecs.native import NativeCodec
 from app.scheduling.pool import BackendPool
 from app.settings import SettingsRef
 from app.telemetry.logs import log
@@ -33,7 +33,7 @@ class Archive:
         if (stored := await self.store.load(key)) is None:
             return None
         head, turns = stored
-        messages = history.messages_of(turns, Dialect.NATIVE)
+        messages = history.messages_of(turns, NativeCodec)
         return self._describe(head) | {"options": history.options_of(turns), "messages": messages}
 
     async def prune(self, owner: str | None, older_than: float) -> int:

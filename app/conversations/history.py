@@ -5,26 +5,23 @@ from itertools import takewhile
 from typing import Any
 
 from app.conversations.store import Turn
-from app.ollama import routes
-from app.ollama.chats import OPENAI_OPTIONS, Chat, Message, convert
-from app.ollama.dialects import Dialect
+from app.ollama.chats import Chat, convert
+from app.ollama.codecs.base import ChatCodec, Message
 
 
 def new_turn(chat: Chat) -> Turn:
     """System messages at its start replace the system prompt, so a client may repeat it."""
     system = list(takewhile(lambda message: message.get("role") == "system", chat.messages))
-    return Turn(
-        chat.route.dialect.value, chat.messages[len(system) :], chat.options, system or None
-    )
+    return Turn(chat.codec.dialect, chat.messages[len(system) :], chat.options, system or None)
 
 
-def messages_of(turns: Sequence[Turn], dialect: Dialect) -> list[Message]:
+def messages_of(turns: Sequence[Turn], codec: type[ChatCodec]) -> list[Message]:
     system: list[Message] = []
     messages: list[Message] = []
     for turn in turns:
         if turn.system:
-            system = convert(turn.system, Dialect(turn.dialect), dialect)
-        messages += convert(turn.messages, Dialect(turn.dialect), dialect)
+            system = convert(turn.system, turn.dialect, codec)
+        messages += convert(turn.messages, turn.dialect, codec)
     return [each for each in system if each.get("content")] + messages
 
 
@@ -36,10 +33,5 @@ def additions(chat: Chat, model: str, turns: Sequence[Turn]) -> dict[str, object
     """The fields to lay over the client's body. A prompt goes to `/api/chat` as a message."""
     fields: dict[str, object] = {"model": model}
     if chat.messages:
-        fields["messages"] = messages_of(turns, chat.route.dialect)
-    options = options_of(turns)
-    if chat.route is not routes.OPENAI_CHAT:
-        return fields | ({"options": options} if options else {})
-    return fields | {
-        name: options[ours] for name, ours in OPENAI_OPTIONS.items() if ours in options
-    }
+        fields["messages"] = messages_of(turns, chat.codec)
+    return fields | chat.codec.option_fields(options_of(turns))

@@ -13,9 +13,9 @@ from app.conversations.recorder import Recorder
 from app.conversations.store import ConversationKey, Head, Store, Turn, encode
 from app.errors import ApiError
 from app.ollama import routes
-from app.ollama.chats import CHAT_ROUTES, Chat, Message
+from app.ollama.chats import CHAT_PATHS, CHAT_ROUTES, Chat
+from app.ollama.codecs.base import Message
 from app.ollama.requests import Request
-from app.ollama.voices import Encoder
 from app.relay.call import Call, Handler, Sink
 from app.relay.transcoding import TranscodingSink
 from app.settings import SettingsRef
@@ -45,8 +45,7 @@ class Turns:
         if len(key.id) > MAX_ID:
             raise ApiError(400, f"X-Corral-Conversation has a limit of {MAX_ID} characters")
         if unread.route not in CHAT_ROUTES:
-            paths = ", ".join(route.path for route in CHAT_ROUTES)
-            raise ApiError(400, f"X-Corral-Conversation works only on {paths}")
+            raise ApiError(400, f"X-Corral-Conversation works only on {CHAT_PATHS}")
         body = unread.json(self._settings.current.limits.max_body, keeps_nulls=True)
         chat, model = Chat.read(unread.route, body.fields), body.text("model")
 
@@ -60,9 +59,9 @@ class Turns:
             if not chat.messages:  # only a load or an unload
                 await self._handler.run(make_call(request), sink)
                 return
-            if chat.route is routes.GENERATE:
+            if unread.route is routes.GENERATE:
                 request = replace(request, route=routes.CHAT)
-                sink = TranscodingSink(sink, Encoder(chat.route, chat.fields, {}))
+                sink = TranscodingSink(sink, chat.codec().answering(chat.fields))
             call = make_call(request)
             # Even a short first turn will have a sequel, so its cache is worth protecting.
             call.request.prompt = call.request.prompt._replace(is_dialogue=True)
@@ -71,7 +70,7 @@ class Turns:
                 turn.messages.append(answer)
                 await self._append(head, turn, call)
 
-            await self._handler.run(call, Recorder(sink, store))
+            await self._handler.run(call, Recorder(sink, chat.codec(), store))
 
     async def _load(self, key: ConversationKey) -> tuple[Head, list[Turn]]:
         now, stored = microseconds(), await self._store.load(key)

@@ -3,8 +3,8 @@
 import asyncio
 from time import monotonic
 
-from app.ollama.dialects import encode
 from app.ollama.replies import InvalidReply, usage_of
+from app.ollama.wire import encode
 from app.scheduling.runner import Runner
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.slots import Span, most_at_once

@@ -15,7 +15,7 @@ from python_multipart import FormParser
 from python_multipart.multipart import parse_options_header
 
 from app.errors import ApiError
-from app.ollama.dialects import encode
+from app.ollama.wire import encode
 
 MAX_VALUES = 1_000_000
 """Each value costs far more memory and time to decode than its bytes suggest."""

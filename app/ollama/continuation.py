@@ -5,18 +5,19 @@ starts a new answer.
 """
 
 import re
-from typing import Any
+from dataclasses import replace
 
 import msgspec
 
 from app.ollama import routes
 from app.ollama.bodies import fold
-from app.ollama.chats import CHAT_ROUTES, options_of
-from app.ollama.dialects import Dialect, encode
-from app.ollama.replies import InvalidReply
+from app.ollama.chats import CHAT_ROUTES
+from app.ollama.codecs.base import ChatCodec
+from app.ollama.codecs.native import NativeCodec
+from app.ollama.replies import Usage
 from app.ollama.requests import Request
 from app.ollama.transcript import Transcript
-from app.ollama.voices import Encoder
+from app.ollama.wire import encode
 
 _REPEAT_GUARD = 30
 """Ollama ends a stream, with no error, when one token repeats more often than this."""
@@ -81,14 +82,15 @@ class Continuation:
     def __init__(self, request: Request, transcript: Transcript):
         self._request = request
         self._fields = request.json().fields
-        envelope = transcript.latest if request.route is routes.OPENAI_CHAT else {}
-        self._encoder = Encoder(request.route, self._fields, envelope)
+        assert isinstance(transcript.codec, ChatCodec)
+        self._transcript = transcript
+        self._codec = transcript.codec.answering(self._fields)
         self._tokens_before = transcript.tokens
         self._text = "".join(transcript.pieces)
         self._exhausted = False
         # A model starts its next word with a space, even if the text already ends in one.
         self._owes_no_space = bool(re.search(r"\S \Z", self._text[-2:]))
-        self._leg = Transcript(Dialect.NATIVE)
+        self._decoder = NativeCodec()
 
     def raw_prompt(self) -> str | None:
         """The prompt, if the client already rendered it."""
@@ -97,63 +99,47 @@ class Continuation:
 
     def render_request(self) -> Request:
         # The limit keeps an old server, which will answer instead, from doing so at length.
-        native = self._request.route.dialect is Dialect.NATIVE
-        brief = {"options": self._options() | {"num_predict": 1}} if native else {"max_tokens": 1}
+        brief = self._codec.option_fields(self._codec.options(self._fields) | {"num_predict": 1})
         return self._request.overriding({"_debug_render_only": True, "stream": False, **brief})
 
     def show_request(self) -> Request:
         return Request(routes.SHOW, encode({"model": self._request.model}))
 
     def generate_request(self, prompt: str, max_tokens: int | None) -> Request:
-        options = self._options()
+        body = self._codec.native_fields(self._fields)
         if max_tokens:
             # Zero would mean no limit. One token, which is dropped, still brings a final frame.
             self._exhausted = max_tokens <= self._tokens_before
-            options["num_predict"] = max(max_tokens - self._tokens_before, 1)
-        body = {
-            "model": self._request.model,
-            "prompt": prompt + self._text,
-            "raw": True,
-            "think": False,
-            "options": options,
-        }
-        if self._request.route.dialect is Dialect.NATIVE:
-            kept = ("keep_alive", "shift", "truncate")
-            body |= {name: self._fields[name] for name in kept if name in self._fields}
-        return Request(routes.GENERATE, encode(body))
+            body["options"]["num_predict"] = max(max_tokens - self._tokens_before, 1)
+        body |= {"model": self._request.model, "prompt": prompt + self._text}
+        return Request(routes.GENERATE, encode(body | {"raw": True, "think": False}))
 
-    def translate(self, frame: bytes, elapsed: float) -> list[bytes]:
-        """`elapsed` is the time since the first leg began."""
-        if not frame.strip():
-            return []
-        self._leg.read(frame)
-        line = self._leg.latest
-        text = "" if self._exhausted else line.get("response", "")
-        if not isinstance(text, str):
-            raise InvalidReply
-        if text and self._owes_no_space:
-            text, self._owes_no_space = text.removeprefix(" "), False
-        if not text and not self._leg.finished:
-            return []
-        totals = self._totals(elapsed) if self._leg.finished else {}
-        return self._encoder.frames(line | {"response": text} | totals)
+    def translate(self, frame: bytes, elapsed: float) -> bytes:
+        """Adds a frame to the transcript. `elapsed` is the time since the first leg began."""
+        event = self._decoder.decode(frame)
+        if self._exhausted:
+            event.text = ""
+        if event.text and self._owes_no_space:
+            event.text, self._owes_no_space = event.text.removeprefix(" "), False
+        if not event.text and not event.is_last:
+            return b""
+        if event.usage:
+            event.usage = self._totals(event.usage, elapsed)
+        self._transcript.add(event)
+        return self._codec.encode(event)
 
-    def _totals(self, elapsed: float) -> dict[str, int]:
-        leg, before = self._leg.usage, self._tokens_before
+    def _totals(self, leg: Usage, elapsed: float) -> Usage:
+        before = self._tokens_before
         answer_tokens = before + (0 if self._exhausted else leg.answer_tokens)
         # The first leg's timings died with it. Scaling keeps tokens per second true.
         answer_seconds = leg.answer_seconds * answer_tokens / max(leg.answer_tokens, 1)
-        return {
-            "prompt_eval_count": max(leg.prompt_tokens - before, 0),  # it read the answer so far
-            "eval_count": answer_tokens,
-            "eval_duration": round(min(answer_seconds, elapsed) * 1e9),
-            "total_duration": round(elapsed * 1e9),
-        }
-
-    def _options(self) -> dict[str, Any]:
-        route = self._request.route
-        defaults = {"temperature": 1.0, "top_p": 1.0} if route is routes.OPENAI_CHAT else {}
-        return defaults | options_of(route, self._fields)
+        return replace(
+            leg,
+            prompt_tokens=max(leg.prompt_tokens - before, 0),  # it read the answer so far
+            answer_tokens=answer_tokens,
+            answer_seconds=min(answer_seconds, elapsed),
+            total_seconds=elapsed,
+        )
 
 
 def _has_media(message: object) -> bool:

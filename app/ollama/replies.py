@@ -1,11 +1,16 @@
 """Reads a reply's counts and errors."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import msgspec
 
-_NANOSECOND = 1e-9
+NATIVE_COUNTS = (
+    *("prompt_eval_count", "eval_count"),
+    *("total_duration", "load_duration", "prompt_eval_duration", "eval_duration"),
+)
+"""In the order of the fields of `Usage`."""
 
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
 
@@ -46,22 +51,26 @@ _decode_counts = msgspec.json.Decoder(_Counts).decode
 
 
 def usage_of(body: bytes) -> Usage:
+    """Of a reply that is not streamed, in any dialect."""
     try:
         counts = _decode_counts(body)
     except msgspec.ValidationError:
         return Usage()
     except (ValueError, RecursionError):
         raise InvalidReply from None
-    if counts.usage:
-        return v1_usage(counts.usage)
-    return Usage(
-        _count(counts.prompt_eval_count),
-        _count(counts.eval_count),
-        _count(counts.total_duration) * _NANOSECOND,
-        _count(counts.load_duration) * _NANOSECOND,
-        _count(counts.prompt_eval_duration) * _NANOSECOND,
-        _count(counts.eval_duration) * _NANOSECOND,
-    )
+    return v1_usage(counts.usage) if counts.usage else native_usage(msgspec.structs.asdict(counts))
+
+
+def native_usage(line: Mapping[str, Any]) -> Usage:
+    prompt_tokens, answer_tokens, *durations = (_count(line.get(name)) for name in NATIVE_COUNTS)
+    return Usage(prompt_tokens, answer_tokens, *(each / 1e9 for each in durations))
+
+
+def native_counts(usage: Usage) -> dict[str, int]:
+    """Without the zeros, as Ollama writes them."""
+    prompt_tokens, answer_tokens, *durations = astuple(usage)
+    counts = (prompt_tokens, answer_tokens, *(round(each * 1e9) for each in durations))
+    return {name: count for name, count in zip(NATIVE_COUNTS, counts, strict=True) if count}
 
 
 def error_text(body: bytes) -> str:

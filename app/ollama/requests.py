@@ -9,7 +9,6 @@ from urllib.parse import parse_qsl, quote
 from app.errors import ApiError
 from app.ollama import routes
 from app.ollama.bodies import JsonBody, decompress, fold, form_field
-from app.ollama.dialects import Dialect
 from app.ollama.names import ModelName, Source, is_cloud, parse_name
 from app.ollama.prompts import Prompt, fingerprint
 from app.ollama.routes import Kind, Route
@@ -54,7 +53,7 @@ class Request:
 
     def json(self, max_size: int = 2**63, keeps_nulls: bool = False) -> JsonBody:
         compressed = self.headers.get("content-encoding") == "zstd"
-        if compressed and self.route.dialect is not Dialect.NATIVE:
+        if compressed and not self.route.is_native:
             return JsonBody(decompress(self.body, max_size), keeps_nulls)
         return JsonBody(self.body, keeps_nulls)
 
@@ -107,7 +106,7 @@ def _read_json(request: Request, body: JsonBody) -> None:
     if route.kind is Kind.EMBED:
         request.prompt = Prompt(request.prompt.size)
 
-    if route.dialect is not Dialect.NATIVE:
+    if not route.is_native:
         request.max_tokens = _positive(fields.get("max_tokens") or fields.get("max_output_tokens"))
         # On these routes a repeated `model` key can reach the cloud without being the last.
         request.uses_cloud = any(map(_has_web_search, body.every("tools"))) or any(

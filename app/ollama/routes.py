@@ -3,7 +3,11 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from app.ollama.dialects import Dialect
+from app.ollama.codecs.anthropic import AnthropicCodec
+from app.ollama.codecs.base import Codec
+from app.ollama.codecs.native import GenerateCodec, NativeCodec
+from app.ollama.codecs.openai import OpenAICodec
+from app.ollama.codecs.responses import ResponsesCodec
 
 
 class Kind(Enum):
@@ -21,13 +25,18 @@ class Kind(Enum):
     MANAGE = auto()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Route:
     path: str
     """A final `*` stands for one path segment."""
     methods: tuple[str, ...]
     kind: Kind
-    dialect: Dialect = Dialect.NATIVE
+    codec: type[Codec] = NativeCodec
+
+    @property
+    def is_native(self) -> bool:
+        """The others go through Ollama's compatibility layer, which reads a body differently."""
+        return not self.path.startswith("/v1/")
 
     @property
     def answers_in_tokens(self) -> bool:
@@ -37,26 +46,26 @@ class Route:
 _POST, _GET, _READ = ("POST",), ("GET",), ("GET", "HEAD")
 
 CHAT = Route("/api/chat", _POST, Kind.GENERATE)
-GENERATE = Route("/api/generate", _POST, Kind.GENERATE)
-OPENAI_CHAT = Route("/v1/chat/completions", _POST, Kind.GENERATE, Dialect.OPENAI)
-TRANSCRIBE = Route("/v1/audio/transcriptions", _POST, Kind.GENERATE, Dialect.OPENAI)
+GENERATE = Route("/api/generate", _POST, Kind.GENERATE, GenerateCodec)
+OPENAI_CHAT = Route("/v1/chat/completions", _POST, Kind.GENERATE, OpenAICodec)
+TRANSCRIBE = Route("/v1/audio/transcriptions", _POST, Kind.GENERATE, OpenAICodec)
 EMBED = Route("/api/embed", _POST, Kind.EMBED)
 SHOW = Route("/api/show", _POST, Kind.SHOW)
-OPENAI_MODEL = Route("/v1/models/*", _GET, Kind.SHOW, Dialect.OPENAI)
+OPENAI_MODEL = Route("/v1/models/*", _GET, Kind.SHOW, OpenAICodec)
 
 ROUTES = (
     CHAT,
     GENERATE,
     OPENAI_CHAT,
     TRANSCRIBE,
-    Route("/v1/completions", _POST, Kind.GENERATE, Dialect.OPENAI),
-    Route("/v1/responses", _POST, Kind.GENERATE, Dialect.RESPONSES),
-    Route("/v1/messages", _POST, Kind.GENERATE, Dialect.ANTHROPIC),
-    Route("/v1/images/generations", _POST, Kind.GENERATE, Dialect.OPENAI),
-    Route("/v1/images/edits", _POST, Kind.GENERATE, Dialect.OPENAI),
+    Route("/v1/completions", _POST, Kind.GENERATE, OpenAICodec),
+    Route("/v1/responses", _POST, Kind.GENERATE, ResponsesCodec),
+    Route("/v1/messages", _POST, Kind.GENERATE, AnthropicCodec),
+    Route("/v1/images/generations", _POST, Kind.GENERATE, OpenAICodec),
+    Route("/v1/images/edits", _POST, Kind.GENERATE, OpenAICodec),
     EMBED,
     Route("/api/embeddings", _POST, Kind.EMBED),
-    Route("/v1/embeddings", _POST, Kind.EMBED, Dialect.OPENAI),
+    Route("/v1/embeddings", _POST, Kind.EMBED, OpenAICodec),
     SHOW,
     OPENAI_MODEL,
     Route("/", _READ, Kind.LISTING),
@@ -64,7 +73,7 @@ ROUTES = (
     Route("/api/tags", _READ, Kind.LISTING),
     Route("/api/ps", _GET, Kind.LISTING),
     Route("/api/status", _GET, Kind.LISTING),
-    Route("/v1/models", _GET, Kind.LISTING, Dialect.OPENAI),
+    Route("/v1/models", _GET, Kind.LISTING, OpenAICodec),
     Route("/api/experimental/model-recommendations", _GET, Kind.ANY_BACKEND),
     Route("/api/experimental/web_search", _POST, Kind.WEB),
     Route("/api/experimental/web_fetch", _POST, Kind.WEB),

@@ -4,8 +4,7 @@ from datetime import UTC, datetime
 from time import monotonic
 
 from app.ollama.chats import Chat
-from app.ollama.dialects import Dialect, encode
-from app.ollama.voices import Encoder
+from app.ollama.wire import encode
 from app.relay.call import JSON, Call, Headers, Sink
 from app.relay.transcoding import TranscodingSink
 from app.telemetry.record import Record
@@ -18,14 +17,8 @@ class Answer(TranscodingSink):
         self._record = call.record
         self.source: Record | None = None
         """The record of the step that is streaming into it."""
-        envelope: dict[str, object] = {"model": call.request.model}
-        if chat.route.dialect is Dialect.OPENAI:
-            envelope |= {
-                "id": f"chatcmpl-{call.record.id}",
-                "created": int(self._now.timestamp()),
-                "system_fingerprint": "fp_ollama",
-            }
-        super().__init__(sink, Encoder(chat.route, chat.fields, envelope))
+        encoder = chat.codec().answering(chat.fields, call.request.model, call.record.id)
+        super().__init__(sink, encoder)
 
     async def reply(self, status: int, headers: Headers, body: bytes) -> None:
         self._credit_source()

@@ -2,10 +2,10 @@
 
 from app.errors import ApiError
 from app.ollama import routes
-from app.ollama.chats import CHAT_ROUTES, Chat
-from app.ollama.dialects import encode
+from app.ollama.chats import CHAT_PATHS, CHAT_ROUTES, Chat
 from app.ollama.inventory import ModelInfo
 from app.ollama.routes import Kind
+from app.ollama.wire import encode
 from app.pipelines.answer import Answer
 from app.pipelines.card import card, details
 from app.pipelines.run import Run
@@ -39,8 +39,7 @@ class Pipelines:
             await sink.reply(200, [JSON], encode(shown))
             return
         if request.route not in CHAT_ROUTES:
-            paths = ", ".join(route.path for route in CHAT_ROUTES)
-            raise ApiError(400, f"the pipeline '{request.model}' answers only on {paths}")
+            raise ApiError(400, f"the pipeline '{request.model}' answers only on {CHAT_PATHS}")
         chat = Chat.read(request.route, request.json().fields)
         if chat.fields.get("tools"):
             raise ApiError(400, f"the pipeline '{request.model}' does not support tools")

@@ -7,7 +7,7 @@ from typing import Any
 
 from app.errors import ApiError
 from app.ollama.chats import Chat, convert
-from app.ollama.dialects import Dialect
+from app.ollama.codecs.native import NativeCodec
 from app.pipelines.answer import Answer
 from app.pipelines.steps import Context, Steps
 from app.relay.call import Call
@@ -23,7 +23,7 @@ class Run:
         self._steps = steps
         self._pipeline = pipeline
         self._record = call.record
-        messages = convert(chat.messages, chat.route.dialect, Dialect.NATIVE)
+        messages = convert(chat.messages, chat.codec.dialect, NativeCodec)
         asked = [each.get("content", "") for each in messages if each.get("role") == "user"]
         self._context = Context(call, chat, messages)
         self._results: dict[str, Any] = {}

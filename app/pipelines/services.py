@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from app.errors import ApiError
-from app.ollama.dialects import encode
+from app.ollama.wire import encode
 from app.settings import BackendSettings
 from app.settings.pipelines import StepSettings
 from app.telemetry.record import Record

@@ -9,10 +9,11 @@ from typing import Any
 
 from app.errors import REPEATED_ITSELF, ApiError
 from app.ollama import routes
-from app.ollama.chats import Chat, Message
-from app.ollama.dialects import encode
+from app.ollama.chats import Chat
+from app.ollama.codecs.base import Message
 from app.ollama.replies import error_text, read_line
 from app.ollama.requests import Request, read_request
+from app.ollama.wire import encode
 from app.pipelines.answer import Answer
 from app.pipelines.services import call_service
 from app.relay.call import Call, Collector, Handler

@@ -26,7 +26,7 @@ MAX_REPLY = 256 * 2**20
 _FRESH_READ = 2048
 """A larger read is a backlog, from a backend that may have moved on to another request."""
 
-Translate = Callable[[bytes], list[bytes]]
+Translate = Callable[[bytes], bytes]
 
 
 class Attempt:
@@ -59,7 +59,7 @@ class Attempt:
     async def _start(self, reservation: Reservation) -> Reply:
         with await self._ask(self.request) as response:
             if response.status == 200 and response.content_type in STREAM_TYPES:
-                self._delivery.transcript = Transcript(self.request.route.dialect)
+                self._delivery.transcript = Transcript(self.request.route.codec())
                 # In a task of its own, each token resumes one coroutine and not all its callers.
                 return await asyncio.create_task(self._stream(response, reservation))
             self.lease.first_byte_at = monotonic()
@@ -141,8 +141,10 @@ class Attempt:
         transcript, valid = self._delivery.transcript, []
         frames = splitter.feed(chunk) if chunk else splitter.finish()
         try:
-            for received in frames:
-                for frame in translate(received) if translate else (received,):
+            for frame in frames:
+                if translate:
+                    valid.append(translate(frame))
+                else:
                     transcript.read(frame)
                     valid.append(frame)
             if len(splitter.unfinished) > MAX_FRAME:

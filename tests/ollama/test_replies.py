@@ -1,14 +1,19 @@
+import json
 from itertools import pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.ollama.dialects import Dialect
+from app.ollama.codecs.anthropic import AnthropicCodec
+from app.ollama.codecs.base import Event
+from app.ollama.codecs.native import GenerateCodec, NativeCodec
+from app.ollama.codecs.openai import OpenAICodec
+from app.ollama.codecs.responses import ResponsesCodec
 from app.ollama.faults import Fault, classify
 from app.ollama.frames import EVENT_STREAM, NDJSON, FrameSplitter
 from app.ollama.inventory import read_listing
-from app.ollama.replies import InvalidReply, ReportedError
+from app.ollama.replies import InvalidReply, ReportedError, Usage
 from app.ollama.transcript import Transcript
 
 PIECES = st.lists(st.sampled_from([b"\n", b"\r", b"\n\n"]) | st.binary(max_size=6)).map(b"".join)
@@ -18,6 +23,12 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS), inner),
     max_leaves=10,
 )
+TOKEN_FRAMES = [
+    (NativeCodec, lambda text: {"message": {"content": text}, "done": False}),
+    (OpenAICodec, lambda text: {"choices": [{"delta": {"content": text}}]}),
+    (AnthropicCodec, lambda text: {"type": "content_block_delta", "delta": {"text": text}}),
+    (ResponsesCodec, lambda text: {"type": "response.output_text.delta", "delta": text}),
+]
 
 
 @given(st.sampled_from([NDJSON, EVENT_STREAM]), PIECES, st.lists(st.integers(0, 80)))
@@ -30,28 +41,52 @@ def test_frames_do_not_depend_on_how_bytes_are_split(content_type, data, cuts):
     assert all(frame.endswith(b"\n") for frame in frames)
 
 
-@given(st.sampled_from(Dialect), st.binary(max_size=30), VALUES)
-def test_arbitrary_frames_are_read_or_called_garbled(dialect, junk, value):
-    transcript = Transcript(dialect)
-    for frame in (junk, b"data: " + junk, dialect.frame(value)):
+@given(st.sampled_from(TOKEN_FRAMES), st.binary(max_size=30), VALUES, st.text(min_size=1))
+def test_a_bad_frame_changes_nothing_and_the_tokens_around_it_are_kept(spelling, junk, value, text):
+    codec, token = spelling
+    for frame in (junk, b"data: " + junk, codec.frame(value)):
+        (transcript := Transcript(codec())).read(codec.frame(token(text)))
         try:
             transcript.read(frame)
         except (InvalidReply, ReportedError):
-            continue
-        assert transcript.usage.answer_tokens >= 0
-        assert all(isinstance(piece, str) for piece in transcript.pieces)
+            transcript.read(codec.frame(token(text)))
+            assert (transcript.pieces, transcript.tokens) == ([text, text], 2)
+            assert not transcript.finished
+        else:
+            assert transcript.pieces[0] == text
+            assert all(json.dumps(piece).encode() in frame for piece in transcript.pieces[1:])
+
+
+@pytest.mark.parametrize("codec", dict(TOKEN_FRAMES))
+@pytest.mark.parametrize("value", [[], "text", {"error": "no"}])
+def test_a_frame_that_is_no_object_or_is_an_error_is_not_taken(codec, value):
+    with pytest.raises(ReportedError if "error" in value else InvalidReply):
+        codec().decode(codec.frame(value))
+
+
+@given(st.sampled_from([NativeCodec, GenerateCodec, OpenAICodec]), st.text(), st.text(), st.text())
+def test_what_a_codec_encodes_it_decodes(codec, text, thinking, argument):
+    calls = [{"type": "function", "function": {"name": "f", "arguments": {"x": argument}}}]
+    events = [Event(text, thinking, calls), Event("", "", [], False, "length", Usage(3, 4), True)]
+    encoder = codec().answering({"stream_options": {"include_usage": True}}, "m")
+    frames = FrameSplitter(codec.stream_type).feed(b"".join(map(encoder.encode, events)))
+    first, *rest = map(codec().decode, frames)
+    assert (first.text, first.thinking, first.tool_calls) == (text, thinking, calls)
+    assert rest[0].finish_reason == "length"
+    assert [event.usage for event in rest if event.usage] == [Usage(3, 4)]
+    assert [event.is_last for event in (first, *rest)] == [False] * len(rest) + [True]
 
 
 @pytest.mark.parametrize(
-    ("dialect", "frame"),
+    ("codec", "frame"),
     [
-        (Dialect.NATIVE, {"response": '{"error": "x", "done":true}', "done": False}),
-        (Dialect.OPENAI, {"choices": [{"delta": {"content": "data: [DONE]"}}]}),
-        (Dialect.ANTHROPIC, {"delta": {"text": "\nevent: message_stop\n"}}),
+        (NativeCodec, {"response": '{"error": "x", "done":true}', "done": False}),
+        (OpenAICodec, {"choices": [{"delta": {"content": "data: [DONE]"}}]}),
+        (AnthropicCodec, {"delta": {"text": "\nevent: message_stop\n"}}),
     ],
 )
-def test_an_answer_may_talk_about_markers(dialect, frame):
-    (transcript := Transcript(dialect)).read(dialect.frame(frame))
+def test_an_answer_may_talk_about_markers(codec, frame):
+    (transcript := Transcript(codec())).read(codec.frame(frame))
     assert (transcript.finished, transcript.tokens) == (False, 1)
 
 

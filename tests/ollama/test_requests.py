@@ -1,5 +1,4 @@
 import json
-from contextlib import suppress
 
 import pytest
 import zstandard
@@ -8,7 +7,7 @@ from hypothesis import strategies as st
 
 from app.errors import ApiError
 from app.ollama.requests import LoadOptions, Request, read_request
-from app.ollama.routes import ROUTES, Kind, find_route
+from app.ollama.routes import OPENAI_MODEL, ROUTES, TRANSCRIBE, Kind, find_route
 
 FORM = (
     b'--x\r\nContent-Disposition: form-data; name="file"; filename="a.wav"\r\n\r\nRIFF\r\n'
@@ -28,11 +27,17 @@ KEYS = [
     "keep_alive",
 ]
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.text(max_size=5),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS), inner),
     max_leaves=12,
 )
-RELAYED = st.sampled_from([r for r in ROUTES if r.kind in (Kind.GENERATE, Kind.EMBED, Kind.SHOW)])
+WITH_A_MODEL = [r for r in ROUTES if r.kind in (Kind.GENERATE, Kind.EMBED, Kind.SHOW)]
+RELAYED = st.sampled_from(WITH_A_MODEL)
+NAMED_IN_JSON = st.sampled_from([r for r in WITH_A_MODEL if r not in (TRANSCRIBE, OPENAI_MODEL)])
 
 
 def read(body, path="/api/chat", query="", headers=None):
@@ -116,23 +121,27 @@ def test_changing_the_model_keeps_everything_else():
     assert changed.body == b'{"n": 1e999,"x": null,"model":"b"}'
 
 
-@given(RELAYED, st.binary(max_size=60), st.sampled_from([{}, ZSTD, MULTIPART]), st.integers(0, 130))
-def test_arbitrary_bytes_are_read_or_refused(route, junk, headers, cut):
-    for body in (junk, FORM[:cut] + junk, b'{"model": "m", "x": "' + junk + b'"}'):
-        try:
-            request = read(body, route.path, headers=headers)
-        except ApiError as error:
-            assert 400 <= error.status < 500  # noqa: PT017
-        else:
-            assert request.body == body
+@given(NAMED_IN_JSON, st.binary(max_size=60))
+def test_any_bytes_after_the_object_or_in_a_string_are_accepted(route, junk):
+    in_string = bytes(byte for byte in junk if byte >= 32 and byte not in b'"\\')
+    body = b'{"model": "m", "x": "' + in_string + b'"}' + junk
+    request = read(body, route.path)
+    assert (request.key, request.body) == ("m:latest", body)
 
 
-@given(RELAYED, st.dictionaries(st.sampled_from(KEYS), VALUES))
+@given(RELAYED, st.binary(max_size=60), st.sampled_from([{}, ZSTD, MULTIPART]), st.integers(0, 60))
+def test_bytes_that_name_no_model_are_refused_as_the_clients_mistake(route, junk, headers, cut):
+    for body in (junk, FORM[:cut] + junk):
+        with pytest.raises(ApiError) as refusal:
+            read(body, route.path, headers=headers)
+        assert refusal.value.status in (400, 404)
+
+
+@given(NAMED_IN_JSON, st.dictionaries(st.sampled_from(KEYS), VALUES))
 def test_arbitrary_json_keeps_its_model(route, fields):
-    with suppress(ApiError):
-        request = read(fields | {"model": "m"}, route.path)
-        assert request.name.key == "m:latest"
-        assert request.for_model("other").model == "other"
+    request = read(fields | {"model": "m"}, route.path)
+    assert request.key == "m:latest"
+    assert json.loads(request.for_model("other").body) == fields | {"model": "other"}
 
 
 def test_keys_fold_only_as_far_as_gos_do():

@@ -1,0 +1,126 @@
+"""Ollama's own API: one JSON object on each line."""
+
+from typing import Any, Self
+
+from app.errors import ApiError
+from app.ollama.codecs.base import ChatCodec, Event, Fields, Message, text_in
+from app.ollama.frames import NDJSON
+from app.ollama.replies import NATIVE_COUNTS, native_counts, native_usage, read_line
+from app.ollama.wire import encode
+
+_REWRITTEN = frozenset(("message", "response", "thinking", "tool_calls", *NATIVE_COUNTS))
+
+
+class NativeCodec(ChatCodec):
+    """It writes an answer as `/api/chat` does, and reads that of any native route."""
+
+    dialect = "native"
+    stream_type = NDJSON
+    streams_by_default = True
+    token_endings = (b'"done":false}\n',)
+
+    def __init__(self) -> None:
+        self._renamed: dict[str, str] = {}
+
+    @classmethod
+    def frame(cls, value: object) -> bytes:
+        return encode(value) + b"\n"
+
+    @classmethod
+    def error(cls, error: ApiError, request_id: str) -> dict[str, Any]:
+        return {"error": str(error)}
+
+    @classmethod
+    def to_native(cls, message: Message) -> Message:
+        return message
+
+    from_native = to_native
+
+    @classmethod
+    def options(cls, fields: Fields) -> dict[str, Any]:
+        options = fields.get("options", {})
+        if not isinstance(options, dict):
+            raise ApiError(400, "options must be an object")
+        return dict(options)
+
+    @classmethod
+    def option_fields(cls, options: Fields) -> dict[str, Any]:
+        return {"options": options} if options else {}
+
+    @classmethod
+    def format(cls, fields: Fields) -> object:
+        return fields.get("format")
+
+    @classmethod
+    def native_fields(cls, fields: Fields) -> dict[str, Any]:
+        kept = {
+            name: fields[name] for name in ("keep_alive", "shift", "truncate") if name in fields
+        }
+        return kept | {"options": cls.options(fields)}
+
+    def answering(self, fields: Fields, model: str = "", request_id: str = "") -> Self:
+        self._renamed = {"model": model} if model else {}
+        return self
+
+    def encode(self, event: Event) -> bytes:
+        return self.encode_reply(event) + b"\n"
+
+    def encode_reply(self, event: Event) -> bytes:
+        line = {k: v for k, v in (event.native_fields or {}).items() if k not in _REWRITTEN}
+        line |= self._renamed | self._content(event) | {"done": event.is_last}
+        if event.finish_reason:
+            line["done_reason"] = event.finish_reason
+        return encode(line | native_counts(event.usage) if event.usage else line)
+
+    def _content(self, event: Event) -> dict[str, Any]:
+        original = (event.native_fields or {}).get("message") or {}
+        unknown = {key: value for key, value in original.items() if key not in _REWRITTEN}
+        return {"message": unknown | native_message(event)}
+
+    def _decode(self, frame: bytes) -> Event:
+        return self._event(read_line(frame))
+
+    def _event(self, value: dict[str, Any]) -> Event:
+        message = value.get("message") or value
+        event = Event(
+            text_in(message.get("content") or value.get("response")),
+            text_in(message.get("thinking")),
+            list(message.get("tool_calls") or ()),
+            is_opaque="image" in value,
+            native_fields=value,
+        )
+        if value.get("done"):
+            event.finish_reason = text_in(value.get("done_reason")) or "stop"
+            event.usage, event.is_last = native_usage(value), True
+        return event
+
+
+class GenerateCodec(NativeCodec):
+    """`/api/generate`, which has a prompt and a response in place of messages."""
+
+    @classmethod
+    def messages(cls, fields: Fields) -> list[Message]:
+        for name in ("raw", "suffix", "template", "context"):
+            if fields.get(name):
+                raise ApiError(400, f"{name} cannot be used with a conversation or a pipeline")
+        if not fields.get("prompt"):
+            return []
+        images = {"images": fields["images"]} if fields.get("images") else {}
+        prompt = {"role": "user", "content": fields["prompt"]} | images
+        if fields.get("system", "") == "":  # the CLI sends an empty one to mean none
+            return [prompt]
+        return [{"role": "system", "content": fields["system"]}, prompt]
+
+    def _content(self, event: Event) -> dict[str, Any]:
+        message = native_message(event)
+        del message["role"]
+        return {"response": message.pop("content")} | message
+
+
+def native_message(event: Event) -> Message:
+    message: Message = {"role": "assistant", "content": event.text}
+    if event.thinking:
+        message["thinking"] = event.thinking
+    if event.tool_calls:
+        message["tool_calls"] = event.tool_calls
+    return message

@@ -1,0 +1,158 @@
+"""OpenAI's chat completions."""
+
+import json
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any, Self
+
+from app.ollama.codecs.base import ChatCodec, Event, Fields, Message, event_data, text_in
+from app.ollama.codecs.native import native_message
+from app.ollama.replies import ReportedError, Usage, read_line, v1_usage
+from app.ollama.wire import encode
+
+_OPTIONS = {"max_tokens": "num_predict"} | {
+    name: name
+    for name in ("temperature", "top_p", "seed", "stop", "frequency_penalty", "presence_penalty")
+}
+"""The fields of a request that are options to Ollama, and their names there."""
+
+
+class OpenAICodec(ChatCodec):
+    dialect = "openai"
+    token_endings = (b'"finish_reason":null}]}\n\n',)
+
+    def __init__(self) -> None:
+        self._envelope: dict[str, Any] = {}
+        """The answer's ID, model and time, which every chunk repeats."""
+        self._wants_usage = False
+
+    @classmethod
+    def to_native(cls, message: Message) -> Message:
+        native = dict(message)
+        if isinstance(parts := message.get("content"), list):
+            texts = (part["text"] for part in parts if part["type"] == "text")
+            native["content"] = "\n\n".join(texts)
+            if media := [_base64_of(part) for part in parts if part["type"] != "text"]:
+                native["images"] = media
+        native.setdefault("content", "")
+        if "reasoning" in native:
+            native["thinking"] = native.pop("reasoning")
+        if calls := message.get("tool_calls"):
+            native["tool_calls"] = [*map(_native_call, calls)]
+        return native
+
+    @classmethod
+    def from_native(cls, message: Message) -> Message:
+        openai = {"content": ""} | message
+        if images := openai.pop("images", None):
+            # Ollama checks this prefix, and then judges the image by its bytes.
+            urls = (f"data:image/png;base64,{image}" for image in images)
+            openai["content"] = [
+                {"type": "text", "text": openai["content"]},
+                *({"type": "image_url", "image_url": {"url": url}} for url in urls),
+            ]
+        for native_name, name in (("thinking", "reasoning"), ("tool_name", "name")):
+            if native_name in openai:
+                openai[name] = openai.pop(native_name)
+        if calls := message.get("tool_calls"):
+            openai["tool_calls"] = [*map(_openai_call, calls)]
+        return openai
+
+    @classmethod
+    def options(cls, fields: Fields) -> dict[str, Any]:
+        options = {native: fields[name] for name, native in _OPTIONS.items() if name in fields}
+        if isinstance(options.get("stop"), str):
+            options["stop"] = [options["stop"]]
+        return options
+
+    @classmethod
+    def option_fields(cls, options: Fields) -> dict[str, Any]:
+        return {name: options[native] for name, native in _OPTIONS.items() if native in options}
+
+    @classmethod
+    def format(cls, fields: Fields) -> object:
+        if not isinstance(wish := fields.get("response_format"), dict):
+            return fields.get("format")
+        described = wish.get("json_schema")
+        schema = described.get("schema") if isinstance(described, dict) else None
+        return "json" if wish.get("type") == "json_object" else schema
+
+    @classmethod
+    def native_fields(cls, fields: Fields) -> dict[str, Any]:
+        return {"options": {"temperature": 1.0, "top_p": 1.0} | cls.options(fields)}
+
+    def answering(self, fields: Fields, model: str = "", request_id: str = "") -> Self:
+        wishes = fields.get("stream_options")
+        self._wants_usage = isinstance(wishes, dict) and bool(wishes.get("include_usage"))
+        if model:
+            self._envelope = {
+                "id": f"chatcmpl-{request_id}",
+                "created": int(datetime.now(UTC).timestamp()),
+                "model": model,
+                "system_fingerprint": "fp_ollama",
+            }
+        return self
+
+    def encode(self, event: Event) -> bytes:
+        envelope = self._envelope | {"object": "chat.completion.chunk"}
+        frames = self.frame(envelope | {"choices": [self._choice("delta", event)]})
+        if not event.is_last:
+            return frames
+        if self._wants_usage:
+            frames += self.frame(envelope | {"choices": [], "usage": _counts(event.usage)})
+        return frames + b"data: [DONE]\n\n"
+
+    def encode_reply(self, event: Event) -> bytes:
+        answer = {"object": "chat.completion", "choices": [self._choice("message", event)]}
+        return encode(self._envelope | answer | {"usage": _counts(event.usage)})
+
+    def _choice(self, key: str, event: Event) -> dict[str, Any]:
+        message = self.from_native(native_message(event))
+        return {"index": 0, key: message, "finish_reason": event.finish_reason or None}
+
+    def _decode(self, frame: bytes) -> Event:
+        data = event_data(frame)
+        if not data or data == b"[DONE]":
+            return Event(is_last=bool(data))
+        chunk = read_line(data)
+        if chunk.get("model") == "":  # all that is left of an error that Ollama swallowed
+            raise ReportedError("model runner has unexpectedly stopped")
+        self._envelope = chunk
+        return self._event(chunk)
+
+    def _event(self, value: dict[str, Any]) -> Event:
+        choice = (value.get("choices") or [{}])[0]
+        message = choice.get("delta") or choice.get("message") or {}
+        event = Event(
+            text_in(message.get("content") or choice.get("text")),
+            text_in(message.get("reasoning")),
+            finish_reason=text_in(choice.get("finish_reason")),
+            usage=v1_usage(value["usage"]) if value.get("usage") else None,
+        )
+        if calls := message.get("tool_calls"):
+            event.is_opaque = True  # unless they are whole, as Ollama's are
+            with suppress(ValueError, RecursionError):
+                event.tool_calls, event.is_opaque = [*map(_native_call, calls)], False
+        return event
+
+
+def _native_call(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.loads(call["function"].get("arguments") or "{}")
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _openai_call(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"].get("arguments", {}))
+    return {"type": "function"} | call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _base64_of(part: dict[str, Any]) -> str:
+    if part["type"] == "input_audio":
+        return str(part["input_audio"]["data"])
+    url = part["image_url"]["url"] if isinstance(part["image_url"], dict) else part["image_url"]
+    return str(url.split("base64,", 1)[1])
+
+
+def _counts(usage: Usage | None) -> dict[str, int]:
+    prompt, answer = (usage.prompt_tokens, usage.answer_tokens) if usage else (0, 0)
+    return {"prompt_tokens": prompt, "completion_tokens": answer, "total_tokens": prompt + answer}
