@@ -1,7 +1,7 @@
 """Wires together the parts that carry a call to a backend, with no HTTP server in front."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
 from time import monotonic
 
@@ -10,41 +10,47 @@ from app.fleet.concurrency import probe_concurrency
 from app.fleet.membership import Membership
 from app.fleet.monitor import REFRESH_TIMEOUT, Monitor
 from app.relay.buffers import Buffers
-from app.relay.means import Means
 from app.relay.relay import Relay
-from app.scheduling.pool import BackendPool
+from app.relay.waiting import Confirm, LeaseQueue
+from app.relay.watchdog import Watchdog
 from app.scheduling.scheduler import Scheduler
 from app.settings import Settings, SettingsRef
 from app.telemetry.logs import log
 from app.telemetry.metrics import Metrics
 from app.telemetry.reporter import Reporter
 from app.upstream.client import Client
+from app.upstream.drivers import Drivers
 
 _TICK = 0.1
 
 
 class Core:
-    def __init__(self, settings: Settings):
+    def __init__(
+        self, settings: Settings, scheduler: Scheduler | None = None, confirm: Confirm | None = None
+    ):
         self.settings = SettingsRef(settings)
-        self.pool = BackendPool()
-        self.scheduler = Scheduler(self.pool)
+        self.scheduler = scheduler or Scheduler()
+        self.pool = self.scheduler.pool
         self.monitor = Monitor(self.scheduler, self.settings)
         self.membership = Membership(self.scheduler, self.monitor, self.settings)
         self.catalog = Catalog(self.pool, self.monitor, self.settings)
         self.client = Client()
+        self.drivers = Drivers(self.client, self.settings)
         self.buffers = Buffers(self.settings)
         self.metrics = Metrics()
         self.reporter = Reporter(self.metrics)
-        self.means = Means(
-            self.settings,
-            self.scheduler,
-            self.monitor,
-            self.catalog,
-            self.client,
-            self.buffers,
-            self.metrics,
+        self._watchdog = Watchdog(self.scheduler, self.settings)
+        self.relay = Relay(
+            catalog=self.catalog,
+            queue=LeaseQueue(self.scheduler, self.settings, confirm),
+            scheduler=self.scheduler,
+            watchdog=self._watchdog,
+            monitor=self.monitor,
+            drivers=self.drivers,
+            buffers=self.buffers,
+            metrics=self.metrics,
+            settings=self.settings,
         )
-        self.relay = Relay(self.means)
         self._tasks: set[asyncio.Task[None]] = set()
 
     def spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
@@ -54,11 +60,24 @@ class Core:
         task.add_done_callback(self._tasks.discard)
         return task
 
+    def keep_running(self, loop: Callable[[], Awaitable[None]]) -> None:
+        """Runs a loop in the background. If it dies, that is logged and it starts again."""
+
+        async def supervise() -> None:
+            while True:
+                try:
+                    await loop()
+                except Exception:
+                    log.exception("a background loop hit a bug in Corral, and starts again")
+                await asyncio.sleep(_TICK)
+
+        self.spawn(supervise())
+
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         try:
-            self.spawn(self._tick())
-            self.spawn(self.membership.keep_discovering())
+            self.keep_running(self._tick)
+            self.keep_running(self.membership.keep_discovering)
             await self.apply_settings()
             yield
         finally:
@@ -78,13 +97,8 @@ class Core:
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(_TICK)
-            try:
-                self.relay.watchdog.inspect(monotonic())
-                self.scheduler.dispatch_all(monotonic())
-                while self.scheduler.probes_due:
-                    runner = self.scheduler.probes_due.pop()
-                    self.spawn(
-                        probe_concurrency(runner, self.scheduler, self.client, self.settings)
-                    )
-            except Exception:
-                log.exception("the clock hit a bug in Corral")  # every timeout depends on this loop
+            self._watchdog.inspect(monotonic())
+            self.scheduler.dispatch_all(monotonic())
+            for runner in self.scheduler.take_due_probes():
+                driver = self.drivers.of(runner.backend)
+                self.spawn(probe_concurrency(runner, self.scheduler, driver))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from app import __version__
 from app.access.limits import Limiter
+from app.admission import Admission, Authorization
 from app.api.admin import admin_app, maintenance_routes, monitoring_routes
 from app.api.conversations import conversation_routes
 from app.api.inference import Inference
@@ -23,7 +24,7 @@ from app.api.status import Status
 from app.conversations.archive import Archive
 from app.conversations.sqlite import SqliteStore
 from app.conversations.store import Store
-from app.conversations.turns import Turns
+from app.conversations.turns import Conversations
 from app.core import Core
 from app.errors import ApiError
 from app.fleet.blobs import Blobs
@@ -31,6 +32,9 @@ from app.fleet.changes import Changes
 from app.ollama.routes import Kind
 from app.pipelines.pipelines import Pipelines
 from app.pipelines.steps import Steps
+from app.relay.call import Handler
+from app.relay.unloads import Unloads
+from app.scheduling.scheduler import Scheduler, Timings
 from app.settings import Settings, SettingsError
 from app.telemetry.logs import configure_logs, log
 
@@ -41,36 +45,39 @@ _NEED_RESTART = ("listen", "cluster.url", "conversations.path")
 
 
 class Proxy:
-    def __init__(self, settings: Settings, load: Callable[[], Settings]):
+    def __init__(
+        self, settings: Settings, load: Callable[[], Settings], timings: Timings | None = None
+    ):
         self._first = settings
         self._load = load
         self._reloading = asyncio.Lock()
         self.force_stop = asyncio.Event()
         """Set it to stop waiting for accepted work."""
-        self.core = core = Core(settings)
-
-        self._replica = replica = _join_cluster(settings.cluster.url, core)
+        scheduler = Scheduler(timings)
+        self._replica = replica = _join_cluster(settings.cluster.url, scheduler)
+        self.core = core = Core(settings, scheduler, replica.slots.confirm if replica else None)
         self._store: Store = replica.store if replica else SqliteStore(settings.conversations.file)
         self._archive = Archive(self._store, core.pool, core.settings)
-        steps = Steps(core.relay, core.client, core.reporter, core.settings)
-        pipelines = Pipelines(core.relay, steps, core.settings)
-        turns = Turns(self._store, pipelines, core.settings)
-        inference = Inference(
-            pipelines, turns, core.buffers, replica.limiter if replica else Limiter()
-        )
 
-        status = Status(core.scheduler, core.reporter)
-        status.contributors += [core.membership.add_to_status, self._archive.add_to_status]
-        status.contributors += [replica.sync.add_to_status] if replica else []
+        # The handler chain, from its last link to its first.
+        chain: Handler = Unloads(core.relay, core.catalog)
+        steps = Steps(core.relay, core.client, core.reporter, core.settings)
+        chain = pipelines = Pipelines(chain, steps, core.settings)
+        chain = Authorization(chain, core.settings)
+        chain = Conversations(chain, self._store, core.buffers, core.settings)
+        chain = Admission(chain, replica.limiter if replica else Limiter(), core.buffers)
+        inference = Inference(chain)
+
+        contributors = [core.membership.add_to_status, self._archive.add_to_status]
+        contributors += [replica.sync.add_to_status] if replica else []
+        status = Status(scheduler, core.reporter, contributors)
         admin = admin_app(
             monitoring_routes(core.scheduler, core.catalog, status, core.metrics, core.reporter),
             maintenance_routes(core.scheduler, self.reload),
             conversation_routes(self._archive),
         )
-        changes, blobs = (
-            Changes(core.client, core.monitor, core.settings),
-            Blobs(core.client, core.settings),
-        )
+        changes = Changes(core.drivers, scheduler, core.monitor)
+        blobs = Blobs(core.drivers, scheduler, core.settings)
         handlers: dict[Kind, RouteHandler] = dict.fromkeys(Kind, inference.handle) | {
             Kind.LISTING: Listings(core.pool, core.monitor, core.catalog, pipelines).handle,
             Kind.MANAGE: Models(core.pool, core.monitor, changes, blobs, core.buffers).handle,
@@ -87,9 +94,9 @@ class Proxy:
                 stack.push_async_callback(self._replica.sync.close)
             await stack.enter_async_context(self.core.running())
             if self._replica:
-                self.core.spawn(self._replica.sync.run())
-            self.core.spawn(self._archive.keep_pruning())
-            self.core.spawn(self.app.watch_uploads())
+                self.core.keep_running(self._replica.sync.run)
+            self.core.keep_running(self._archive.keep_pruning)
+            self.core.keep_running(self.app.watch_uploads)
             serving = asyncio.create_task(server.serve([listener]))
             try:
                 yield
@@ -126,14 +133,12 @@ def _warn_of(settings: Settings) -> None:
         log.warning("%s", warning)
 
 
-def _join_cluster(url: str | None, core: Core) -> "Replica | None":
+def _join_cluster(url: str | None, scheduler: Scheduler) -> "Replica | None":
     if url is None:
         return None
     from app.cluster.replica import Replica  # it needs an optional package
 
-    replica = Replica(url, core.scheduler)
-    core.means.confirm = replica.slots.confirm
-    return replica
+    return Replica(url, scheduler)
 
 
 async def serve(load: Callable[[], Settings]) -> None:

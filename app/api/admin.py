@@ -101,11 +101,8 @@ def maintenance_routes(
         backends = scheduler.pool.backends
         if name not in backends:
             raise ApiError(404, f"no backend is named {name!r}; there are {', '.join(backends)}")
-        backends[name].is_draining = is_draining
+        scheduler.set_draining(backends[name], is_draining, monotonic())
         log.info("backend %s is %s", name, "draining" if is_draining else "no longer draining")
-        scheduler.dispatch_all(monotonic())
-        if scheduler.observer:
-            scheduler.observer.changed()
         return {"name": name, "draining": is_draining, "in_flight": backends[name].in_flight}
 
     @router.post("/backends/{name:path}/drain")

@@ -18,7 +18,8 @@ from app.relay.buffers import Reservation
 from app.relay.call import JSON, ClientGone, Headers
 from app.relay.cancel_scope import CancelScope
 from app.settings import Settings
-from app.telemetry.record import Outcome, Record
+from app.telemetry.results import Outcome, RequestContext, RequestResult
+from app.telemetry.trace import Trace
 
 TEXT = (b"content-type", b"text/plain; charset=utf-8")
 UPLOAD_GRACE = 10.0
@@ -45,10 +46,14 @@ class Exchange:
 
         offered_id = self.headers.get("x-request-id", "")
         request_id = offered_id if _is_usable_id(offered_id) else f"{getrandbits(64):016x}"
-        self.record = Record(
-            request_id, monotonic(), self.method, _loggable(self.path), self.caller.address
+        address, client = self.caller.address, self.caller.name or "anonymous"
+        self.trace = Trace(
+            RequestContext(
+                request_id, monotonic(), self.method, _loggable(self.path), address, client
+            )
         )
-        self.record.client = self.caller.name or self.record.client
+        self._status, self._error = 0, ""
+        self._outcome: Outcome | None = None
         self.codec: type[Codec] = NativeCodec
         self.extra_headers: Headers = [(b"x-request-id", request_id.encode())]
         self.work = CancelScope()
@@ -83,7 +88,6 @@ class Exchange:
 
     async def reply(self, status: int, headers: Headers, body: bytes) -> None:
         length = [] if status == 204 else [(b"content-length", b"%d" % len(body))]
-        self._connection.join_head_and_body()
         await self._start(status, [*headers, *length])
         last = max(len(body) - 1, 0) // _SLICE * _SLICE
         for start in range(0, last, _SLICE):  # each waits until the client has taken the one before
@@ -114,36 +118,35 @@ class Exchange:
             await self.end(message["body"])
 
     async def fail(self, error: ApiError) -> None:
-        record = self.record
         if self._is_complete:
             return
-        record.error, record.outcome = error.loggable[:500], Outcome.of(error.status)
-        if record.status and not self._is_stream:  # part of a large reply has gone out
+        request_id = self.trace.context.id
+        self._error, self._outcome = error.loggable[:500], Outcome.of(error.status)
+        if self._status and not self._is_stream:  # part of a large reply has gone out
             await self._abort()
             return
-        if record.status:
-            await self.end(self.codec.error_frame(error, record.id))
+        if self._status:
+            await self.end(self.codec.error_frame(error, request_id))
             return
         headers = [
             JSON,
             *((name.encode(), value.encode()) for name, value in error.headers.items()),
         ]
-        await self.reply(error.status, headers, encode(self.codec.error(error, record.id)))
+        await self.reply(error.status, headers, encode(self.codec.error(error, request_id)))
 
     async def drop(self) -> None:
         if self._is_complete:
             return
-        self.record.outcome = Outcome.CANCELLED
-        self.record.status = self.record.status or 499
+        self._outcome, self._status = Outcome.CANCELLED, self._status or 499
         await self._abort()
 
-    def close(self) -> None:
-        if self._connection.on_hang_up == self._hang_up:  # a pipelined request may have taken over
-            self._connection.on_hang_up = None
+    def close(self) -> RequestResult:
+        self._connection.stop_watching(self._hang_up)
+        return self.trace.finish(self._status, self._outcome, self._error)
 
     async def _abort(self) -> None:
         """Closing gently would wait for a stalled client to read what is buffered."""
-        self.close()
+        self._connection.stop_watching(self._hang_up)
         self._connection.transport.abort()
         while (await self.receive())["type"] != "http.disconnect":
             pass
@@ -162,21 +165,20 @@ class Exchange:
             earned = len(chunk) / _SLOWEST_UPLOAD - (monotonic() - began)
             self._upload_allowance = min(self._upload_allowance + earned, 3 * UPLOAD_GRACE)
         else:
-            self._connection.on_hang_up = self._hang_up
-            self._connection.flow.resume_reading()  # a paused socket would hide the hang-up
+            self._connection.watch_for_hang_up(self._hang_up)
         return chunk
 
     async def _start(self, status: int, headers: Headers) -> None:
-        record = self.record
+        trace = self.trace
         headers = [*headers, *self.extra_headers]
-        if record.backend:
-            headers.append((b"x-corral-backend", record.backend.encode()))
-        if record.is_inference:
-            headers.append((b"server-timing", b"queue;dur=%.1f" % (record.queue_seconds * 1000)))
-        if record.degraded:
-            headers.append((b"x-corral-degraded", record.degraded.encode()))
+        if trace.backend:
+            headers.append((b"x-corral-backend", trace.backend.encode()))
+        if trace.is_inference:
+            headers.append((b"server-timing", b"queue;dur=%.1f" % (trace.queue_seconds * 1000)))
+        if degradations := trace.degradations:
+            headers.append((b"x-corral-degraded", ", ".join(degradations).encode()))
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
-        record.status = status
+        self._status = status
 
     def _hang_up(self) -> None:
         if not self._is_complete:

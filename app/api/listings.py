@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from app.api.exchange import TEXT, Exchange
 from app.fleet import listings
 from app.fleet.catalog import Catalog
-from app.fleet.health_checker import INSTANCE
 from app.fleet.monitor import Monitor
 from app.ollama.inventory import ModelInfo
 from app.ollama.routes import Route
 from app.pipelines.pipelines import Pipelines
 from app.scheduling.pool import BackendPool
+from app.upstream.ollama import INSTANCE
 
 
 class Listings:

@@ -16,8 +16,8 @@ from app.ollama.codecs.native import NativeCodec
 from app.ollama.frames import NDJSON
 from app.ollama.routes import Route
 from app.relay.buffers import Buffers
-from app.scheduling.backend import Backend
 from app.scheduling.pool import BackendPool
+from app.scheduling.state import Backend
 from app.telemetry.logs import log
 
 _BLOB_PATH = re.compile(r"/api/blobs/sha256[:-][0-9a-fA-F]{64}")
@@ -97,7 +97,7 @@ class Models:
 
 
 def _announce(exchange: Exchange, placement: Placement) -> None:
-    exchange.record.backend = ",".join(backend.name for backend in placement.targets)
+    exchange.trace.routed(",".join(backend.name for backend in placement.targets))
     if placement.skipped:
         exchange.extra_headers.append((b"x-corral-skipped", ",".join(placement.skipped).encode()))
     for name, why in placement.skipped.items():

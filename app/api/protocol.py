@@ -1,8 +1,11 @@
-"""Adds to uvicorn's protocol the limits that it lacks."""
+"""Adds to uvicorn's protocol the limits that it lacks.
+
+It overrides only asyncio's and httptools' callbacks, but reads attributes that uvicorn does not
+document. That is why pyproject.toml allows only the minor version that is tested.
+"""
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
@@ -13,11 +16,11 @@ MAX_HEAD = 2**17
 class GuardedProtocol(HttpToolsProtocol):
     """Bounds the time and size of a request's head, and gives the app its connection."""
 
-    on_hang_up: Callable[[], None] | None = None
-    """ASGI tells of a hang-up only through `receive`, which would cost each request a task."""
+    _on_hang_up: Callable[[], None] | None = None
     _deadline: asyncio.TimerHandle | None = None
     _head_size: int | None = None
-    _running: RequestResponseCycle | None = None
+    _earlier: tuple[RequestResponseCycle, ...] = ()
+    """Unanswered requests that a pipelined one has followed."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -27,11 +30,11 @@ class GuardedProtocol(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._end_deadline()
         super().connection_lost(exc)
-        if self._running:  # uvicorn tells only the last of several pipelined requests
-            self._running.disconnected = True
-            self._running.message_event.set()
-        if self.on_hang_up:
-            self.on_hang_up()
+        for cycle in self._earlier:  # uvicorn tells only the last of them
+            cycle.disconnected = True
+            cycle.message_event.set()
+        if self._on_hang_up:
+            self._on_hang_up()
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
@@ -50,16 +53,18 @@ class GuardedProtocol(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._head_size = None
         self._end_deadline()
+        if self.cycle and not self.cycle.response_complete:
+            self._earlier = (*(c for c in self._earlier if not c.response_complete), self.cycle)
         super().on_headers_complete()
 
-    def join_head_and_body(self) -> None:
-        """uvicorn sends them apart, which wakes the client twice for one small reply."""
-        if not self.pipeline and self.cycle.scope["method"] != "HEAD":
-            self.cycle.transport = cast(asyncio.Transport, _Joining(self.transport))
+    def watch_for_hang_up(self, callback: Callable[[], None]) -> None:
+        """ASGI tells of a hang-up only through `receive`, which would cost each request a task."""
+        self._on_hang_up = callback
+        self.flow.resume_reading()  # a paused socket would hide it
 
-    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
-        self._running = cycle
-        super()._start_asgi_task(cycle, app)
+    def stop_watching(self, callback: Callable[[], None]) -> None:
+        if self._on_hang_up == callback:  # a pipelined request may have taken over
+            self._on_hang_up = None
 
     def _start_deadline(self) -> None:
         self._deadline = self._deadline or self.loop.call_later(HEAD_TIMEOUT, self.transport.close)
@@ -68,19 +73,3 @@ class GuardedProtocol(HttpToolsProtocol):
         if self._deadline:
             self._deadline.cancel()
             self._deadline = None
-
-
-class _Joining:
-    __slots__ = ("_head", "_writelines", "close")
-
-    def __init__(self, transport: asyncio.Transport):
-        self._head: bytes | None = None
-        self._writelines = transport.writelines
-        self.close = transport.close
-
-    def write(self, data: bytes) -> None:
-        if self._head is None:
-            self._head = data
-        else:
-            self._writelines((self._head, data))
-            self._head = b""

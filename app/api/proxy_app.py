@@ -49,12 +49,11 @@ class ProxyApp:
         except ClientGone:
             await exchange.drop()
         except Exception:
-            log.exception("request %s hit a bug in Corral", exchange.record.id)
+            log.exception("request %s hit a bug in Corral", exchange.trace.context.id)
             await exchange.fail(ApiError(500, "Corral failed; its log has the details"))
         finally:
-            exchange.close()
             self._exchanges.discard(exchange)
-            self._reporter.report(exchange.record)
+            self._reporter.report(exchange.close())
 
     async def watch_uploads(self) -> None:
         """One loop for all is far cheaper than a timer for each."""

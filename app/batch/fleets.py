@@ -11,7 +11,8 @@ from app.ollama.routes import Route
 from app.relay.call import Call, Collector, Handler
 from app.settings import BackendSettings
 from app.settings.addresses import Address
-from app.telemetry.record import Record
+from app.telemetry.results import RequestContext
+from app.telemetry.trace import Trace
 from app.upstream.client import Client
 from app.upstream.errors import UpstreamError
 
@@ -82,11 +83,11 @@ class LocalRelay:
         self._status = status
 
     async def request(self, route: Route, body: bytes) -> FleetResponse:
-        call, reply = Call(read_request(Request(route, body)), Record("", monotonic())), Collector()
-        await self._relay.run(call, reply)
+        call = Call(read_request(Request(route, body)), Trace(RequestContext("", monotonic())))
+        await self._relay.run(call, reply := Collector())
         if reply.status != 200:
             raise ApiError(reply.status, error_text(reply.body))
-        return FleetResponse(reply.body, call.record.backend)
+        return FleetResponse(reply.body, call.trace.backend)
 
     async def models(self) -> list[str]:
         return sorted(

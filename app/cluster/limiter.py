@@ -78,7 +78,7 @@ class DistributedLimiter(Limiter):
 
         def take(decision: int | None) -> None:
             if verdict.cancelled():
-                self._sync.notify()  # its next news will not count this claim
+                self._sync.notify()  # its next update will not count this claim
                 return
             self._held[claim.key] += decision in (GRANTED, None)
             verdict.set_result(decision)

@@ -10,40 +10,38 @@ from app.cluster.sync import ClusterSync
 from app.ollama.prompts import Prompt
 from app.ollama.replies import Usage
 from app.ollama.requests import LoadOptions
-from app.scheduling.backend import Backend
-from app.scheduling.pool import BackendPool
-from app.scheduling.runner import Lease, Runner
-from app.scheduling.slots import Slots, SlotSource, Span
+from app.scheduling.scheduler import Scheduler
+from app.scheduling.slots import SlotSource, Span
+from app.scheduling.state import Backend, Lease, Runner
 
 _PREFIXES_SENT = 8
 
 
 class _Found(NamedTuple):
-    slots: Slots
+    """A slot count, and when on the store's clock it was first seen."""
+
+    resets: int
     most: int
     when: float
 
 
 class SharedObservations:
-    def __init__(self, sync: ClusterSync, pool: BackendPool):
+    def __init__(self, sync: ClusterSync, scheduler: Scheduler):
         self._sync = sync
-        self._pool = pool
+        self._scheduler = scheduler
+        self._pool = scheduler.pool
         self._found: dict[Runner, _Found] = {}
         self._draining: WeakKeyDictionary[Backend, bool] = WeakKeyDictionary()
         """Each flag as it was last seen, to tell when an admin has changed it here."""
-        sync.on_finished = self._learn_from
+        sync.subscribe_to_finished(self._learn_from)
 
-    def tell(self, lease: Lease, usage: Usage, now: float) -> None:
+    def publish(self, lease: Lease, usage: Usage, now: float) -> None:
         sync, runner, prompt = self._sync, lease.runner, lease.demand.prompt
         if runner is None or sync.problem:
             return
         span = None
         if runner.slots.source is not SlotSource.CONFIGURED:
             span = Span.of(usage, lease.granted, now)
-        if (
-            span and runner.last_sent_ahead < lease.granted
-        ):  # another replica's trial may overlap it
-            runner.slots.saw_span(span)
         # The clocks are compared over a round trip, so the span is shrunk by that much.
         shared = span and (
             span.start + sync.clock_offset + sync.clock_error,
@@ -53,7 +51,7 @@ class SharedObservations:
             lease.demand.constraints.options,
             [*prompt.prefixes.items()][-_PREFIXES_SENT:],
         )
-        sync.finished.append(
+        sync.publish_finished(
             Finished(
                 key_of(runner),
                 options.num_ctx,
@@ -82,22 +80,24 @@ class SharedObservations:
         sync = self._sync
         self._note_drains()
         for name, backend in self._pool.backends.items():
-            backend.is_draining = self._draining[backend] = sync.drains.get(
-                name, name in sync.draining
-            )
+            self._draining[backend] = is_draining = sync.drains.get(name, name in sync.draining)
+            if is_draining != backend.is_draining:
+                self._scheduler.set_draining(backend, is_draining, monotonic())
         for other in sync.others.values():
             for key, (count, when) in other.slots.items():
                 if runner := runner_at(self._pool, key):
                     found = self._note_slots(runner)
                     # A count from before this replica saw the model unloaded may be out of date.
                     if count > found.most and (found.most > 1 or when > found.when):
-                        runner.slots.saw_at_once(count)
-                        self._found[runner] = _Found(runner.slots, runner.slots.count, when)
+                        self._scheduler.slots_shared(runner, count)
+                        self._found[runner] = _Found(runner.slots.resets, runner.slots.count, when)
 
     def _note_slots(self, runner: Runner) -> _Found:
-        found = self._found.setdefault(runner, _Found(runner.slots, 1, 0))
-        if found.slots is not runner.slots or found.most != runner.slots.count:
-            found = self._found[runner] = _Found(runner.slots, runner.slots.count, self._sync.now())
+        found = self._found.setdefault(runner, _Found(runner.slots.resets, 1, 0))
+        if found.resets != runner.slots.resets or found.most != runner.slots.count:
+            found = self._found[runner] = _Found(
+                runner.slots.resets, runner.slots.count, self._sync.now()
+            )
         return found
 
     def _note_drains(self) -> None:
@@ -116,11 +116,8 @@ class SharedObservations:
             tuple(finished.prefix_hashes),
             finished.is_dialogue,
         )
-        if runner.backend.memory.use(runner.model, runner.info.size, options, now):
-            runner.caches.clear()
-        runner.caches.take(prompt)
-        runner.caches.leave(prompt, runner.slots.count, now)
+        span = None
         if finished.span:
             start, end = (time - sync.clock_offset for time in finished.span)
-            if start < end - sync.clock_error:
-                runner.slots.saw_span(Span(start, end - sync.clock_error))
+            span = Span(start, end - sync.clock_error) if start < end - sync.clock_error else None
+        self._scheduler.finished_elsewhere(runner, options, prompt, span, now)

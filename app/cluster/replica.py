@@ -6,24 +6,24 @@ from app.cluster.observations import SharedObservations
 from app.cluster.slots import SharedSlots
 from app.cluster.sync import ClusterSync
 from app.ollama.replies import Usage
-from app.scheduling.runner import Lease
 from app.scheduling.scheduler import Scheduler
+from app.scheduling.state import Lease
 
 
 class Replica:
-    """It is the scheduler's observer."""
+    """The parts that share state with other replicas. It observes the scheduler."""
 
     def __init__(self, url: str, scheduler: Scheduler):
         self.sync = ClusterSync(url)
         self.slots = SharedSlots(self.sync, scheduler)
         self.limiter = DistributedLimiter(self.sync)
         self.store = ClusterStore(url, self.limiter.hold_turn)
-        self._observations = SharedObservations(self.sync, scheduler.pool)
-        self.sync.participants += [self._observations, self.slots, self.limiter]
-        scheduler.observer = self
+        self._observations = SharedObservations(self.sync, scheduler)
+        self.sync.join(self._observations, self.slots, self.limiter)
+        scheduler.subscribe(self)
 
     def changed(self) -> None:
         self.sync.notify()
 
     def finished(self, lease: Lease, usage: Usage, now: float) -> None:
-        self._observations.tell(lease, usage, now)
+        self._observations.publish(lease, usage, now)

@@ -8,8 +8,8 @@ from time import monotonic
 from app.cluster.messages import Claim, ReplicaState
 from app.cluster.sync import GRANTED, HEARTBEAT, ClusterSync
 from app.scheduling.pool import BackendPool
-from app.scheduling.runner import Lease, Runner
 from app.scheduling.scheduler import Scheduler
+from app.scheduling.state import Lease, Runner
 
 Rank = tuple[float, float]
 
@@ -41,7 +41,6 @@ class SharedSlots:
         self._served: dict[str, float] = {}
         """For each model with calls queued, when this replica last got a slot or began to wait."""
         self._wants: dict[str, Rank] = {}
-        self._marked: set[Runner] = set()
 
     async def confirm(self, lease: Lease) -> bool:
         if (runner := lease.runner) is None:
@@ -80,13 +79,11 @@ class SharedSlots:
                 )
                 reserved.update(dict.fromkeys(other.probing, 10**6))
 
-        for backend in pool.backends.values():
-            backend.load_elsewhere = held[f"backend:{backend.name}"]
-        marked = set(filter(None, (runner_at(pool, key) for key in held.keys() | reserved.keys())))
-        for runner in marked | self._marked:
-            runner.held_elsewhere, runner.reserved = held[key_of(runner)], reserved[key_of(runner)]
-        self._marked = marked
-        self._scheduler.dispatch_all(monotonic())
+        def by_runner(counts: Counter[str]) -> dict[Runner, int]:
+            return {runner: n for key, n in counts.items() if (runner := runner_at(pool, key))}
+
+        in_flight = {name: held[f"backend:{name}"] for name in pool.backends}
+        self._scheduler.load_shared(in_flight, by_runner(held), by_runner(reserved), monotonic())
         if self._current_wants() != self._wants:
             sync.notify()
 
@@ -107,8 +104,6 @@ class SharedSlots:
                     round(self._served[model], 3),
                 )
                 for runner in scheduler.pool.candidates(lane.constraints, now):
-                    if (
-                        not runner.has_room
-                    ):  # one that it could have and passes up, it does not want
+                    if not runner.has_room:  # it does not want one that it passes up
                         wants[key_of(runner)] = min(rank, wants.get(key_of(runner), rank))
         return wants

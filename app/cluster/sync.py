@@ -40,9 +40,9 @@ class ClusterSync:
         self._claims: list[tuple[Claim, Callable[[int | None], None]]] = []
         self._has_updates = asyncio.Event()
         self.replica = token_hex(6)
-        self.participants: list[Participant] = []
-        self.on_finished: Callable[[Finished], None] = lambda finished: None
-        self.finished: list[Finished] = []
+        self._participants: list[Participant] = []
+        self._finished_listeners: list[Callable[[Finished], None]] = []
+        self._finished: list[Finished] = []
         self.others: dict[str, ReplicaState] = {}
         self.draining: set[str] = set()
         self.drains: dict[str, bool] = {}
@@ -50,6 +50,15 @@ class ClusterSync:
         self.problem = ""
         self.clock_offset = 0.0
         self.clock_error = TIMEOUT
+
+    def join(self, *participants: Participant) -> None:
+        self._participants += participants
+
+    def subscribe_to_finished(self, listener: Callable[[Finished], None]) -> None:
+        self._finished_listeners.append(listener)
+
+    def publish_finished(self, finished: Finished) -> None:
+        self._finished.append(finished)
 
     def now(self) -> float:
         return monotonic() + self.clock_offset
@@ -61,7 +70,7 @@ class ClusterSync:
         self._has_updates.set()
 
     def claim(self, claim: Claim, then: Callable[[int | None], None]) -> None:
-        """`then` gets the verdict, or None if the store is out, before any further news is sent."""
+        """`then` gets the verdict, or None if the store is out, before the next update is sent."""
         if self.problem:
             then(None)
         else:
@@ -104,10 +113,10 @@ class ClusterSync:
 
     async def _exchange(self) -> None:
         state = ReplicaState(self.replica)
-        for participant in self.participants:
+        for participant in self._participants:
             participant.describe(state)
         claims = list(self._claims)
-        finished_requests, self.finished = self.finished, []
+        finished_requests, self._finished = self._finished, []
         request = {
             "state": state,
             "claims": [claim for claim, _ in claims],
@@ -167,13 +176,14 @@ class ClusterSync:
         if state.replica == self.replica or self.problem:
             return
         for finished in _decode_finished(finished_requests):
-            self.on_finished(finished)
+            for listener in self._finished_listeners:
+                listener(finished)
         if state.at >= self.others.get(state.replica, state).at:
             self.others[state.replica] = state
             self._react()
 
     def _react(self) -> None:
-        for participant in self.participants:
+        for participant in self._participants:
             participant.react()
 
     def _set_problem(self, problem: str) -> None:

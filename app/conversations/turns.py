@@ -1,8 +1,7 @@
-"""Runs one turn of a stored conversation: wait for the one before, load, ask, store."""
+"""The link of the chain that runs a stored conversation's turn: wait, load, ask, store."""
 
 import asyncio
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
@@ -15,7 +14,9 @@ from app.errors import ApiError
 from app.ollama import routes
 from app.ollama.chats import CHAT_PATHS, CHAT_ROUTES, Chat
 from app.ollama.codecs.base import Message
-from app.ollama.requests import Request
+from app.ollama.requests import read_request
+from app.ollama.routes import Kind
+from app.relay.buffers import Buffers
 from app.relay.call import Call, Handler, Sink
 from app.relay.transcoding import TranscodingSink
 from app.settings import SettingsRef
@@ -27,50 +28,54 @@ def microseconds() -> int:
     return time.time_ns() // 1000
 
 
-class Turns:
-    def __init__(self, store: Store, handler: Handler, settings: SettingsRef):
+class Conversations:
+    def __init__(self, inner: Handler, store: Store, buffers: Buffers, settings: SettingsRef):
+        self._inner = inner
         self._store = store
-        self._handler = handler
+        self._buffers = buffers
         self._settings = settings
         self._locks: WeakValueDictionary[ConversationKey, asyncio.Lock] = WeakValueDictionary()
 
-    async def run(
-        self,
-        key: ConversationKey,
-        unread: Request,
-        make_call: Callable[[Request], Call],
-        sink: Sink,
-    ) -> None:
-        """`make_call` reads the completed request, and checks the caller's right to its model."""
-        if len(key.id) > MAX_ID:
+    async def run(self, call: Call, sink: Sink) -> None:
+        request = call.request
+        if not (call.conversation and call.inbound and request.route.kind is Kind.GENERATE):
+            await self._inner.run(call, sink)
+            return
+        if len(call.conversation) > MAX_ID:
             raise ApiError(400, f"X-Corral-Conversation has a limit of {MAX_ID} characters")
-        if unread.route not in CHAT_ROUTES:
+        if request.route not in CHAT_ROUTES:
             raise ApiError(400, f"X-Corral-Conversation works only on {CHAT_PATHS}")
-        body = unread.json(self._settings.current.limits.max_body, keeps_nulls=True)
-        chat, model = Chat.read(unread.route, body.fields), body.text("model")
-
+        body = request.json(self._settings.current.limits.max_body, keeps_nulls=True)
+        chat, model = Chat.read(request.route, body.fields), body.text("model")
+        key = ConversationKey(call.inbound.caller.name or "", call.conversation)
         async with self._locks.setdefault(key, asyncio.Lock()), self._store.hold(key):
-            head, earlier = await self._load(key)
-            turn = history.new_turn(chat)
-            self._check_size(head, turn)
-            if not (model := model or head.model):
-                raise ApiError(400, "model is required, since this conversation is new")
-            request = unread.overriding(history.additions(chat, model, [*earlier, turn]))
-            if not chat.messages:  # only a load or an unload
-                await self._handler.run(make_call(request), sink)
-                return
-            if unread.route is routes.GENERATE:
+            await self._run_turn(key, chat, model, call, sink)
+
+    async def _run_turn(
+        self, key: ConversationKey, chat: Chat, model: str, call: Call, sink: Sink
+    ) -> None:
+        head, earlier = await self._load(key)
+        turn = history.new_turn(chat)
+        self._check_size(head, turn)
+        if not (model := model or head.model):
+            raise ApiError(400, "model is required, since this conversation is new")
+        request = call.request.overriding(history.additions(chat, model, [*earlier, turn]))
+
+        async def store(answer: Message) -> None:
+            turn.messages.append(answer)
+            await self._append(head, turn, call)
+
+        if chat.messages:  # otherwise it is only a load or an unload
+            if request.route is routes.GENERATE:
                 request = replace(request, route=routes.CHAT)
                 sink = TranscodingSink(sink, chat.codec().answering(chat.fields))
-            call = make_call(request)
+            sink = Recorder(sink, chat.codec(), store)
+        with self._buffers.reserve() as reservation:
+            reservation.grow_to(len(request.body) - len(call.request.body))
+            call = replace(call, request=read_request(request))
             # Even a short first turn will have a sequel, so its cache is worth protecting.
-            call.request.prompt = call.request.prompt._replace(is_dialogue=True)
-
-            async def store(answer: Message) -> None:
-                turn.messages.append(answer)
-                await self._append(head, turn, call)
-
-            await self._handler.run(call, Recorder(sink, chat.codec(), store))
+            request.prompt = request.prompt._replace(is_dialogue=bool(chat.messages))
+            await self._inner.run(call, sink)
 
     async def _load(self, key: ConversationKey) -> tuple[Head, list[Turn]]:
         now, stored = microseconds(), await self._store.load(key)
@@ -95,7 +100,7 @@ class Turns:
             model=call.request.model,
             turns=head.turns + 1,
             size=head.size + len(encode(turn)),
-            backend=call.record.backend,
+            backend=call.trace.backend,
             mark=call.request.prompt.prefix_hashes[-1] if call.request.prompt.prefix_hashes else 0,
         )
         if not await self._store.append(head, [turn]):

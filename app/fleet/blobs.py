@@ -4,23 +4,25 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from app.errors import ApiError
-from app.fleet.changes import raise_for_status
 from app.fleet.fanout import on_each
-from app.scheduling.backend import Backend
+from app.scheduling.scheduler import Scheduler
+from app.scheduling.state import Backend
 from app.settings import SettingsRef
-from app.upstream.client import Client, Response
-from app.upstream.errors import UpstreamError
+from app.upstream.drivers import Drivers
 
 
 class Blobs:
     """An upload does not say which model it is for, so every selected backend gets it."""
 
-    def __init__(self, client: Client, settings: SettingsRef):
-        self._client = client
+    def __init__(self, drivers: Drivers, scheduler: Scheduler, settings: SettingsRef):
+        self._drivers = drivers
+        self._scheduler = scheduler
         self._settings = settings
 
     async def exists(self, path: str, targets: list[Backend]) -> bool:
-        return all(await on_each(targets, lambda backend: self._has(backend, path)))
+        return all(
+            await on_each(self._scheduler, targets, lambda b: self._drivers.of(b).has_blob(path))
+        )
 
     async def upload(self, path: str, targets: list[Backend], body: AsyncIterator[bytes]) -> bool:
         """Returns whether any target lacked it."""
@@ -28,19 +30,11 @@ class Blobs:
 
         async def upload_to(backend: Backend) -> bool:
             try:
-                # Ollama hangs up in mid-upload on a blob that it has, which looks like a failure.
-                if await self._has(backend, path):
-                    return False
-                with await self._ask(backend, "POST", path, pipes[backend].chunks()) as response:
-                    await raise_for_status(response)
-            except UpstreamError:
-                if not await self._has(backend, path):
-                    raise
+                return await self._drivers.of(backend).upload_blob(path, pipes[backend].chunks())
             finally:
                 pipes[backend].close()
-            return True
 
-        uploads = asyncio.ensure_future(on_each(targets, upload_to))
+        uploads = asyncio.ensure_future(on_each(self._scheduler, targets, upload_to))
         try:
             async for chunk in body:
                 if chunk:
@@ -58,18 +52,6 @@ class Blobs:
                     await pipe.put(chunk)
             except TimeoutError:
                 raise ApiError(502, f"failed on {backend.name}: it stopped reading") from None
-
-    async def _has(self, backend: Backend, path: str) -> bool:
-        with await self._ask(backend, "HEAD", path, b"") as response:
-            return response.status == 200
-
-    async def _ask(
-        self, backend: Backend, method: str, path: str, body: bytes | AsyncIterator[bytes]
-    ) -> Response:
-        timeout = self._settings.current.timeouts.connect
-        return await self._client.request(
-            backend.settings, method, path, {}, body, timeout, only_once=True
-        )
 
 
 class _Pipe:

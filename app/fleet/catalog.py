@@ -9,9 +9,9 @@ from app.fleet.monitor import Monitor
 from app.ollama.names import Source, parse_name
 from app.ollama.requests import Request
 from app.ollama.routes import Kind
-from app.scheduling.backend import Backend
 from app.scheduling.demand import Constraints, describe_place
 from app.scheduling.pool import BackendPool
+from app.scheduling.state import Backend
 from app.settings import SettingsRef
 
 _RECHECK_AFTER = 0.5
@@ -49,7 +49,7 @@ class Catalog:
             return Plan(
                 [Target(request.model, Constraints(None, labels, backend, takes_slot=False))]
             )
-        takes_slot = request.route.kind is not Kind.SHOW and not request.unloads
+        takes_slot = not request.is_lookup
         constraints = Constraints(
             name.key, labels, backend, options=request.options, takes_slot=takes_slot
         )

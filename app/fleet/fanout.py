@@ -7,16 +7,19 @@ from typing import TypeVar
 
 from app.errors import ApiError
 from app.ollama.replies import InvalidReply, ReportedError
-from app.scheduling.backend import Backend
-from app.upstream.errors import UpstreamError
+from app.scheduling.scheduler import Scheduler
+from app.scheduling.state import Backend
+from app.upstream.errors import ErrorReply, UpstreamError
 
 T = TypeVar("T")
 
 
-async def on_each(targets: Sequence[Backend], work: Callable[[Backend], Awaitable[T]]) -> list[T]:
+async def on_each(
+    scheduler: Scheduler, targets: Sequence[Backend], work: Callable[[Backend], Awaitable[T]]
+) -> list[T]:
     """One failure does not stop the others, so that running it again has less left to do."""
     async with asyncio.TaskGroup() as group:
-        tasks = {each.name: group.create_task(_guarded(each, work)) for each in targets}
+        tasks = {each.name: group.create_task(_guarded(scheduler, each, work)) for each in targets}
     results = {name: task.result() for name, task in tasks.items()}
     failures = {name: error for name, error in results.items() if isinstance(error, ApiError)}
     if not failures:
@@ -31,16 +34,22 @@ async def on_each(targets: Sequence[Backend], work: Callable[[Backend], Awaitabl
     raise ApiError(status, summary, detail=causes)
 
 
-async def _guarded(backend: Backend, work: Callable[[Backend], Awaitable[T]]) -> T | ApiError:
+async def _guarded(
+    scheduler: Scheduler, backend: Backend, work: Callable[[Backend], Awaitable[T]]
+) -> T | ApiError:
     """A download may be silent for long, so the only limit is that the backend stays alive."""
     task = asyncio.ensure_future(work(backend))
     try:
-        while not (await asyncio.wait([task], timeout=0.5))[0]:
-            if backend.is_frozen(monotonic()):
-                return ApiError(502, "stopped answering")
+        with scheduler.lease_for_maintenance(backend, monotonic()):
+            while not (await asyncio.wait([task], timeout=0.5))[0]:
+                if scheduler.is_frozen(backend, monotonic()):
+                    return ApiError(502, "stopped answering")
         return task.result()
     except ApiError as error:
         return error
+    except ErrorReply as reply:
+        status = reply.status if 400 <= reply.status <= 500 else 502
+        return ApiError(status, reply.message or f"status {reply.status}")
     except (UpstreamError, ReportedError, InvalidReply) as error:
         return ApiError(502, str(error) or "sent something that is not valid JSON")
     finally:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from app.ollama.inventory import ModelInfo, version_order
 from app.ollama.names import parse_name
-from app.scheduling.backend import Backend
 from app.scheduling.pool import BackendPool
+from app.scheduling.state import Backend
 from app.settings import Settings
 
 

@@ -25,10 +25,9 @@ class Membership:
     def apply(self) -> None:
         settings = self._settings.current
         backends = [each for listed in settings.backends for each in self._expand(listed)]
-        self._scheduler.strategy = settings.routing.strategy
-        self._scheduler.pool.configure(backends, settings.allow_cloud)
+        strategy = settings.routing.strategy
+        self._scheduler.configure(backends, strategy, settings.allow_cloud, monotonic())
         self._monitor.sync_with_pool()
-        self._scheduler.dispatch_all(monotonic())
 
     async def discover(self) -> None:
         hosts = {

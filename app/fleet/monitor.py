@@ -1,14 +1,15 @@
-"""Keeps a watch on every backend, and gets fresh listings for those who cannot use stale ones."""
+"""Runs a health checker for each backend, and gets fresh listings on request."""
 
 import asyncio
 from collections.abc import Iterable
 from time import monotonic
 
 from app.fleet.health_checker import HealthChecker, Poller
-from app.scheduling.backend import Backend
 from app.scheduling.scheduler import Scheduler
+from app.scheduling.state import Backend
 from app.settings import SettingsRef
 from app.upstream.client import Client
+from app.upstream.drivers import Drivers
 
 REFRESH_TIMEOUT = 0.25
 """How long a client waits for fresh listings before it gets the last known ones."""
@@ -19,16 +20,18 @@ class Monitor:
         self._scheduler = scheduler
         self._settings = settings
         self._client = Client()  # on connections apart from the relay's
+        self._drivers = Drivers(self._client, settings)
         self._checkers: dict[Backend, tuple[HealthChecker, asyncio.Task[None]]] = {}
         self.first_probes: set[asyncio.Future[None]] = set()
         """Those that have not ended yet."""
 
     def sync_with_pool(self) -> None:
-        """Start watching new backends. A watch ends by itself once its backend has left."""
+        """Starts checking new backends. A checker ends by itself once its backend has left."""
         self._checkers = {key: each for key, each in self._checkers.items() if not each[1].done()}
         for backend in self._scheduler.pool.backends.values():
             if backend not in self._checkers:
-                checker = HealthChecker(backend, self._scheduler, self._client, self._settings)
+                driver = self._drivers.of(backend)
+                checker = HealthChecker(backend, driver, self._scheduler, self._settings)
                 self.first_probes.add(first_probe := checker.probe.request())
                 first_probe.add_done_callback(self.first_probes.discard)
                 self._checkers[backend] = (checker, asyncio.create_task(checker.run()))

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from app.errors import ApiError
 from app.ollama.changes import Change
-from app.scheduling.backend import Backend
 from app.scheduling.demand import describe_place
+from app.scheduling.state import Backend
 
 
 class Placement(NamedTuple):

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from app.scheduling.backend import Backend
 from app.scheduling.health import HealthState
-from app.scheduling.runner import Runner
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.slots import SlotSource
+from app.scheduling.state import Backend, Runner
 
 
 def fleet_status(scheduler: Scheduler, may_see: Callable[[str], bool] = bool) -> dict[str, Any]:
@@ -66,7 +65,7 @@ def _runner(runner: Runner, now: float) -> dict[str, Any]:
         "name": runner.info.name,
         "digest": runner.info.digest,
         "loaded": runner.backend.health.is_reachable and runner.model in runner.backend.loaded,
-        "avoided": now < runner.avoided_until,
+        "avoided": now < runner.penalties.avoided_until,
         "in_flight": runner.in_flight,
         "slots": runner.slots.count,
         "slots_source": runner.slots.source,

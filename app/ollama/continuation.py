@@ -7,8 +7,6 @@ starts a new answer.
 import re
 from dataclasses import replace
 
-import msgspec
-
 from app.ollama import routes
 from app.ollama.bodies import fold
 from app.ollama.chats import CHAT_ROUTES
@@ -56,26 +54,6 @@ def not_resumable_reason(request: Request, transcript: Transcript) -> str:
     return ""
 
 
-def rendered_prompt(reply: bytes) -> str | None:
-    """None from a server older than 0.11.5, which ignores the request to render."""
-    try:
-        prompt = msgspec.json.decode(reply)["_debug_info"]["rendered_template"]
-    except (ValueError, RecursionError, LookupError, TypeError):
-        return None
-    return prompt if isinstance(prompt, str) else None
-
-
-def model_token_limit(show_reply: bytes) -> int | None:
-    """The `num_predict` of the Modelfile, which applies when the request has none."""
-    try:
-        found = re.search(
-            r"^num_predict +(\d+)", msgspec.json.decode(show_reply)["parameters"], re.M
-        )
-    except (ValueError, RecursionError, LookupError, TypeError):
-        return None
-    return int(found[1]) or None if found else None
-
-
 class Continuation:
     """The requests for one more leg of an answer, and its frames in the client's dialect."""
 
@@ -91,6 +69,8 @@ class Continuation:
         # A model starts its next word with a space, even if the text already ends in one.
         self._owes_no_space = bool(re.search(r"\S \Z", self._text[-2:]))
         self._decoder = NativeCodec()
+        self.usage = Usage()
+        """Of this leg alone, once it has ended."""
 
     def raw_prompt(self) -> str | None:
         """The prompt, if the client already rendered it."""
@@ -98,12 +78,9 @@ class Continuation:
         return str(self._fields.get("prompt", "")) if is_raw else None
 
     def render_request(self) -> Request:
-        # The limit keeps an old server, which will answer instead, from doing so at length.
-        brief = self._codec.option_fields(self._codec.options(self._fields) | {"num_predict": 1})
-        return self._request.overriding({"_debug_render_only": True, "stream": False, **brief})
-
-    def show_request(self) -> Request:
-        return Request(routes.SHOW, encode({"model": self._request.model}))
+        """With a limit, since an old server will answer it instead of rendering it."""
+        options = self._codec.options(self._fields) | {"num_predict": 1}
+        return self._request.overriding(self._codec.option_fields(options))
 
     def generate_request(self, prompt: str, max_tokens: int | None) -> Request:
         body = self._codec.native_fields(self._fields)
@@ -124,7 +101,7 @@ class Continuation:
         if not event.text and not event.is_last:
             return b""
         if event.usage:
-            event.usage = self._totals(event.usage, elapsed)
+            self.usage, event.usage = event.usage, self._totals(event.usage, elapsed)
         self._transcript.add(event)
         return self._codec.encode(event)
 

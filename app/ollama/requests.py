@@ -44,6 +44,11 @@ class Request:
         return self.name.key if self.name else None
 
     @property
+    def is_lookup(self) -> bool:
+        """It needs no slot, and no model loaded."""
+        return self.route.kind is Kind.SHOW or self.unloads
+
+    @property
     def target(self) -> str:
         """Rebuilt from the route table, so that the path checked is the path sent."""
         path = self.route.path
@@ -62,6 +67,8 @@ class Request:
         return replace(self, body=self.json().overriding(changes), headers=headers)
 
     def for_model(self, model: str) -> Self:
+        if model == self.model:
+            return self
         if self.route is routes.OPENAI_MODEL:
             return replace(self, model=model)
         if self.route is routes.TRANSCRIBE:  # the query overrides the form

@@ -1,5 +1,7 @@
 """Follows a stream as it passes: its text, its counts, and whether it is complete."""
 
+from dataclasses import replace
+
 from app.ollama.codecs.base import Codec, Event
 from app.ollama.replies import InvalidReply, ReportedError, Usage
 
@@ -74,7 +76,8 @@ class Transcript:
         self.usage = event.usage or self.usage
         self.finished = event.is_last
 
-    def final_usage(self) -> Usage:
-        """An OpenAI stream has counts only if the client asked for them."""
-        self.usage.answer_tokens = self.usage.answer_tokens or self.tokens
-        return self.usage
+    def usage_so_far(self) -> Usage:
+        """Counts come only at the end, and in an OpenAI stream only if the client asked."""
+        if self.usage.answer_tokens:
+            return self.usage
+        return replace(self.usage, answer_tokens=self.tokens)

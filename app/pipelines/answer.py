@@ -1,23 +1,22 @@
 """Gives the client a pipeline's answer, under the pipeline's name and in the client's dialect."""
 
 from datetime import UTC, datetime
-from time import monotonic
 
 from app.ollama.chats import Chat
 from app.ollama.wire import encode
 from app.relay.call import JSON, Call, Headers, Sink
 from app.relay.transcoding import TranscodingSink
-from app.telemetry.record import Record
+from app.telemetry.trace import Trace
 
 
 class Answer(TranscodingSink):
     def __init__(self, call: Call, chat: Chat, sink: Sink):
         self._now = datetime.now(UTC)
         self._streams = chat.streams
-        self._record = call.record
-        self.source: Record | None = None
-        """The record of the step that is streaming into it."""
-        encoder = chat.codec().answering(chat.fields, call.request.model, call.record.id)
+        self._trace = call.trace
+        self.source: Trace | None = None
+        """The trace of the step that is streaming into it."""
+        encoder = chat.codec().answering(chat.fields, call.request.model, call.trace.context.id)
         super().__init__(sink, encoder)
 
     async def reply(self, status: int, headers: Headers, body: bytes) -> None:
@@ -42,10 +41,10 @@ class Answer(TranscodingSink):
         await self.reply(200, [JSON], self._line("", done=True, done_reason=reason))
 
     def _credit_source(self) -> None:
-        self._record.first_token_seconds = monotonic() - self._record.started
+        self._trace.answer_began()
         if self.source:
-            self._record.backend, self._record.why = self.source.backend, "last-step"
-            self._record.degrade(self.source.degraded)
+            self._trace.routed(self.source.backend, "last-step")
+            self._trace.degraded(*self.source.degradations)
 
     def _line(self, text: str, **fields: object) -> bytes:
         message = {"role": "assistant", "content": text}

@@ -1,4 +1,4 @@
-"""Stands in front of the relay, and takes the calls that name a pipeline."""
+"""The link of the chain that takes the calls that name a pipeline."""
 
 from app.errors import ApiError
 from app.ollama import routes
@@ -15,8 +15,8 @@ from app.settings import SettingsRef
 
 
 class Pipelines:
-    def __init__(self, relay: Handler, steps: Steps, settings: SettingsRef):
-        self._relay = relay
+    def __init__(self, inner: Handler, steps: Steps, settings: SettingsRef):
+        self._inner = inner
         self._steps = steps
         self._settings = settings
 
@@ -29,10 +29,10 @@ class Pipelines:
         request = call.request
         pipeline = self._settings.current.pipelines_by_key.get(key := request.key or "")
         if pipeline is None:
-            await self._relay.run(call, sink)
+            await self._inner.run(call, sink)
             return
 
-        call.record.model = key
+        call.trace.model_resolved(key)
         if request.route.kind is Kind.SHOW:
             as_openai = self.listed()[key].as_openai() | {"id": request.model}
             shown = details(pipeline) if request.route is routes.SHOW else as_openai
@@ -46,6 +46,6 @@ class Pipelines:
 
         answer = Answer(call, chat, sink)
         if chat.messages:
-            await Run(self._steps, pipeline, call, chat).answer(answer)
+            await Run(self._steps, key, pipeline, call, chat).answer(answer)
         else:
             await answer.acknowledge("unload" if request.unloads else "load")

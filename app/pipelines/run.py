@@ -19,10 +19,11 @@ _FALSE = ("", "false", "no", "0")
 
 
 class Run:
-    def __init__(self, steps: Steps, pipeline: PipelineSettings, call: Call, chat: Chat):
+    def __init__(self, steps: Steps, name: str, pipeline: PipelineSettings, call: Call, chat: Chat):
         self._steps = steps
         self._pipeline = pipeline
-        self._record = call.record
+        self._name = name
+        self._trace = call.trace
         messages = convert(chat.messages, chat.codec.dialect, NativeCodec)
         asked = [each.get("content", "") for each in messages if each.get("role") == "user"]
         self._context = Context(call, chat, messages)
@@ -41,7 +42,7 @@ class Run:
         except TimeoutError:
             late = f"ran past its timeout of {self._pipeline.timeout:g}s"
             where = ", ".join(self._running)
-            raise ApiError(504, f"pipeline {self._record.model} {late}, in step {where}") from None
+            raise ApiError(504, f"pipeline {self._name} {late}, in step {where}") from None
         if not answer.has_begun:
             await answer.say(
                 result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
@@ -61,9 +62,9 @@ class Run:
             if step.default is None or (answer and answer.has_begun):
                 # A 404 would tell the client that the pipeline itself does not exist.
                 status = 502 if error.status == 404 else error.status
-                place = f"pipeline {self._record.model}, step {step.name}"
+                place = f"pipeline {self._name}, step {step.name}"
                 raise error.within(place, status) from None
-            self._record.degrade(f"default={step.name}")
+            self._trace.degraded(f"default={step.name}")
             result = step.default
         self._running.remove(step.name)
         return result

@@ -2,13 +2,15 @@
 
 import asyncio
 import json
+from time import monotonic
 from typing import Any
 
 from app.errors import ApiError
 from app.ollama.wire import encode
 from app.settings import BackendSettings
 from app.settings.pipelines import StepSettings
-from app.telemetry.record import Record
+from app.telemetry.results import AttemptResult
+from app.telemetry.trace import Trace
 from app.upstream.client import Client
 from app.upstream.errors import UpstreamError
 
@@ -22,13 +24,14 @@ class _Final(ApiError):
 
 
 async def call_service(
-    client: Client, step: StepSettings, body: object, record: Record, connect_timeout: float
+    client: Client, step: StepSettings, body: object, trace: Trace, connect_timeout: float
 ) -> Any:
     assert step.url
     address, target = step.url
     service = BackendSettings.model_construct(url=address, name="", headers=step.headers)
-    headers = {"content-type": "application/json", "x-request-id": record.id}
-    timeout, record.backend = step.timeout or DEFAULT_TIMEOUT, address.authority
+    headers = {"content-type": "application/json", "x-request-id": trace.context.id}
+    timeout = step.timeout or DEFAULT_TIMEOUT
+    trace.routed(address.authority)
 
     async def attempt() -> Any:
         try:
@@ -44,14 +47,18 @@ async def call_service(
             raise ApiError(502, f"the service {str(error).partition(';')[0]}") from None
         return _read(response.status, response.content_type, reply)
 
+    failures = 0
     while True:
-        record.attempts += 1
+        began = monotonic()
         try:
             return await attempt()
         except ApiError as error:
-            if isinstance(error, _Final) or record.attempts > (step.retries or 0):
+            if isinstance(error, _Final) or failures >= (step.retries or 0):
                 raise
-        await asyncio.sleep(_FIRST_PAUSE * 2 ** min(record.attempts - 1, 5))
+        finally:
+            trace.attempt_ended(AttemptResult(address.authority, "", began, monotonic()))
+        await asyncio.sleep(_FIRST_PAUSE * 2 ** min(failures, 5))
+        failures += 1
 
 
 def _read(status: int, content_type: str, reply: bytes) -> Any:

@@ -4,7 +4,6 @@ import asyncio
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from time import monotonic
 from typing import Any
 
 from app.errors import REPEATED_ITSELF, ApiError
@@ -19,8 +18,9 @@ from app.pipelines.services import call_service
 from app.relay.call import Call, Collector, Handler
 from app.settings import SettingsRef
 from app.settings.pipelines import StepSettings
-from app.telemetry.record import Outcome, Record
 from app.telemetry.reporter import Reporter
+from app.telemetry.results import Outcome
+from app.telemetry.trace import Trace
 from app.upstream.client import Client
 
 Values = Mapping[str, object]
@@ -48,32 +48,27 @@ class Steps:
         self, step: StepSettings, context: Context, values: Values, answer: Answer | None = None
     ) -> Any:
         """Given `answer`, a model step streams into it."""
-        record = context.call.record.for_step(step.name, monotonic())
-        record.is_inference = step.url is None
+        trace, status, problem = context.call.trace.for_step(step.name), 0, ""
         try:
             if step.url:
-                body = (
-                    {"input": values["input"]}
-                    if step.body is None
-                    else self.fill(step.body, values)
-                )
+                default = {"input": values["input"]}
+                body = default if step.body is None else self.fill(step.body, values)
                 connect = self._settings.current.timeouts.connect
-                result = await call_service(self._client, step, body, record, connect)
+                result = await call_service(self._client, step, body, trace, connect)
             else:
-                result = await self._ask_model(step, context, values, record, answer)
-            record.status = 200
+                trace.accepted_as_inference()
+                result = await self._ask_model(step, context, values, trace, answer)
+            status = 200
             return result
         except ApiError as error:
-            record.status, record.error = error.status, error.loggable
+            status, problem = error.status, error.loggable
             raise
         finally:
-            record.outcome = Outcome.of(record.status) if record.status else Outcome.CANCELLED
-            self._reporter.report(record)
+            outcome = Outcome.of(status) if status else Outcome.CANCELLED
+            self._reporter.report(trace.finish(status, outcome, problem))
 
     def report_skip(self, step: StepSettings, context: Context) -> None:
-        record = context.call.record.for_step(step.name, monotonic())
-        record.outcome = Outcome.SKIPPED
-        self._reporter.report(record)
+        self._reporter.report(context.call.trace.for_step(step.name).finish(0, Outcome.SKIPPED))
 
     def fill(self, template: Any, values: Values, as_text: bool = False) -> Any:
         """`template` may be a structure with templates in it."""
@@ -93,7 +88,7 @@ class Steps:
         step: StepSettings,
         context: Context,
         values: Values,
-        record: Record,
+        trace: Trace,
         answer: Answer | None,
     ) -> Any:
         caller = context.call
@@ -101,28 +96,28 @@ class Steps:
         if step.backend and caller.backend not in (None, step.backend):
             raise ApiError(400, f"it runs on {step.backend}, which X-Corral-Backend rules out")
         call = Call(
-            read_request(Request(routes.CHAT, body, {"x-request-id": record.id})),
-            record,
+            read_request(Request(routes.CHAT, body, {"x-request-id": trace.context.id})),
+            trace,
             caller.client,
             caller.priority,
             step.labels | caller.labels,
             step.backend or caller.backend,
             attempts=None if step.retries is None else step.retries + 1,
             attempt_timeout=step.timeout if step.retries else None,
-            first_queued_at=caller.record.started if context.has_had_a_turn else None,
+            first_queued_at=caller.trace.context.started if context.has_had_a_turn else None,
         )
         if answer:
-            answer.source = record
+            answer.source = trace
         try:
             async with asyncio.timeout(step.timeout and step.timeout * (call.attempts or 1)):
                 await self._relay.run(call, answer or (collected := Collector()))
         except TimeoutError:
             raise ApiError(504, f"no answer within its timeout of {step.timeout:g}s") from None
         context.has_had_a_turn = True
-        caller.record.queue_seconds += record.queue_seconds
+        caller.trace.waited(trace.queue_seconds)
         if answer:
             return None
-        caller.record.degrade(record.degraded)
+        caller.trace.degraded(*trace.degradations)
         return _result(step, collected)
 
     def _model_body(

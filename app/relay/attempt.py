@@ -1,201 +1,197 @@
 """One try at a call, on one backend."""
 
 import asyncio
-from collections.abc import Callable
 from time import monotonic
 
 from app.errors import REPEATED_ITSELF, ApiError
 from app.ollama import continuation
 from app.ollama.continuation import Continuation
-from app.ollama.faults import Fault, classify
+from app.ollama.faults import Fault
 from app.ollama.frames import STREAM_TYPES, FrameSplitter
 from app.ollama.replies import InvalidReply, ReportedError, Usage, error_text, usage_of
 from app.ollama.requests import Request
 from app.ollama.transcript import Transcript
-from app.relay.buffers import UNCOUNTED, Reservation
-from app.relay.cancel_scope import CancelScope
+from app.relay.buffers import UNCOUNTED, Buffers
 from app.relay.delivery import Delivery
-from app.relay.means import Means
 from app.relay.outcomes import Failure, Reply, relayed_headers
-from app.scheduling.runner import Lease
+from app.relay.watchdog import Progress
+from app.scheduling.scheduler import Scheduler
+from app.telemetry.results import AttemptResult
 from app.upstream.client import Response
-from app.upstream.errors import Silent, Unreachable, UpstreamError
+from app.upstream.errors import ErrorReply, Silent, Unreachable, UpstreamError
+from app.upstream.ollama import OllamaDriver
 
 MAX_FRAME = 16 * 2**20
 MAX_REPLY = 256 * 2**20
 _FRESH_READ = 2048
 """A larger read is a backlog, from a backend that may have moved on to another request."""
 
-Translate = Callable[[bytes], bytes]
-
 
 class Attempt:
-    def __init__(self, means: Means, request: Request, lease: Lease, delivery: Delivery):
-        self._means = means
+    def __init__(
+        self,
+        progress: Progress,
+        delivery: Delivery,
+        driver: OllamaDriver,
+        scheduler: Scheduler,
+        buffers: Buffers,
+    ):
+        self.progress = progress
+        self._lease = progress.lease
         self._delivery = delivery
-        self.request = request
-        self.lease = lease
-        # The watchdog reads these, so that no clock or timer is touched for each token.
-        self.scope = CancelScope()
-        self.steps = 0
-        self.is_writing = False
+        self._driver = driver
+        self._scheduler = scheduler
+        self._reservation = buffers.reserve()
+        self.usage: Usage | None = None
+        """What the backend said that its work cost, once it has answered in full."""
+        self._tokens = (0, 0)
+        """The prompt and answer tokens that this attempt adds to the request's."""
+        self._fault: Fault | None = None
 
-    async def run(self) -> Reply:
+    async def run(self, request: Request) -> Reply:
         """Relays all but the last frames, which it returns. Raises Failure."""
         try:
-            with self.scope, self._means.buffers.reserve() as reservation:
+            with self.progress.scope, self._reservation:
                 if self._delivery.has_begun:
-                    return await self._continue(reservation)
-                return await self._start(reservation)
-        except (Unreachable, Silent) as error:
-            raise Failure(Fault.UNREACHABLE, str(error)) from error
-        except UpstreamError as error:
-            raise Failure(Fault.BROKEN, str(error)) from error
-        except InvalidReply:
-            raise Failure(Fault.BROKEN, "sent something that is not valid JSON") from None
-        except ReportedError as error:
-            raise Failure(classify(500, str(error)), "reported an error", str(error)) from None
+                    return await self._continue(request)
+                return await self._start(request)
+        except (Failure, UpstreamError, InvalidReply, ReportedError) as error:
+            failure = self._as_failure(error)
+            self._fault = failure.fault
+            if failure is error:
+                raise
+            raise failure from error
 
-    async def _start(self, reservation: Reservation) -> Reply:
-        with await self._ask(self.request) as response:
+    def result(self) -> AttemptResult:
+        lease, fault = self._lease, self._fault
+        return AttemptResult(
+            lease.backend.name,
+            lease.demand.constraints.model or "",
+            lease.granted,
+            monotonic(),
+            *self._tokens,
+            fault.value if fault and fault is not Fault.CLIENT else "",
+        )
+
+    async def _start(self, request: Request) -> Reply:
+        with await self._send(request) as response:
             if response.status == 200 and response.content_type in STREAM_TYPES:
-                self._delivery.transcript = Transcript(self.request.route.codec())
+                self._delivery.transcript = Transcript(request.route.codec())
                 # In a task of its own, each token resumes one coroutine and not all its callers.
-                return await asyncio.create_task(self._stream(response, reservation))
-            self.lease.first_byte_at = monotonic()
-            reply = await self._whole(response, reservation)
-        if reply.status != 200:
-            return reply
-        is_json = response.content_type == "application/json"
-        return reply._replace(usage=usage_of(reply.body) if is_json else Usage())
+                return await asyncio.create_task(self._stream(response))
+            self._scheduler.reply_began(self._lease, monotonic())
+            reply = await self._read_whole(response)
+        if reply.status == 200:
+            is_json = response.content_type == "application/json"
+            usage = self.usage = usage_of(reply.body) if is_json else Usage()
+            self._tokens = usage.prompt_tokens, usage.answer_tokens
+        return reply
 
-    async def _continue(self, reservation: Reservation) -> Reply:
-        leg = Continuation(self.request, self._delivery.transcript)
+    async def _continue(self, request: Request) -> Reply:
+        leg = Continuation(request, self._delivery.transcript)
         prompt = leg.raw_prompt()
         if prompt is None:
-            prompt = continuation.rendered_prompt(
-                await self._fetch(leg.render_request(), reservation)
-            )
+            prompt = await self._driver.render_prompt(leg.render_request())
         if prompt is None:
-            raise Failure(
-                Fault.MISSING, "is too old to continue an answer (it needs Ollama 0.11.5)"
-            )
-        max_tokens = self.request.max_tokens or await self._model_token_limit(leg, reservation)
-
-        began = self._delivery.record.started + self._delivery.record.queue_seconds
-        with await self._ask(leg.generate_request(prompt, max_tokens)) as response:
+            cause = "is too old to continue an answer (it needs Ollama 0.11.5)"
+            raise Failure(Fault.MISSING, cause)
+        max_tokens = request.max_tokens or await self._driver.token_limit(request.model)
+        with await self._send(leg.generate_request(prompt, max_tokens)) as response:
             if response.status != 200 or response.content_type not in STREAM_TYPES:
-                await self._whole(response, reservation)
+                await self._read_whole(response)
                 raise Failure(Fault.UNEXPLAINED, "did not continue the answer")
-            return await self._stream(
-                response, reservation, lambda frame: leg.translate(frame, monotonic() - began)
-            )
+            return await self._stream(response, leg)
 
-    async def _stream(
-        self,
-        response: Response,
-        reservation: Reservation,
-        translate: Translate | None = None,
-    ) -> Reply:
-        delivery, lease = self._delivery, self.lease
+    async def _stream(self, response: Response, leg: Continuation | None = None) -> Reply:
+        delivery, lease, progress = self._delivery, self._lease, self.progress
         transcript, write = delivery.transcript, delivery.sink.write
-        splitter = FrameSplitter(response.content_type)
-        is_routine = False
+        splitter, tokens_before = FrameSplitter(response.content_type), transcript.tokens
+        chunk_received, is_routine = self._scheduler.chunk_received, False
         try:
             while True:
                 chunk = await response.read()
-                self.steps += 1
+                progress.steps += 1
                 if is_routine and transcript.defer(chunk):
-                    valid, error = chunk, None
+                    frames, error = chunk, None
                 else:
-                    lease.first_byte_at = lease.first_byte_at or monotonic()
-                    valid, error = self._valid_frames(splitter, chunk, reservation, translate)
-                    if valid and not delivery.has_begun:
-                        await delivery.begin(relayed_headers(response.headers))
+                    self._scheduler.reply_began(lease, monotonic())
+                    frames, error = self._valid_frames(splitter, chunk, leg)
+                    if frames and not delivery.has_begun:
+                        await delivery.begin(relayed_headers(response.headers), lease.granted)
                     if transcript.finished:
-                        return Reply(200, [], valid, transcript.final_usage())
-                    is_routine = delivery.has_begun and not translate and not splitter.unfinished
+                        self.usage = leg.usage if leg else transcript.usage_so_far()
+                        return Reply(200, [], frames)
+                    is_routine = delivery.has_begun and not leg and not splitter.unfinished
 
-                if valid:
+                if frames:
                     if len(chunk) < _FRESH_READ:
-                        lease.chunks_received += 1
-                        if lease.is_ahead:
-                            self._means.scheduler.heard(lease, monotonic())
-                    self.is_writing = True
-                    await write(valid)
-                    self.is_writing = False
-                    self.steps += 1
+                        chunk_received(lease, monotonic())
+                    progress.is_writing = True
+                    await write(frames)
+                    progress.is_writing = False
+                    progress.steps += 1
                 if error:
                     raise error
         finally:
             transcript.flush()
+            usage = transcript.usage_so_far()
+            self._tokens = usage.prompt_tokens, max(usage.answer_tokens - tokens_before, 0)
 
     def _valid_frames(
-        self,
-        splitter: FrameSplitter,
-        chunk: bytes,
-        reservation: Reservation,
-        translate: Translate | None,
+        self, splitter: FrameSplitter, chunk: bytes, leg: Continuation | None
     ) -> tuple[bytes, Exception | None]:
         """The whole frames that may go out, and then what went wrong, if anything did."""
-        transcript, valid = self._delivery.transcript, []
-        frames = splitter.feed(chunk) if chunk else splitter.finish()
+        delivery, valid = self._delivery, []
         try:
-            for frame in frames:
-                if translate:
-                    valid.append(translate(frame))
+            for frame in splitter.feed(chunk) if chunk else splitter.finish():
+                if leg:
+                    valid.append(leg.translate(frame, monotonic() - delivery.first_sent_at))
                 else:
-                    transcript.read(frame)
+                    delivery.transcript.read(frame)
                     valid.append(frame)
             if len(splitter.unfinished) > MAX_FRAME:
                 raise UpstreamError(f"sent a line of over {MAX_FRAME >> 20} MiB")
-            reservation.grow_to(len(splitter.unfinished) - UNCOUNTED)
+            self._reservation.grow_to(len(splitter.unfinished) - UNCOUNTED)
         except (ReportedError, InvalidReply, UpstreamError) as error:
             return b"".join(valid), error
-        return b"".join(valid), None if chunk else _ended_early(transcript)
+        return b"".join(valid), None if chunk else _ended_early(delivery.transcript)
 
-    async def _whole(self, response: Response, reservation: Reservation) -> Reply:
+    async def _read_whole(self, response: Response) -> Reply:
         """Held until complete, so that it can be run again if it breaks."""
         chunks, size = [], 0
         while chunk := await response.read():
-            self.steps += 1
+            self.progress.steps += 1
             chunks.append(chunk)
             if (size := size + len(chunk)) > MAX_REPLY:  # the request may well have asked for it
-                raise ApiError(
-                    502, f"the reply is over {MAX_REPLY >> 20} MiB; ask for less at once"
-                )
-            reservation.grow_to(size - UNCOUNTED)
+                message = f"the reply is over {MAX_REPLY >> 20} MiB; ask for less at once"
+                raise ApiError(502, message)
+            self._reservation.grow_to(size - UNCOUNTED)
         reply = Reply(response.status, relayed_headers(response.headers), b"".join(chunks))
         if reply.status >= 400:
             message = error_text(reply.body)
-            fault = classify(reply.status, message)
+            fault = self._driver.classify(reply.status, message)
             raise Failure(fault, f"answered with status {reply.status}", message, reply)
         return reply
 
-    async def _model_token_limit(self, leg: Continuation, reservation: Reservation) -> int | None:
-        try:
-            return continuation.model_token_limit(
-                await self._fetch(leg.show_request(), reservation)
-            )
-        except Failure:
-            return None
-
-    async def _fetch(self, request: Request, reservation: Reservation) -> bytes:
-        with await self._ask(request) as response:
-            return (await self._whole(response, reservation)).body
-
-    async def _ask(self, request: Request) -> Response:
-        backend = self.lease.backend
-        response = await self._means.client.request(
-            backend.settings,
-            request.route.methods[0],
-            request.target,
-            request.headers,
-            request.body,
-            self._means.settings.current.timeouts.connect,
-        )
-        backend.last_response_at = monotonic()
+    async def _send(self, request: Request) -> Response:
+        response = await self._driver.send(request)
+        self._scheduler.backend_responded(self._lease.backend, monotonic())
         return response
+
+    def _as_failure(self, error: Exception) -> Failure:
+        match error:
+            case Failure():
+                return error
+            case ErrorReply(status=status, message=message):
+                return Failure(self._driver.classify(status, message), str(error), message)
+            case Unreachable() | Silent():
+                return Failure(Fault.UNREACHABLE, str(error))
+            case InvalidReply():
+                return Failure(Fault.BROKEN, "sent something that is not valid JSON")
+            case ReportedError():
+                fault = self._driver.classify(500, str(error))
+                return Failure(fault, "reported an error", str(error))
+        return Failure(Fault.BROKEN, str(error))
 
 
 def _ended_early(transcript: Transcript) -> Exception:

@@ -1,22 +1,35 @@
-"""What the relay is given, and where it puts the answer."""
+"""The handler chain's interface: each link takes a call, and gives the answer to a sink."""
 
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from app.access.callers import Caller
 from app.ollama.requests import Request
+from app.relay.buffers import Reservation
 from app.scheduling.demand import Priority
-from app.telemetry.record import Record
+from app.telemetry.trace import Trace
 
 Headers = list[tuple[bytes, bytes]]
 
 JSON = (b"content-type", b"application/json; charset=utf-8")
 
 
+class Inbound(Protocol):
+    """The HTTP request that a call came in."""
+
+    caller: Caller
+    path: str
+
+    async def read_body(self, reservation: Reservation) -> bytes: ...
+
+
 @dataclass(slots=True)
 class Call:
+    """A request, with who wants it answered and how."""
+
     request: Request
-    record: Record
+    trace: Trace
     client: str = ""
     """Whom it counts against when clients take turns."""
     priority: Priority = Priority.NORMAL
@@ -27,6 +40,9 @@ class Call:
     attempt_timeout: float | None = None
     first_queued_at: float | None = None
     """If it carries on work that has already had its turn in the queue, when that work began."""
+    conversation: str = ""
+    inbound: Inbound | None = None
+    """None for the calls that Corral makes itself, which start at the relay."""
 
 
 class Sink(Protocol):
@@ -45,7 +61,7 @@ class Sink(Protocol):
 
 
 class Handler(Protocol):
-    """The relay, or a feature in front of it."""
+    """One link of the chain. It answers a call itself, or passes it to the next link."""
 
     async def run(self, call: Call, sink: Sink) -> None: ...
 

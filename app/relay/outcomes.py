@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from app.ollama.faults import Fault
-from app.ollama.replies import Usage
 from app.relay.call import Headers
 
 # These describe the backend's connection or policy. Corral's own take their place.
@@ -33,8 +32,6 @@ class Reply(NamedTuple):
     status: int
     headers: Headers
     body: bytes
-    usage: Usage | None = None
-    """Given if it is a success."""
 
 
 class Failure(Exception):

@@ -1,223 +1,140 @@
-"""The path of every call: plan, wait for a slot, attempt, and on failure go round again."""
+"""The last link of the chain: plan, wait for a slot, attempt, and on failure go round again."""
 
-import asyncio
-from dataclasses import replace
 from time import monotonic
 
-from app.errors import ApiError
-from app.fleet.catalog import Plan
-from app.ollama import continuation
+from app.fleet.catalog import Catalog
+from app.fleet.monitor import Monitor
 from app.ollama.faults import Fault
 from app.relay.attempt import Attempt
-from app.relay.blame import FailureAttribution
-from app.relay.buffers import UNCOUNTED
-from app.relay.call import Call, Collector, Sink
+from app.relay.buffers import UNCOUNTED, Buffers
+from app.relay.call import Call, Sink
 from app.relay.delivery import Delivery
-from app.relay.means import Means
 from app.relay.outcomes import Failure, FallbackDue, Reply
-from app.relay.retries import DEAD_BACKEND, TargetState
-from app.relay.waiting import wait_for_lease
-from app.relay.watchdog import Watchdog
-from app.scheduling.backend import Backend
-from app.scheduling.demand import Demand
-from app.scheduling.runner import Lease
+from app.relay.retries import RetryBudget, RetryState, TargetState
+from app.relay.waiting import LeaseQueue
+from app.relay.watchdog import Progress, Watchdog, log_ejection
+from app.scheduling.attribution import PendingFailure
+from app.scheduling.scheduler import Scheduler
+from app.scheduling.state import Lease
+from app.settings import SettingsRef
 from app.telemetry.logs import log
-
-_UNLOAD_TIMEOUT = 15.0
-_PASSED_ON = (Fault.CLIENT, Fault.MISSING, Fault.BUSY)
-"""If no backend does better, the client is best told in Ollama's own words."""
+from app.telemetry.metrics import Metrics
+from app.upstream.drivers import Drivers
+from app.upstream.errors import Unreachable
 
 
 class Relay:
-    def __init__(self, means: Means):
-        self._means = means
-        self.watchdog = Watchdog(means.scheduler.pool, means.settings)
+    def __init__(
+        self,
+        *,
+        catalog: Catalog,
+        queue: LeaseQueue,
+        scheduler: Scheduler,
+        watchdog: Watchdog,
+        monitor: Monitor,
+        drivers: Drivers,
+        buffers: Buffers,
+        metrics: Metrics,
+        settings: SettingsRef,
+    ):
+        self._catalog = catalog
+        self._queue = queue
+        self._scheduler = scheduler
+        self._watchdog = watchdog
+        self._monitor = monitor
+        self._drivers = drivers
+        self._buffers = buffers
+        self._metrics = metrics
+        self._settings = settings
+        self._budget = RetryBudget()
 
     async def run(self, call: Call, sink: Sink) -> None:
         """Gives the sink a complete answer, or raises ApiError, perhaps in mid-stream."""
-        means, record = self._means, call.record
-        plan = await means.catalog.plan(call.request, call.labels, call.backend)
-        if means.catalog.knows(model := plan.targets[0].constraints.model):
-            record.model = model or ""
-        if call.request.unloads and call.backend is None:
-            await self._unload_everywhere(call, plan, sink)
-            return
-        means.budget.earn()
-        delivery = Delivery(call, sink)
-        reply = await RetryLoop(means, self.watchdog, call, plan, delivery).run()
-        with means.buffers.reserve() as reservation:  # a slow client keeps a large reply in memory
+        plan = await self._catalog.plan(call.request, call.labels, call.backend)
+        if self._catalog.knows(model := plan.targets[0].constraints.model):
+            call.trace.model_resolved(model or "")
+        self._budget.earn()
+        delivery = Delivery(call.trace, sink)
+        retries = RetryState(call, plan, delivery, self._catalog, self._budget)
+        reply = await self._attempt_until_answered(call, retries, delivery)
+        with self._buffers.reserve() as reservation:  # a slow client keeps a reply in memory
             if not delivery.has_begun:
                 reservation.grow_to(len(reply.body) - UNCOUNTED)
             await delivery.finish(reply)
 
-    async def _unload_everywhere(self, call: Call, plan: Plan, sink: Sink) -> None:
-        async def unload(backend: Backend) -> Collector | ApiError | None:
-            pinned = replace(call, record=replace(call.record), backend=backend.name)
-            pinned.attempts, pinned.attempt_timeout = 1, _UNLOAD_TIMEOUT
-            try:
-                await self.run(pinned, reply := Collector())
-            except ApiError as error:  # no matter if it has died, and so has nothing loaded
-                return error if backend.health.is_reachable else None
-            return reply
-
-        holders = self._means.catalog.holders(plan)
-        results = await asyncio.gather(*map(unload, holders))
-        call.record.backend = ",".join(backend.name for backend in holders)
-        for error in results:
-            if isinstance(error, ApiError):
-                raise error
-        if not (replies := [each for each in results if isinstance(each, Collector)]):
-            raise self._means.catalog.explain(call.request, plan)
-        worst = min(replies, key=lambda each: (each.status == 404, each.status == 200))
-        await sink.reply(worst.status, worst.headers, worst.body)
-
-
-class RetryLoop:
-    """One call's way through its attempts."""
-
-    def __init__(
-        self, means: Means, watchdog: Watchdog, call: Call, plan: Plan, delivery: Delivery
-    ):
-        self._means = means
-        self._watchdog = watchdog
-        self._call = call
-        self._plan = plan
-        self._delivery = delivery
-        self._targets = TargetState.of(plan.targets)
-        self._has_free_move = True
-
-    async def run(self) -> Reply:
-        case, failure, winner = FailureAttribution(self._means.monitor), None, None
+    async def _attempt_until_answered(
+        self, call: Call, retries: RetryState, delivery: Delivery
+    ) -> Reply:
+        scheduler, winner = self._scheduler, None
+        pending: list[PendingFailure] = []
         try:
-            while found := await self._find_slot():
+            while found := await self._wait_for_slot(call, retries):
                 target, lease = found
-                usage = None
+                attempt = self._begin_attempt(call, retries, delivery, target, lease)
                 try:
-                    reply = await self._attempt(target, lease)
-                    winner, usage = lease, reply.usage
+                    reply = await attempt.run(call.request.for_model(target.model))
+                    winner = lease
                     return reply
                 except FallbackDue:
-                    self._give_way(target, lease)
+                    scheduler.abandoned_while_ahead(lease)
+                    call.trace.waited(waited := monotonic() - lease.granted)
+                    retries.prefer_fallbacks(target, waited)
                     continue
                 except Failure as error:
                     failure = error
-                    case.note(lease, failure)
+                    pending += self._report_failure(call, lease, failure)
                 finally:
-                    self._means.scheduler.release(lease, monotonic(), usage)
-                self._targets = self._retryable_targets(target, lease, failure)
+                    self._watchdog.unwatch(attempt.progress)
+                    scheduler.release(lease, monotonic(), attempt.usage)
+                    call.trace.attempt_ended(attempt.result())
+                retries.attempt_failed(target, lease, failure, self._settings.current.retries)
         finally:
-            case.close(winner)
-        return self._final_error(failure)
+            for backend in scheduler.call_ended(pending, winner, monotonic()) if pending else ():
+                log_ejection(backend, monotonic())
+        return retries.final_reply()
 
-    async def _find_slot(self) -> tuple[TargetState, Lease] | None:
-        call, request, record = self._call, self._call.request, self._call.record
-        demands = {
-            Demand(
-                target.constraints,
-                call.client,
-                call.priority,
-                request.prompt,
-                request.max_tokens,
-                generates=request.route.answers_in_tokens,
-                first_queued_at=call.first_queued_at
-                or (record.started if record.attempts else None),
-            ): target
-            for target in self._targets
-        }
-        began = monotonic()
+    async def _wait_for_slot(
+        self, call: Call, retries: RetryState
+    ) -> tuple[TargetState, Lease] | None:
+        demands, began = retries.demands(), monotonic()
         try:
-            lease = await wait_for_lease(self._means, [*demands], self._plan.fallback_after)
+            lease = await self._queue.acquire([*demands], retries.plan.fallback_after)
         finally:
-            record.queue_seconds += monotonic() - began
+            call.trace.waited(waited := monotonic() - began)
+            retries.waited += waited
         return (demands[lease.demand], lease) if lease else None
 
-    async def _attempt(self, target: TargetState, lease: Lease) -> Reply:
-        self._note_attempt(target, lease)
-        request = self._call.request
-        if target.model != request.model:
-            request = request.for_model(target.model)
-        attempt = Attempt(self._means, request, lease, self._delivery)
-        self._watchdog.watch(attempt, self._targets, self._call.attempt_timeout)
-        if fallback_after := self._plan.fallback_after:
-            turn = self._targets.index(target) + 1
-            due = lease.granted + turn * fallback_after - self._call.record.queue_seconds
-            self._watchdog.give_way(attempt, self._targets[turn:], due)
-        try:
-            return await attempt.run()
-        finally:
-            self._watchdog.unwatch(attempt)
-
-    def _give_way(self, target: TargetState, lease: Lease) -> None:
-        """Its fallbacks go first, and it remains in case they fail."""
-        turn = self._targets.index(target) + 1
-        self._targets = self._targets[turn:] + self._targets[:turn]
-        self._call.record.queue_seconds += monotonic() - lease.granted
-        if lease.runner:
-            lease.runner.slots.trial_gave_no_sign()
-
-    def _note_attempt(self, target: TargetState, lease: Lease) -> None:
-        record, metrics = self._call.record, self._means.metrics
-        record.backend, record.why = lease.backend.name, lease.why
-        record.model = target.constraints.model or ""
-        record.degraded = f"fallback={target.model}" if target.is_fallback else ""
+    def _begin_attempt(
+        self, call: Call, retries: RetryState, delivery: Delivery, target: TargetState, lease: Lease
+    ) -> Attempt:
+        model = target.constraints.model or ""
+        call.trace.model_resolved(model)
+        call.trace.routed(lease.backend.name, lease.why, target.model * target.is_fallback)
         if target.is_fallback and not target.failures:
-            metrics.fallbacks.labels(record.model).inc()
-        if record.attempts:
-            counter = metrics.continuations if self._delivery.has_begun else metrics.retries
-            counter.labels(record.model).inc()
-        record.attempts += 1
+            self._metrics.fallbacks.labels(model).inc()
+        if retries.attempts:
+            counter = self._metrics.continuations if delivery.has_begun else self._metrics.retries
+            counter.labels(model).inc()
+        retries.attempts += 1
 
-    def _retryable_targets(
-        self, failed: TargetState, lease: Lease, failure: Failure
-    ) -> list[TargetState]:
-        """The models that are still worth another attempt."""
+        progress = Progress(lease, call.request.is_lookup, retries.targets, call.attempt_timeout)
+        if retries.plan.fallback_after:
+            progress.fallbacks, progress.fallback_due = retries.fallbacks_after(target, lease)
+        self._watchdog.watch(progress)
+        driver = self._drivers.of(lease.backend)
+        return Attempt(progress, delivery, driver, self._scheduler, self._buffers)
+
+    def _report_failure(self, call: Call, lease: Lease, failure: Failure) -> list[PendingFailure]:
+        """Returns it if only the call's end can tell whose fault it was."""
+        backend, now = lease.backend, monotonic()
         if failure.fault is Fault.CLIENT:
             return []
-        means, backend, targets = self._means, lease.backend.name, self._targets
-        means.metrics.failures.labels(backend, failure.fault.value).inc()
-        log.debug("request %s: backend %s %s", self._call.record.id, backend, failure.cause)
-        failed.failed_on(backend, failure.fault, insists=self._call.attempts is not None)
-
-        retries = means.settings.current.retries
-        if self._delivery.has_begun:
-            if not retries.resume:
-                raise self._gave_up(failure, "cut answers are not continued (retries.resume)")
-            if lease.runner is None:
-                raise self._gave_up(failure, "a cloud model's answer cannot be continued")
-            if not_resumable_reason := continuation.not_resumable_reason(
-                self._call.request, self._delivery.transcript
-            ):
-                raise self._gave_up(failure, not_resumable_reason)
-            failed.constraints = failed.constraints._replace(digest=lease.runner.info.digest)
-            targets = [failed]
-
-        targets = [
-            each for each in targets if not each.is_spent(self._call.attempts or retries.attempts)
-        ]
-        if not any(means.catalog.is_available(each.constraints) for each in targets):
-            return []
-        if self._has_free_move and failure.fault in DEAD_BACKEND:
-            self._has_free_move = False
-        elif not means.budget.spend(monotonic()):
-            raise self._gave_up(failure, "too many requests are failing for this one to be retried")
-        return targets
-
-    def _final_error(self, failure: Failure | None) -> Reply:
-        catalog, plan = self._means.catalog, self._plan
-        if failure is None:
-            raise catalog.explain(self._call.request, plan)
-        if self._delivery.has_begun:
-            raise self._gave_up(failure, "the answer was cut and no backend could continue it")
-        if failure.fault is Fault.MISSING and (unavailable := catalog.holders_out(plan)):
-            raise unavailable
-        if failure.reply and failure.fault in _PASSED_ON:
-            return failure.reply
-        if failure.fault is Fault.UNREACHABLE and not any(
-            catalog.is_available(target.constraints) for target in plan.targets
-        ):
-            raise catalog.explain(self._call.request, plan)
-        raise self._gave_up(failure, f"gave up at attempt {self._call.record.attempts}")
-
-    def _gave_up(self, failure: Failure, why: str) -> ApiError:
-        message = f"{why}; backend {self._call.record.backend} {failure.cause}"
-        return ApiError(504 if failure.fault is Fault.LATE else 502, message, detail=failure.detail)
+        self._metrics.failures.labels(backend.name, failure.fault.value).inc()
+        log.debug("request %s: backend %s %s", call.trace.context.id, backend.name, failure.cause)
+        if isinstance(failure.__cause__, Unreachable):
+            if self._scheduler.connection_failed(backend, failure.cause, now):
+                log.warning("backend %s is down: it %s", backend.name, failure.cause)
+        elif failure.fault in (Fault.UNREACHABLE, Fault.BROKEN, Fault.MISSING):
+            self._monitor.probe_now(backend)
+        pending = self._scheduler.attempt_failed(lease, failure.fault, failure.cause, now)
+        return [pending] if pending else []

@@ -1,14 +1,24 @@
 """Whether, and where, a failed call is tried again."""
 
 from dataclasses import dataclass
+from time import monotonic
 
-from app.fleet.catalog import Target
+from app.errors import ApiError
+from app.fleet.catalog import Catalog, Plan
+from app.ollama import continuation
 from app.ollama.faults import Fault
-from app.scheduling.demand import Constraints
+from app.relay.call import Call
+from app.relay.delivery import Delivery
+from app.relay.outcomes import Failure, Reply
+from app.scheduling.demand import Constraints, Demand
+from app.scheduling.state import Lease
+from app.settings.schema import RetrySettings
 
 _SAME_AGAIN = (Fault.MISSING, Fault.BUSY, Fault.LOAD, Fault.UNEXPLAINED, Fault.UNREACHABLE)
 """Asking the same backend again at once would give the same result."""
-DEAD_BACKEND = (Fault.UNREACHABLE, Fault.BROKEN, Fault.FROZEN)
+_DEAD_BACKEND = (Fault.UNREACHABLE, Fault.BROKEN, Fault.FROZEN)
+_PASSED_ON = (Fault.CLIENT, Fault.MISSING, Fault.BUSY)
+"""If no backend does better, the client is best told in Ollama's own words."""
 _MOST_CRASHES = 2
 """A request that has killed two runners before it got anywhere is probably the cause."""
 
@@ -44,10 +54,6 @@ class TargetState:
     failures: int = 0
     crashes: int = 0
 
-    @classmethod
-    def of(cls, targets: list[Target]) -> "list[TargetState]":
-        return [cls(*target, is_fallback=index > 0) for index, target in enumerate(targets)]
-
     def failed_on(self, backend: str, fault: Fault, insists: bool) -> None:
         self.failures += 1
         self.crashes += fault is Fault.CRASH and self.constraints.digest is None
@@ -58,3 +64,107 @@ class TargetState:
 
     def is_spent(self, attempts: int) -> bool:
         return self.failures >= attempts or self.crashes >= _MOST_CRASHES
+
+
+class RetryState:
+    """One call's progress through its attempts."""
+
+    def __init__(
+        self, call: Call, plan: Plan, delivery: Delivery, catalog: Catalog, budget: RetryBudget
+    ):
+        self._call = call
+        self._delivery = delivery
+        self._catalog = catalog
+        self._budget = budget
+        self.plan = plan
+        self.targets = [TargetState(*each, index > 0) for index, each in enumerate(plan.targets)]
+        """The models that are still worth an attempt, the preferred one first."""
+        self.attempts = 0
+        self.waited = 0.0
+        self._has_free_move = True
+        self._failure: Failure | None = None
+        self._failed_on = ""
+
+    def demands(self) -> dict[Demand, TargetState]:
+        call, request = self._call, self._call.request
+        retried_since = call.trace.context.started if self.attempts else None
+        return {
+            Demand(
+                target.constraints,
+                call.client,
+                call.priority,
+                request.prompt,
+                request.max_tokens,
+                request.route.answers_in_tokens,
+                call.first_queued_at or retried_since,
+            ): target
+            for target in self.targets
+        }
+
+    def fallbacks_after(self, target: TargetState, lease: Lease) -> tuple[list[TargetState], float]:
+        """The targets that follow this one, and when the first of them is due."""
+        turn = self.targets.index(target) + 1
+        patience = turn * (self.plan.fallback_after or 0) - self.waited
+        return self.targets[turn:], lease.granted + patience
+
+    def prefer_fallbacks(self, target: TargetState, waited: float) -> None:
+        """The target remains, last, in case they fail."""
+        turn = self.targets.index(target) + 1
+        self.targets = self.targets[turn:] + self.targets[:turn]
+        self.waited += waited
+
+    def attempt_failed(
+        self, target: TargetState, lease: Lease, failure: Failure, settings: RetrySettings
+    ) -> None:
+        """Raises ApiError if the call must end although a backend could still be asked."""
+        self._failure, self._failed_on = failure, lease.backend.name
+        if failure.fault is Fault.CLIENT:
+            self.targets = []
+            return
+        target.failed_on(lease.backend.name, failure.fault, insists=self._call.attempts is not None)
+        if self._delivery.has_begun:
+            self._prepare_to_continue(target, lease, settings)
+        limit = self._call.attempts or settings.attempts
+        self.targets = [each for each in self.targets if not each.is_spent(limit)]
+        if not any(self._catalog.is_available(each.constraints) for each in self.targets):
+            self.targets = []
+        elif self._has_free_move and failure.fault in _DEAD_BACKEND:
+            self._has_free_move = False
+        elif not self._budget.spend(monotonic()):
+            raise self._gave_up("too many requests are failing for this one to be retried")
+
+    def final_reply(self) -> Reply:
+        """Once no target is left: a backend's own error, or else it raises Corral's."""
+        catalog, plan, failure = self._catalog, self.plan, self._failure
+        if failure is None:
+            raise catalog.explain(self._call.request, plan)
+        if self._delivery.has_begun:
+            raise self._gave_up("the answer was cut and no backend could continue it")
+        if failure.fault is Fault.MISSING and (unavailable := catalog.holders_out(plan)):
+            raise unavailable
+        if failure.reply and failure.fault in _PASSED_ON:
+            return failure.reply
+        if failure.fault is Fault.UNREACHABLE and not any(
+            catalog.is_available(target.constraints) for target in plan.targets
+        ):
+            raise catalog.explain(self._call.request, plan)
+        raise self._gave_up(f"gave up at attempt {self.attempts}")
+
+    def _prepare_to_continue(
+        self, target: TargetState, lease: Lease, settings: RetrySettings
+    ) -> None:
+        if not settings.resume:
+            raise self._gave_up("cut answers are not continued (retries.resume)")
+        if lease.runner is None:
+            raise self._gave_up("a cloud model's answer cannot be continued")
+        request, transcript = self._call.request, self._delivery.transcript
+        if reason := continuation.not_resumable_reason(request, transcript):
+            raise self._gave_up(reason)
+        target.constraints = target.constraints._replace(digest=lease.runner.info.digest)
+        self.targets = [target]
+
+    def _gave_up(self, why: str) -> ApiError:
+        failure = self._failure
+        assert failure
+        message = f"{why}; backend {self._failed_on} {failure.cause}"
+        return ApiError(504 if failure.fault is Fault.LATE else 502, message, detail=failure.detail)

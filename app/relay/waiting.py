@@ -1,36 +1,45 @@
 """Waits in the scheduler's queue for the first of several models to have a slot."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from math import inf
 from time import monotonic
 
 from app.errors import ApiError, ErrorCode
-from app.relay.means import Means
 from app.scheduling.demand import Demand
 from app.scheduling.queue import Ticket
-from app.scheduling.runner import Lease
 from app.scheduling.scheduler import Scheduler
+from app.scheduling.state import Lease
+from app.settings import SettingsRef
 from app.settings.schema import QueueSettings
 
+Confirm = Callable[[Lease], Awaitable[bool]]
+"""In a cluster, asks whether a lease is really this replica's to use."""
 
-async def wait_for_lease(
-    means: Means, demands: Sequence[Demand], fallback_after: float | None
-) -> Lease | None:
-    """None if no backend can take any of them."""
-    scheduler, limits, began = means.scheduler, means.settings.current.queue, monotonic()
-    while lease := await _wait(scheduler, demands, fallback_after, limits, began):
-        is_ours = False
-        try:
-            is_ours = means.confirm is None or await means.confirm(lease)
-        finally:
-            if not is_ours:
-                scheduler.revoke(lease, monotonic())
-        if is_ours:
-            return lease
-        for demand in demands:  # another replica got there first, so back to the front
-            demand.first_queued_at = demand.first_queued_at or began
-    return None
+
+class LeaseQueue:
+    def __init__(self, scheduler: Scheduler, settings: SettingsRef, confirm: Confirm | None):
+        self._scheduler = scheduler
+        self._settings = settings
+        self._confirm = confirm
+
+    async def acquire(
+        self, demands: Sequence[Demand], fallback_after: float | None
+    ) -> Lease | None:
+        """None if no backend can take any of them."""
+        scheduler, limits, began = self._scheduler, self._settings.current.queue, monotonic()
+        while lease := await _wait(scheduler, demands, fallback_after, limits, began):
+            is_ours = False
+            try:
+                is_ours = self._confirm is None or await self._confirm(lease)
+            finally:
+                if not is_ours:
+                    scheduler.revoke(lease, monotonic())
+            if is_ours:
+                return lease
+            for demand in demands:  # another replica got there first, so back to the front
+                demand.keep_place(since=began)
+        return None
 
 
 async def _wait(
@@ -60,7 +69,7 @@ async def _wait(
                 message = f"no slot came free within {limits.timeout:g}s (queue.timeout)"
                 raise ApiError(504, message, code=ErrorCode.QUEUE_TIMEOUT)
             else:
-                await tickets.news(within=min(deadline, widen_at) - now)
+                await tickets.changed(within=min(deadline, widen_at) - now)
                 now = monotonic()
     except BaseException:
         tickets.withdraw()
@@ -74,7 +83,7 @@ class _Tickets:
     def __init__(self, scheduler: Scheduler):
         self._scheduler = scheduler
         self._tickets: list[Ticket] = []
-        self._news: asyncio.Future[None] | None = None
+        self._changed: asyncio.Future[None] | None = None
         self.waiting = 0
         self.lease: Lease | None = None
 
@@ -88,12 +97,12 @@ class _Tickets:
             self._scheduler.withdraw(self._tickets.pop())
         self.waiting = 0
 
-    async def news(self, within: float) -> None:
+    async def changed(self, within: float) -> None:
         loop = asyncio.get_running_loop()
-        self._news = loop.create_future()
+        self._changed = loop.create_future()
         timer = loop.call_later(within, self._wake)
         try:
-            await self._news
+            await self._changed
         finally:
             timer.cancel()
 
@@ -105,5 +114,5 @@ class _Tickets:
         self._wake()
 
     def _wake(self) -> None:
-        if self._news and not self._news.done():
-            self._news.set_result(None)
+        if self._changed and not self._changed.done():
+            self._changed.set_result(None)

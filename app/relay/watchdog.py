@@ -1,102 +1,113 @@
 """Tells frozen from slow, and ends the attempts that have waited too long."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import inf
 
 from app.errors import ApiError
 from app.ollama.faults import Fault
-from app.ollama.routes import Kind
-from app.relay.attempt import Attempt
-from app.relay.blame import blame_silence
 from app.relay.call import ClientGone
+from app.relay.cancel_scope import CancelScope
 from app.relay.outcomes import Failure, FallbackDue
 from app.relay.retries import TargetState
-from app.scheduling.pool import BackendPool
+from app.scheduling.scheduler import Scheduler
+from app.scheduling.state import Backend, Lease
 from app.settings import SettingsRef
+from app.telemetry.logs import log
 
 
-@dataclass(slots=True)
-class _Progress:
-    steps: int
-    since: float
-    targets: list[TargetState]
-    time_limit: float | None
-    fallbacks: Sequence[TargetState] = ()
-    fallback_due: float = inf
+class Progress:
+    """What the watchdog knows of one attempt. It needs no timer, however many tokens pass."""
+
+    def __init__(
+        self,
+        lease: Lease,
+        is_lookup: bool,
+        targets: Sequence[TargetState],
+        time_limit: float | None = None,
+    ):
+        self.lease = lease
+        self.is_lookup = is_lookup
+        """It needs no model loaded, so it is never slow for a good reason."""
+        self.targets = targets
+        """Where its call could go instead."""
+        self.time_limit = time_limit
+        self.fallbacks: Sequence[TargetState] = ()
+        self.fallback_due = inf
+        """From then on it is ended if it still waits inside Ollama while a fallback has room."""
+        self.scope = CancelScope()
+        self.steps = 0
+        """The attempt adds one at each read and write."""
+        self.is_writing = False
+        self.steps_seen = 0
+        self.moved_at = lease.granted
 
 
 class Watchdog:
-    def __init__(self, pool: BackendPool, settings: SettingsRef):
-        self._pool = pool
+    def __init__(self, scheduler: Scheduler, settings: SettingsRef):
+        self._scheduler = scheduler
         self._settings = settings
-        self._watched: dict[Attempt, _Progress] = {}
+        self._watched: dict[Progress, None] = {}
 
-    def watch(self, attempt: Attempt, targets: list[TargetState], time_limit: float | None) -> None:
-        """`targets` are where its call could go instead."""
-        self._watched[attempt] = _Progress(0, attempt.lease.granted, targets, time_limit)
+    def watch(self, progress: Progress) -> None:
+        self._watched[progress] = None
 
-    def give_way(self, attempt: Attempt, fallbacks: Sequence[TargetState], due: float) -> None:
-        """From `due` on, ends it if it still waits inside Ollama while a fallback has room."""
-        progress = self._watched[attempt]
-        progress.fallbacks, progress.fallback_due = fallbacks, due
-
-    def unwatch(self, attempt: Attempt) -> None:
-        self._watched.pop(attempt, None)
+    def unwatch(self, progress: Progress) -> None:
+        self._watched.pop(progress, None)
 
     def inspect(self, now: float) -> None:
-        for attempt, progress in self._watched.items():
-            if attempt.steps != progress.steps:
-                progress.steps = attempt.steps
-                progress.since = attempt.lease.backend.last_response_at = now
-        for attempt, progress in list(self._watched.items()):
-            if progress.since == now and progress.time_limit is None:
+        for progress in self._watched:
+            if progress.steps != progress.steps_seen:
+                progress.steps_seen, progress.moved_at = progress.steps, now
+                self._scheduler.backend_responded(progress.lease.backend, now)
+        for progress in list(self._watched):
+            if progress.moved_at == now and progress.time_limit is None:
                 continue  # it has just moved, as nearly all have
-            if reason := self._verdict(attempt, progress, now):
-                self.unwatch(attempt)
-                attempt.scope.interrupt(reason)
+            if reason := self._reason_to_end(progress, now):
+                self.unwatch(progress)
+                progress.scope.interrupt(reason)
 
-    def _verdict(self, attempt: Attempt, progress: _Progress, now: float) -> Exception | None:
-        settings, lease = self._settings.current, attempt.lease
-        backend, timeouts, quiet_for = lease.backend, settings.timeouts, now - progress.since
-        if attempt.is_writing:
+    def _reason_to_end(self, progress: Progress, now: float) -> Exception | None:
+        settings, lease = self._settings.current, progress.lease
+        backend, timeouts, quiet_for = lease.backend, settings.timeouts, now - progress.moved_at
+        if progress.is_writing:
             return ClientGone() if quiet_for > timeouts.stall else None
         is_overdue = lease.is_ahead and not lease.first_byte_at and now > progress.fallback_due
         if is_overdue and self._any_has_room(progress.fallbacks, now):
             return FallbackDue()
-        if (time_limit := progress.time_limit) and now - lease.granted > time_limit:
-            return Failure(
-                Fault.LATE, f"gave no whole answer within its timeout of {time_limit:g}s"
-            )
+        if (limit := progress.time_limit) and now - lease.granted > limit:
+            return Failure(Fault.LATE, f"gave no whole answer within its timeout of {limit:g}s")
         if lease.first_byte_at and min(quiet_for, now - lease.first_byte_at) > timeouts.stall:
             return Failure(Fault.BROKEN, f"sent nothing for {timeouts.stall:g}s (timeouts.stall)")
         if not lease.first_byte_at and quiet_for > timeouts.first_byte:
-            blame_silence(lease, self._pool)
-            limit = f"{timeouts.first_byte:g}s (timeouts.first_byte)"
-            return ApiError(504, f"backend {backend.name} did not begin to answer within {limit}")
+            if self._scheduler.reply_never_began(lease, now):
+                log_ejection(backend, now)
+            within = f"{timeouts.first_byte:g}s (timeouts.first_byte)"
+            return ApiError(504, f"backend {backend.name} did not begin to answer within {within}")
 
         is_down = not backend.health.is_reachable
-        # A look-up needs no model loaded, so it is never slow for a good reason.
-        is_look_up = attempt.request.route.kind is Kind.SHOW or attempt.request.unloads
-        is_late = is_look_up and quiet_for > settings.health.timeout
+        is_late = progress.is_lookup and quiet_for > settings.health.timeout
         may_move = not lease.demand.constraints.tried  # only once, in case they are all just slow
-        if is_late and (is_down or (may_move and self._has_other_holder(attempt, now))):
+        if is_late and (is_down or (may_move and self._has_other_holder(progress, now))):
             return Failure(Fault.FROZEN, "did not answer a look-up")
-        if backend.is_frozen(now) and self._has_other_holder(attempt, now):
+        if self._scheduler.is_frozen(backend, now) and self._has_other_holder(progress, now):
             return Failure(Fault.FROZEN, "stopped answering requests and probes")
         return None
 
-    def _has_other_holder(self, attempt: Attempt, now: float) -> bool:
+    def _has_other_holder(self, progress: Progress, now: float) -> bool:
         return any(
-            backend is not attempt.lease.backend
-            for target in self._watched[attempt].targets
-            for backend in self._pool.eligible(target.constraints, now)
+            backend is not progress.lease.backend
+            for target in progress.targets
+            for backend in self._scheduler.pool.eligible(target.constraints, now)
         )
 
     def _any_has_room(self, targets: Sequence[TargetState], now: float) -> bool:
         return any(
-            not target.constraints.takes_slot
-            or backend.runners[target.constraints.model or ""].has_room
-            for target in targets
-            for backend in self._pool.eligible(target.constraints, now)
+            not constraints.takes_slot or backend.runners[constraints.model or ""].has_room
+            for constraints in (target.constraints for target in targets)
+            for backend in self._scheduler.pool.eligible(constraints, now)
         )
+
+
+def log_ejection(backend: Backend, now: float) -> None:
+    length, cause = backend.health.ejected_until - now, backend.health.reason
+    log.warning("backend %s is ejected for %.0fs: it %s", backend.name, length, cause)

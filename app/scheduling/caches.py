@@ -9,7 +9,7 @@ _WORTH_KEEPING = 1000
 """Characters. A shorter first message is cheap to read again, and seldom has a sequel."""
 
 
-class Cached(NamedTuple):
+class CacheEntry(NamedTuple):
     prefix_hashes: tuple[int, ...]
     size: int
     is_dialogue: bool
@@ -22,13 +22,13 @@ class PromptCaches:
     __slots__ = ("_entries",)
 
     def __init__(self) -> None:
-        self._entries: list[Cached] = []
+        self._entries: list[CacheEntry] = []
 
     def cached_size(self, prompt: Prompt) -> int:
         """How many characters of the prompt need not be read again."""
         return self._match(prompt)[0] if self._entries else 0
 
-    def displaced(self, now: float) -> Cached | None:
+    def displaced(self, now: float) -> CacheEntry | None:
         """The live conversation that an unrelated request would overwrite.
 
         Ollama takes the used slot with the longest common prefix before an empty one, and a
@@ -51,7 +51,9 @@ class PromptCaches:
 
     def leave(self, prompt: Prompt, slots: int, now: float) -> None:
         if prompt.prefix_hashes:
-            self._entries.append(Cached(prompt.prefix_hashes, prompt.size, prompt.is_dialogue, now))
+            self._entries.append(
+                CacheEntry(prompt.prefix_hashes, prompt.size, prompt.is_dialogue, now)
+            )
             del self._entries[:-slots]
 
     def clear(self) -> None:
@@ -69,7 +71,7 @@ class PromptCaches:
         return best
 
 
-def reuse_probability(displaced: Cached | None) -> float:
+def reuse_probability(displaced: CacheEntry | None) -> float:
     """The chance that a displaced cache would have been used again."""
     if displaced is None:
         return 0

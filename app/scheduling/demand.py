@@ -42,6 +42,9 @@ class Demand:
     first_queued_at: float | None = None
     """When its work began, if that has had its turn already. It does not go to the back again."""
 
+    def keep_place(self, since: float) -> None:
+        self.first_queued_at = self.first_queued_at or since
+
 
 def describe_place(backend: str | None, labels: frozenset[str]) -> str:
     """Follows the word "backend" in a message."""

@@ -2,7 +2,7 @@
 
 from app.scheduling.caches import LIVE_FOR, reuse_probability
 from app.scheduling.demand import Demand
-from app.scheduling.runner import Lease, Runner
+from app.scheduling.state import Lease, Runner
 
 _GUESSED_PER_TOKEN = 0.02
 _GUESSED_PER_CHARACTER = 0.0005

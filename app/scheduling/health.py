@@ -1,7 +1,8 @@
-"""Whether a backend answers probes, and whether its real work succeeds."""
+"""Whether a backend answers probes, and whether its real work, and each model's, succeeds."""
 
 from enum import StrEnum
 
+from app.ollama.requests import LoadOptions
 from app.settings.schema import HealthSettings
 
 FAILURES_TO_EJECT = 3
@@ -9,6 +10,8 @@ _FIRST_EJECTION = 10.0
 _LONGEST_EJECTION = 300.0
 _BACKOFF_RESET_AFTER = 600.0
 _SLOW_START_END = 8
+_FIRST_AVOIDANCE = 15.0
+_LONGEST_AVOIDANCE = 300.0
 
 
 class HealthState(StrEnum):
@@ -27,7 +30,7 @@ class Health:
         self.up_since = 0.0
         self.ejected_until = 0.0
         self.slow_start_limit: int | None = None
-        """After an ejection, how many requests it is trusted with at once."""
+        """After an ejection, how many requests it may have at once."""
         self._contrary_probes = 0
         self._failures = 0
         self._ejections = 0
@@ -46,7 +49,7 @@ class Health:
             return False
         self.is_reachable = self.was_probed = True
         self.up_since, self.reason, self._contrary_probes, self._failures = now, "", 0, 0
-        # Coming back from down ends an ejection, but not the probation that follows it.
+        # Coming back from down ends an ejection, but not the slow start that follows it.
         self.ejected_until = min(self.ejected_until, now)
         return True
 
@@ -87,3 +90,37 @@ class Health:
             self.slow_start_limit = (
                 self.slow_start_limit + 1 if self.slow_start_limit < _SLOW_START_END else None
             )
+
+
+class Penalties:
+    """The reasons to keep calls off one runner while another can take them."""
+
+    def __init__(self) -> None:
+        self.pending_failures = 0
+        """Failures here whose calls are still being tried elsewhere."""
+        self.last_success = -1.0
+        self.avoided_until = 0.0
+        self._cool_until = 0.0
+        self._avoided_options = LoadOptions()
+        self._avoidances = 0
+
+    def apply_to(self, options: LoadOptions, now: float) -> bool:
+        if self.pending_failures >= FAILURES_TO_EJECT or now < self._cool_until:
+            return True
+        # One client's huge context must not keep everyone else off the model.
+        return now < self.avoided_until and self._avoided_options in (options, LoadOptions())
+
+    def cool_down(self, until: float) -> None:
+        """One that refuses at once always looks free, and would use up the retry budget."""
+        self._cool_until = until
+
+    def avoid(self, options: LoadOptions, now: float) -> None:
+        if now >= self.avoided_until:
+            length = min(_FIRST_AVOIDANCE * 2**self._avoidances, _LONGEST_AVOIDANCE)
+            self.avoided_until, self._avoided_options = now + length, options
+            self._avoidances = min(self._avoidances + 1, 10)
+
+    def succeeded(self, options: LoadOptions, now: float) -> None:
+        self.last_success = now
+        if self._avoidances and options == self._avoided_options:
+            self.avoided_until, self._avoidances = 0, 0

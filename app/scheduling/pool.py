@@ -4,10 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from app.ollama.inventory import ModelInfo
-from app.scheduling.backend import Backend
 from app.scheduling.demand import Constraints
-from app.scheduling.runner import Runner
 from app.scheduling.speed import SpeedStats
+from app.scheduling.state import Backend, Runner
 from app.settings import BackendSettings
 
 
@@ -19,6 +18,9 @@ class BackendPool:
         self.copies_loaded: Counter[str] = Counter()
         self._allow_cloud = False
         self._fleet_speeds: defaultdict[str, SpeedStats] = defaultdict(SpeedStats)
+
+    def __contains__(self, backend: Backend) -> bool:
+        return self.backends.get(backend.name) is backend
 
     def configure(self, wanted: Sequence[BackendSettings], allow_cloud: bool) -> None:
         """A backend that keeps its name and address keeps its leases and all that was learned."""
@@ -32,17 +34,17 @@ class BackendPool:
             slots_changed = backend.settings.slots != settings.slots
             backend.settings = settings
             if slots_changed:
-                backend.forget()
+                backend.reset()
             self.backends[settings.name] = backend
         for backend in former.values():
-            if self.backends.get(backend.name) is not backend:
+            if backend not in self:
                 backend.memory.clear()
                 self._set_runners(backend, {})
         for backend in self.backends.values():
             if backend.installed is not None:
-                self.take_installed(backend, backend.installed)
+                self.update_installed(backend, backend.installed)
 
-    def take_installed(self, backend: Backend, listing: dict[str, ModelInfo]) -> None:
+    def update_installed(self, backend: Backend, listing: dict[str, ModelInfo]) -> None:
         backend.installed = listing
         servable = {
             model: info
@@ -61,7 +63,7 @@ class BackendPool:
         return not all(backend.health.was_probed for backend in self.backends.values())
 
     def candidates(self, constraints: Constraints, now: float) -> list[Runner]:
-        """The runners that may take a call. Doubtful ones count only if there are no others."""
+        """The runners that may take a call. Penalized or tried ones are a last resort."""
         best: list[Runner] = []
         best_rank = 4
         for runner in self.holders.get(constraints.model or "", ()):

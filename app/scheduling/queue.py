@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from app.scheduling.demand import Constraints, Demand, Priority
-from app.scheduling.runner import Lease
+from app.scheduling.state import Lease
 
 AGEING, PASSES = 10.0, 8
 """A lane gains a level of priority for each such time, and so many turns, that it goes unserved.

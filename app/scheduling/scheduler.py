@@ -1,241 +1,254 @@
-"""Holds calls until a backend has a slot for them, and grants leases.
+"""The scheduler's state changes only here, in methods that are named for what happened.
 
-Every method is synchronous. Choosing and counting are one step, and giving back needs no
-`await`, so a cancellation can split neither.
+Each one also serves the calls that the change lets through. Those that may change a backend's
+health return whether they did, so that the caller can log it.
 """
 
-from collections.abc import Sequence
-from itertools import count
-from typing import Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
+from app.ollama.faults import Fault
+from app.ollama.inventory import ModelInfo
+from app.ollama.prompts import Prompt
 from app.ollama.replies import Usage
-from app.scheduling import learning, strategies
-from app.scheduling.backend import Backend
+from app.ollama.requests import LoadOptions
+from app.scheduling.attribution import UNCERTAIN, PendingFailure, attribute
 from app.scheduling.demand import Constraints, Demand
-from app.scheduling.pool import BackendPool
-from app.scheduling.queue import ModelQueue, Ticket, in_order
-from app.scheduling.runner import Lease, Runner
-from app.scheduling.strategies import STRATEGIES, PickContext
+from app.scheduling.dispatcher import Dispatcher
+from app.scheduling.slots import Span
+from app.scheduling.speed import learn_speed
+from app.scheduling.state import Backend, Lease, Runner
+from app.settings.schema import BackendSettings, HealthSettings
 
-_LOOKAHEAD = 8
-"""How far past calls that prefer to wait the scheduler looks for one that does not."""
-
-
-class Observer(Protocol):
-    """Hears of what other replicas need to know. It must not block."""
-
-    def changed(self) -> None: ...
-
-    def finished(self, lease: Lease, usage: Usage, now: float) -> None: ...
+_MAINTENANCE = Demand(Constraints(None, takes_slot=False))
 
 
-class Scheduler:
-    def __init__(self, pool: BackendPool, strategy: str = "least-inflight"):
-        self.pool = pool
-        self.strategy = strategy
-        self.queued = 0
-        self.queues: dict[str, ModelQueue] = {}
+class Timings(NamedTuple):
+    """Seconds that no user needs to set."""
+
+    frozen_after: float = 10
+    """A backend that is down, and has sent nothing for this long, is frozen."""
+    cool_down: float = 1
+    """How long a runner is avoided after it has refused a request."""
+
+
+class Scheduler(Dispatcher):
+    def __init__(self, timings: Timings | None = None):
+        super().__init__()
+        self._timings = timings or Timings()
         self.probing: set[Runner] = set()
-        """Runners that take no calls until someone has measured their slots."""
-        self.probes_due: list[Runner] = []
-        """Those of them that nobody has begun to measure."""
-        self.observer: Observer | None = None
-        self._arrivals = count()
-        self._turns = count(1)
-        self._held_back: set[str] = set()
-        """Models whose calls wait on more than their own slots, so any release may free them."""
+        """Runners that take no calls until their slots have been counted."""
+        self._probes_due: list[Runner] = []
+        self._shared: set[Runner] = set()
+        """Runners that other replicas use or wait for."""
 
-    def submit(self, ticket: Ticket, now: float) -> None:
-        """The ticket may be answered before this returns."""
-        demand = ticket.demand
-        model = demand.constraints.model
-        if model is None or not demand.constraints.takes_slot:
-            ticket.answer(self._lease_without_slot(demand, now))
-            return
-        if model not in self.queues:
-            candidates = self.pool.candidates(demand.constraints, now)
-            ready = _ready(candidates, now)
-            lease = self._place(ticket, ready, candidates, 0, now) if ready else None
-            if lease or not candidates:
-                ticket.answer(lease)
-                return
-            self.queues[model] = ModelQueue()
-        ticket.submitted, ticket.arrival = now, next(self._arrivals)
-        is_first = self.queues[model].add(ticket, now)
-        self.queued += 1
-        if is_first and self.observer:
-            self.observer.changed()
-        if is_first or model in self._held_back:  # otherwise its lane is known to be blocked
-            self._dispatch(model, now)
+    def is_frozen(self, backend: Backend, now: float) -> bool:
+        """Failing probes is not enough: an overloaded machine does that, and still answers."""
+        silent_for = now - backend.last_response_at
+        return not backend.health.is_reachable and silent_for > self._timings.frozen_after
 
-    def withdraw(self, ticket: Ticket) -> None:
-        """Harmless for a ticket that has been answered."""
-        if ticket.place is not None:
-            self._dequeue(ticket)
+    # What an operator did
 
-    def heard(self, lease: Lease, now: float) -> None:
-        """A lease that was sent ahead has brought a token."""
-        if runner := lease.runner:
-            learning.count_concurrent_streams(runner)
+    def configure(
+        self, backends: Sequence[BackendSettings], strategy: str, allow_cloud: bool, now: float
+    ) -> None:
+        self.strategy = strategy
+        self.pool.configure(backends, allow_cloud)
+        self.dispatch_all(now)
+
+    def set_draining(self, backend: Backend, is_draining: bool, now: float) -> None:
+        backend.is_draining = is_draining
+        self.dispatch_all(now)
+        self._notify()
+
+    # What probes found
+
+    def backend_responded(self, backend: Backend, now: float) -> None:
+        backend.last_response_at = now
+
+    def version_read(self, backend: Backend, version: str, now: float) -> None:
+        backend.version, backend.last_response_at = version, now
+        if not backend.health.is_reachable:
+            backend.reset()
+
+    def probe_passed(self, backend: Backend, settings: HealthSettings, now: float) -> bool:
+        if came_up := backend.health.probe_passed(settings, now):
+            self.dispatch_all(now)
+        return came_up
+
+    def probe_failed(
+        self, backend: Backend, settings: HealthSettings, reason: str, now: float
+    ) -> bool:
+        if went_down := backend.health.probe_failed(settings, reason):
+            self.dispatch_all(now)
+        if not backend.health.is_reachable:
+            backend.memory.clear()  # its copies of models no longer count
+        return went_down
+
+    def installed_listed(self, backend: Backend, listing: dict[str, ModelInfo], now: float) -> None:
+        if backend in self.pool:
+            self.pool.update_installed(backend, listing)
+            self.dispatch_all(now)
+
+    def loaded_listed(self, backend: Backend, listing: dict[str, ModelInfo], asked: float) -> None:
+        if backend in self.pool:
+            backend.update_loaded(listing, asked)
+
+    def take_due_probes(self) -> list[Runner]:
+        """The caller counts the slots of each, and then calls one of the next two methods."""
+        due, self._probes_due = self._probes_due, []
+        return due
+
+    def slots_probed(self, runner: Runner, at_least: int, is_exact: bool, now: float) -> None:
+        runner.slots.probed(at_least, is_exact)
+        runner.caches.clear()
+        self._end_probe(runner, now)
+
+    def slot_probe_postponed(self, runner: Runner, now: float) -> None:
+        runner.slots.probe_postponed()
+        self._end_probe(runner, now)
+
+    # What happened to a lease
+
+    @contextmanager
+    def lease_for_maintenance(self, backend: Backend, now: float) -> Iterator[Lease]:
+        """For work that is no client's call, such as a pull. It counts as load and never waits."""
+        lease = self._grant_without_slot(backend, _MAINTENANCE, now)
+        try:
+            yield lease
+        finally:
+            self.release(lease, now)
+
+    def reply_began(self, lease: Lease, now: float) -> None:
+        lease.first_byte_at = lease.first_byte_at or now
+
+    def chunk_received(self, lease: Lease, now: float) -> None:
+        lease.chunks_received += 1
+        if lease.is_ahead and (runner := lease.runner):
+            runner.slots.count_concurrent_streams(runner.leases)
             if runner.in_flight <= runner.slots.count:
                 lease.is_ahead = False
                 self._dispatch(runner.model, now)
 
+    def connection_failed(self, backend: Backend, reason: str, now: float) -> bool:
+        if went_down := backend.health.mark_down(reason):
+            self.dispatch_all(now)
+        return went_down
+
+    def attempt_failed(
+        self, lease: Lease, fault: Fault, cause: str, now: float
+    ) -> PendingFailure | None:
+        """Call before `release`, so that the slot is not refilled blindly.
+
+        What it returns must be passed to `call_ended`.
+        """
+        if (runner := lease.runner) is None:
+            return None
+        if fault is Fault.LOAD:
+            runner.penalties.avoid(lease.demand.constraints.options, now)
+        elif fault in (Fault.BUSY, Fault.MISSING):
+            runner.penalties.cool_down(until=now + self._timings.cool_down)
+        elif fault in UNCERTAIN:
+            runner.penalties.pending_failures += 1
+            return PendingFailure(lease, runner, fault, cause)
+        return None
+
+    def call_ended(
+        self, failures: list[PendingFailure], winner: Lease | None, now: float
+    ) -> list[Backend]:
+        """`winner` is the lease on which it succeeded. Returns the backends that this ejects."""
+        ejected = attribute(failures, winner, now)
+        self.dispatch_all(now)
+        return ejected
+
+    def reply_never_began(self, lease: Lease, now: float) -> bool:
+        """It is the backend's fault only if others were giving their answers."""
+        others = self.pool.holders.get(lease.demand.constraints.model or "", ())
+        is_alone = lease.runner is not None and lease.runner.penalties.last_success < lease.granted
+        if not is_alone or all(each.penalties.last_success <= lease.granted for each in others):
+            return False
+        cause = "passes probes but does not answer requests"
+        return lease.backend.health.record_failure(cause, lease.granted, now)
+
+    def abandoned_while_ahead(self, lease: Lease) -> None:
+        if lease.runner:
+            lease.runner.slots.trial_gave_no_sign()
+
+    def revoke(self, lease: Lease, now: float) -> None:
+        """Releases a lease that was never used, because another replica got there first."""
+        if lease.runner and lease.cached_size:
+            lease.runner.caches.leave(lease.demand.prompt, lease.runner.slots.count, now)
+        self.release(lease, now)
+
     def release(self, lease: Lease, now: float, usage: Usage | None = None) -> None:
         """`usage` is given if the reply was complete."""
-        del lease.backend.leases[lease]
-        runner = lease.runner
+        backend, runner = lease.backend, lease.runner
+        del backend.leases[lease]
         if runner is None:
             return
         del runner.leases[lease]
-        runner.stream_baseline = {}
-        # A backend on probation has one allowance for all its models.
-        freed = (
-            self._held_back if lease.backend.health.slow_start_limit is None else self.queues.keys()
-        )
+        runner.slots.stream_ended()
+        backend.answer_tokens += usage.answer_tokens if usage else lease.chunks_received
+        # A backend in slow start has one limit for all its models.
+        freed = self._held_back if backend.health.slow_start_limit is None else self.queues.keys()
         if usage:
             self._learn(runner, lease, usage, now)
-        if self.observer:
-            self.observer.changed()
+        if self._observer:
+            self._observer.changed()
             if usage:
-                self.observer.finished(lease, usage, now)
+                self._observer.finished(lease, usage, now)
         if runner.leases and (newest := next(reversed(runner.leases))).is_ahead:
             newest.is_ahead, newest.started = False, now
         self._dispatch(runner.model, now)
         for model in freed - {runner.model}:
             self._dispatch(model, now)
 
-    def revoke(self, lease: Lease, now: float) -> None:
-        """For a lease that was never used, because another replica got there first."""
-        if lease.runner and lease.cached_size:
-            lease.runner.caches.leave(lease.demand.prompt, lease.runner.slots.count, now)
-        self.release(lease, now)
+    # What other replicas reported
 
-    def end_probe(self, runner: Runner, now: float) -> None:
-        runner.is_probing = False
-        self.probing.discard(runner)
-        self._dispatch(runner.model, now)
-
-    def dispatch_all(self, now: float) -> None:
-        """Call when the fleet changes, and now and then, since ejections and patience expire."""
-        for model in list(self.queues):
-            self._dispatch(model, now)
-
-    def _dispatch(self, model: str, now: float) -> None:
-        self._held_back.discard(model)
-        suitable: dict[Constraints, list[Runner]] = {}  # a grant changes who has room, but not this
-        while model in self.queues and self._serve_one(model, suitable, now):
-            pass
-
-    def _serve_one(self, model: str, suitable: dict[Constraints, list[Runner]], now: float) -> bool:
-        queue = self.queues[model]
-        open_lanes, targets = [], {}
-        for lane in queue.lanes.values():
-            if (candidates := suitable.get(lane.constraints)) is None:
-                candidates = suitable[lane.constraints] = self.pool.candidates(
-                    lane.constraints, now
-                )
-            if not candidates and not self.pool.has_unprobed:
-                self._answer(lane.tickets[0], None, now)
-                return True
-            if ready := _ready(candidates, now):
-                open_lanes.append(lane)
-                targets[lane.constraints] = (ready, candidates)
-        if not open_lanes:
-            return False
-
-        front = in_order(open_lanes, _LOOKAHEAD, now)
-        for position, ticket in enumerate(front):
-            # The last call in view decides for the whole backlog behind it.
-            before = len(queue) - 1 if ticket is front[-1] else position
-            if lease := self._place(ticket, *targets[ticket.demand.constraints], before, now):
-                self._answer(ticket, lease, now)
-                return True
-        self._held_back.add(model)
-        return False
-
-    def _place(
+    def load_shared(
         self,
-        ticket: Ticket,
-        ready: Sequence[Runner],
-        candidates: Sequence[Runner],
-        queued_before: int,
+        in_flight: Mapping[str, int],
+        held: Mapping[Runner, int],
+        reserved: Mapping[Runner, int],
         now: float,
-    ) -> Lease | None:
-        if ticket.passed_up_since is None:
-            ticket.passed_up_since = now
-        waited = now - ticket.passed_up_since
-        context = PickContext(ticket.demand, ready, candidates, queued_before, waited, now)
-        runner, why = STRATEGIES[self.strategy](context)
-        if not runner.has_room and not runner.can_go_ahead(now):
-            return None
-        if self.strategy == "weighted":
-            strategies.charge_share(context, runner)
-        return self._grant(runner, ticket.demand, why, now)
+    ) -> None:
+        """Their requests on each backend, and the slots that they hold or take next."""
+        for name, backend in self.pool.backends.items():
+            backend.load_elsewhere = in_flight.get(name, 0)
+        former, self._shared = self._shared, {*held, *reserved}
+        for runner in former | self._shared:
+            runner.held_elsewhere, runner.reserved = held.get(runner, 0), reserved.get(runner, 0)
+        self.dispatch_all(now)
 
-    def _grant(self, runner: Runner, demand: Demand, why: str, now: float) -> Lease:
-        backend = runner.backend
-        lease = Lease(backend, runner, demand, why, granted=now, started=now)
-        lease.load_elsewhere = backend.load_elsewhere
-        if runner.in_flight >= runner.slots.count:
-            lease.why, lease.is_ahead, lease.tested_slot_count = (
-                "sent-ahead",
-                True,
-                runner.slots.count,
-            )
-            runner.last_sent_ahead = now
-        size, options = runner.info.size, demand.constraints.options
-        lease.is_cold = backend.memory.use(runner.model, size, options, now)
-        if lease.is_cold:
+    def slots_shared(self, runner: Runner, count: int) -> None:
+        runner.slots.saw_at_once(count)
+
+    def finished_elsewhere(
+        self, runner: Runner, options: LoadOptions, prompt: Prompt, span: Span | None, now: float
+    ) -> None:
+        if runner.backend.memory.use(runner.model, runner.info.size, options, now):
             runner.caches.clear()
-        lease.cached_size = runner.caches.take(demand.prompt)
-        backend.last_turn = next(self._turns)
-        backend.leases[lease] = runner.leases[lease] = None
-        return lease
-
-    def _lease_without_slot(self, demand: Demand, now: float) -> Lease | None:
-        def load(backend: Backend) -> tuple[bool, int]:
-            return backend.name in demand.constraints.tried, len(backend.leases)
-
-        backend = min(self.pool.eligible(demand.constraints, now), key=load, default=None)
-        if backend is None:
-            return None
-        lease = Lease(backend, None, demand, "needs-no-slot", granted=now)
-        backend.leases[lease] = None
-        return lease
+        runner.caches.take(prompt)
+        runner.caches.leave(prompt, runner.slots.count, now)
+        if span:
+            runner.slots.saw_span(span)
 
     def _learn(self, runner: Runner, lease: Lease, usage: Usage, now: float) -> None:
         runner.backend.health.succeeded(now)
-        runner.succeeded(lease.demand.constraints.options, now)
-        runner.backend.answer_tokens += usage.answer_tokens
+        runner.penalties.succeeded(lease.demand.constraints.options, now)
         runner.loads += lease.is_cold
         runner.cache_hits += bool(lease.cached_size)
-        learning.learn_slots(runner, lease, usage, now)
-        learning.learn_speed(runner, lease, usage, now)
+        if lease.is_ahead and runner.held_elsewhere and usage.answer_seconds:
+            # Nobody here saw the other replica's request end, so go by the reply's timings.
+            lease.started = now - usage.prompt_seconds - usage.answer_seconds - usage.load_seconds
+        runner.slots.learn(lease, usage, now, is_shared=self._observer is not None)
+        learn_speed(runner.speed, runner.fleet_speed, lease, usage, now)
         runner.caches.leave(lease.demand.prompt, runner.slots.count, now)
-        if runner.slots.needs_probe and runner.model in self.queues and not runner.is_probing:
-            runner.is_probing = True
+        if runner.model in self.queues and runner.slots.begin_probe():
             self.probing.add(runner)
-            self.probes_due.append(runner)
+            self._probes_due.append(runner)
 
-    def _answer(self, ticket: Ticket, lease: Lease | None, now: float) -> None:
-        self._dequeue(ticket, served=now)
-        ticket.answer(lease)
-
-    def _dequeue(self, ticket: Ticket, served: float | None = None) -> None:
-        model = ticket.demand.constraints.model or ""
-        self.queues[model].remove(ticket, served)
-        self.queued -= 1
-        if not self.queues[model].lanes:
-            del self.queues[model]
-
-
-def _ready(candidates: Sequence[Runner], now: float) -> list[Runner]:
-    """The lowest tier's runners with a free slot or, if none has one, with room to go ahead."""
-    ready = [each for each in candidates if each.has_room] or [
-        each for each in candidates if each.can_go_ahead(now)
-    ]
-    if len(ready) < 2:
-        return ready
-    tier = min(each.backend.settings.tier for each in ready)
-    return [each for each in ready if each.backend.settings.tier == tier]
+    def _end_probe(self, runner: Runner, now: float) -> None:
+        self.probing.discard(runner)
+        self._dispatch(runner.model, now)

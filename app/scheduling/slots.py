@@ -5,15 +5,18 @@ scheduler sends one request more than the count: a trial.
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from enum import StrEnum
 from typing import NamedTuple, Self
 
 from app.ollama.replies import Usage
+from app.scheduling.timeline import Timeline
 
 _MIN_OVERLAP = 0.010
 _MISSES_TO_SETTLE = 3
 _BLIND_TRIALS_TO_PROBE = 2
+_TELLING_WAIT = 0.25
+"""A trial that was ahead for less than this may just have been in Ollama's work before the slot."""
 
 
 class Span(NamedTuple):
@@ -44,22 +47,57 @@ class SlotSource(StrEnum):
     LEARNING = "learning"
     LEARNED = "learned"
     UNKNOWN = "unknown"
-    """The replies give no sign, and neither did a survey."""
+    """The replies give no sign, and neither did a probe."""
 
 
-class Slots:
-    __slots__ = ("_blind_trials", "_misses", "_spans", "count", "source")
+class SlotLearner:
+    """One runner's slot count, and the evidence for it."""
 
     def __init__(self, configured: int | None):
+        self.is_probing = False
+        """The runner takes no calls while its slots are counted with test requests."""
+        self.resets = 0
+        self._last_sent_ahead = -1.0
+        self._baseline: dict[Timeline, int] = {}
+        self.reset(configured)
+
+    def reset(self, configured: int | None) -> None:
         self.count = configured or 1
         self.source = SlotSource.CONFIGURED if configured else SlotSource.LEARNING
+        self.resets += 1
         self._spans: deque[Span] | None = None
         self._misses = 0
         self._blind_trials = 0
 
-    @property
-    def needs_probe(self) -> bool:
-        return self.source is SlotSource.LEARNING and self._blind_trials >= _BLIND_TRIALS_TO_PROBE
+    def sent_ahead(self, now: float) -> None:
+        self._last_sent_ahead = now
+
+    def count_concurrent_streams(self, running: Collection[Timeline]) -> None:
+        """At each token of a trial, counts the streams that kept going since the last began."""
+        if any(each.chunks_received and each not in self._baseline for each in running):
+            self._baseline = {
+                each: each.chunks_received for each in running if each.chunks_received
+            }
+        else:
+            # Two more tokens each, since one may have been on its way at the baseline.
+            self.saw_at_once(
+                sum(each.chunks_received >= then + 2 for each, then in self._baseline.items())
+            )
+
+    def stream_ended(self) -> None:
+        self._baseline = {}
+
+    def learn(self, request: Timeline, usage: Usage, now: float, is_shared: bool) -> None:
+        """From a complete reply. On a shared runner, another replica's trial may overlap it."""
+        if self.source is SlotSource.CONFIGURED:
+            return
+        may_overlap_a_trial = is_shared or self._last_sent_ahead >= request.granted
+        if may_overlap_a_trial and (span := Span.of(usage, request.granted, now)):
+            self.saw_span(span)
+        if request.tested_slot_count != self.count or request.is_cold:
+            return
+        if request.demand.generates:
+            self._judge_trial(request, usage, now)
 
     def saw_at_once(self, count: int) -> None:
         if count > self.count and self.source is not SlotSource.CONFIGURED:
@@ -75,19 +113,41 @@ class Slots:
         if len(self._spans) > self.count:
             self.saw_at_once(most_at_once(self._spans))
 
-    def trial_waited(self) -> None:
-        """A trial did not start until another request had ended."""
-        self._misses += 1
-        if self._misses >= _MISSES_TO_SETTLE and self.source is not SlotSource.CONFIGURED:
-            self.source = SlotSource.LEARNED
-
     def trial_gave_no_sign(self) -> None:
         self._blind_trials += 1
 
-    def postpone_probe(self) -> None:
-        self._blind_trials = 0
+    def begin_probe(self) -> bool:
+        """Does so only if trials have given no sign."""
+        is_due = self.source is SlotSource.LEARNING and self._blind_trials >= _BLIND_TRIALS_TO_PROBE
+        if self.is_probing or not is_due:
+            return False
+        self.is_probing = True
+        return True
 
-    def probed(self, count: int | None) -> None:
+    def probe_postponed(self) -> None:
+        self.is_probing, self._blind_trials = False, 0
+
+    def probed(self, at_least: int, is_exact: bool) -> None:
+        self.is_probing = False
         if self.source is not SlotSource.CONFIGURED:
-            self.count = max(self.count, count or 1)
-            self.source = SlotSource.LEARNED if count else SlotSource.UNKNOWN
+            self.count = max(self.count, at_least)
+            self.source = SlotSource.LEARNED if is_exact else SlotSource.UNKNOWN
+
+    def _judge_trial(self, trial: Timeline, usage: Usage, now: float) -> None:
+        ahead_for = trial.started - trial.granted
+        if usage.answer_seconds:
+            began = now - usage.prompt_seconds - usage.answer_seconds
+            if ahead_for >= _TELLING_WAIT and began >= trial.started - _TELLING_WAIT / 5:
+                self._trial_waited()
+            return
+        margin = 2 * abs(trial.first_byte_at - trial.started)
+        if trial.chunks_received and ahead_for >= _TELLING_WAIT + margin:
+            self._trial_waited()
+        else:
+            self.trial_gave_no_sign()
+
+    def _trial_waited(self) -> None:
+        """A trial did not start until another request had ended."""
+        self._misses += 1
+        if self._misses >= _MISSES_TO_SETTLE:
+            self.source = SlotSource.LEARNED

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from app.scheduling import forecast
 from app.scheduling.caches import reuse_probability
 from app.scheduling.demand import Demand
-from app.scheduling.runner import Runner
+from app.scheduling.state import Runner
 
 
 class PickContext(NamedTuple):

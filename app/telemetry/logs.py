@@ -6,20 +6,13 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Mapping
-from operator import attrgetter
 
 from app.settings.schema import LogSettings
-from app.telemetry.record import Record
+from app.telemetry.results import RequestResult
 
 log = logging.getLogger("corral")
 
 _POLLED = ("/healthz", "/readyz", "/metrics", "/corral/status")
-_FIELDS = (
-    *("id", "method", "path", "status", "outcome", "seconds", "address", "client", "pipeline"),
-    *("step", "model", "backend", "why", "queue_seconds", "attempts", "prompt_tokens"),
-    *("answer_tokens", "degraded", "error"),
-)
-_values_of = attrgetter(*_FIELDS)
 _needs_quotes = re.compile(r"[^!#-<>-~]").search
 
 
@@ -30,17 +23,43 @@ def configure_logs(settings: LogSettings) -> None:
     log.setLevel(settings.level.upper())
 
 
-def log_requests(records: Iterable[Record]) -> None:
+def log_requests(results: Iterable[RequestResult]) -> None:
     if not log.isEnabledFor(logging.INFO):
         return
     logs_all = log.isEnabledFor(logging.DEBUG)
     requests = [
-        {name: value for name, value in zip(_FIELDS, _values_of(record), strict=True) if value}
-        for record in records
-        if logs_all or record.path not in _POLLED or record.status >= 400
+        _fields_of(result)
+        for result in results
+        if logs_all or result.context.path not in _POLLED or result.status >= 400
     ]
     if requests:
         log.info("requests", extra={"requests": requests})
+
+
+def _fields_of(result: RequestResult) -> dict[str, object]:
+    context = result.context
+    fields = {
+        "id": context.id,
+        "method": context.method,
+        "path": context.path,
+        "status": result.status,
+        "outcome": result.outcome,
+        "seconds": result.seconds,
+        "address": context.address,
+        "client": context.client,
+        "pipeline": context.pipeline,
+        "step": context.step,
+        "model": result.model,
+        "backend": result.backend,
+        "why": result.why,
+        "queue_seconds": result.queue_seconds,
+        "attempts": len(result.attempts),
+        "prompt_tokens": result.prompt_tokens,
+        "answer_tokens": result.answer_tokens,
+        "degraded": result.degraded,
+        "error": result.error,
+    }
+    return {name: value for name, value in fields.items() if value}
 
 
 class _Formatter(logging.Formatter):

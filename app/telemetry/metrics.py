@@ -12,7 +12,7 @@ from prometheus_client import (
 )
 from prometheus_client.registry import Collector
 
-from app.telemetry.record import Outcome, Record
+from app.telemetry.results import Outcome, RequestResult
 
 # The library's default buckets end at ten seconds, where a model's work may just be starting.
 _BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 1800)
@@ -63,25 +63,25 @@ class Metrics:
     def snapshot(self) -> Collector:
         return _Snapshot(list(self.registry.collect()))
 
-    def count_step(self, record: Record) -> None:
-        self._steps(record.pipeline, record.step, record.backend, record.outcome).observe(
-            record.seconds
-        )
+    def count_step(self, result: RequestResult) -> None:
+        pipeline, step = result.context.pipeline, result.context.step
+        self._steps(pipeline, step, result.backend, result.outcome).observe(result.seconds)
 
-    def count_request(self, record: Record) -> None:
-        backend, model, client = record.backend, record.model, record.client
-        self._requests(backend, model, client, record.outcome).inc()
+    def count_request(self, result: RequestResult) -> None:
+        backend, model, client = result.backend, result.model, result.context.client
+        self._requests(backend, model, client, result.outcome).inc()
         if not model:
             return
-        self._queue_wait(model).observe(record.queue_seconds)
-        if record.prompt_tokens:
-            self._tokens(backend, model, client, "prompt").inc(record.prompt_tokens)
-        if record.answer_tokens:
-            self._tokens(backend, model, client, "completion").inc(record.answer_tokens)
-        if record.first_token_seconds is not None:
-            self._first_token(backend, model).observe(record.first_token_seconds)
-        if record.outcome is Outcome.OK:
-            self._duration(backend, model).observe(record.seconds)
+        self._queue_wait(model).observe(result.queue_seconds)
+        for each in result.attempts:
+            if each.prompt_tokens:
+                self._tokens(each.backend, each.model, client, "prompt").inc(each.prompt_tokens)
+            if each.answer_tokens:
+                self._tokens(each.backend, each.model, client, "completion").inc(each.answer_tokens)
+        if result.first_token_seconds is not None:
+            self._first_token(backend, model).observe(result.first_token_seconds)
+        if result.outcome is Outcome.OK:
+            self._duration(backend, model).observe(result.seconds)
 
 
 class _Snapshot(Collector):

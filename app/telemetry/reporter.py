@@ -1,12 +1,11 @@
-"""The last stop of every request."""
+"""Takes each request's result to the log, the metrics and status."""
 
 import asyncio
 from collections import deque
-from time import monotonic
 
 from app.telemetry.logs import log_requests
 from app.telemetry.metrics import Metrics
-from app.telemetry.record import Outcome, Record
+from app.telemetry.results import RequestResult
 
 _GATHER_FOR = 0.02
 
@@ -16,27 +15,25 @@ class Reporter:
 
     def __init__(self, metrics: Metrics):
         self._metrics = metrics
-        self._pending: list[Record] = []
-        self._recent: deque[Record] = deque(maxlen=50)
+        self._pending: list[RequestResult] = []
+        self._recent: deque[RequestResult] = deque(maxlen=50)
 
-    def report(self, record: Record) -> None:
-        record.seconds = monotonic() - record.started
+    def report(self, result: RequestResult) -> None:
         if not self._pending:
             asyncio.get_running_loop().call_later(_GATHER_FOR, self.flush)
-        self._pending.append(record)
+        self._pending.append(result)
 
-    def recent(self) -> list[Record]:
+    def recent(self) -> list[RequestResult]:
         """Latest first."""
         self.flush()
         return [*reversed(self._recent)]
 
     def flush(self) -> None:
-        records, self._pending = self._pending, []
-        for record in records:
-            record.outcome = record.outcome or Outcome.of(record.status)
-            if record.step:
-                self._metrics.count_step(record)
-            if record.is_inference:
-                self._metrics.count_request(record)
-                self._recent.append(record)
-        log_requests(records)
+        results, self._pending = self._pending, []
+        for result in results:
+            if result.context.step:
+                self._metrics.count_step(result)
+            if result.is_inference:
+                self._metrics.count_request(result)
+                self._recent.append(result)
+        log_requests(results)

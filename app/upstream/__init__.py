@@ -1,1 +1,1 @@
-"""Outbound HTTP."""
+"""Outbound HTTP, and the drivers that talk to backends."""

@@ -17,6 +17,15 @@ class Silent(UpstreamError):
     """It did not answer in time, which a busy server and a dead one do alike."""
 
 
+class ErrorReply(UpstreamError):
+    """It answered with an error. `message` is its own, and may quote a prompt."""
+
+    def __init__(self, status: int, message: str):
+        super().__init__(f"answered with status {status}")
+        self.status = status
+        self.message = message
+
+
 def explain_connect_failure(error: BaseException) -> UpstreamError:
     cause: BaseException | None = error
     while cause is not None:

@@ -6,7 +6,7 @@ from hashlib import sha256
 import pytest
 from aiohttp import web
 
-from app.scheduling import backend as backend_module
+from app.scheduling.scheduler import Timings
 from simulator.wire import cut
 from tests.support.fleet import open_stream
 from tests.support.waiting import eventually
@@ -36,10 +36,14 @@ async def test_a_pull_shows_one_bar_succeeds_once_and_is_usable_at_once(fleet):
 
 @pytest.mark.parametrize("how", ["error line", "status", "cut", "frozen", "nonsense"])
 @pytest.mark.parametrize("stream", [True, False])
-async def test_a_failing_target_fails_the_command_by_name(fleet, monkeypatch, how, stream):
-    monkeypatch.setattr(backend_module, "FROZEN_AFTER", 0.1)
+async def test_a_failing_target_fails_the_command_by_name(fleet, how, stream):
     a, b = await fleet.pair()
-    corral = await fleet.corral(a, b, health={"interval": "10ms", "timeout": "400ms", "fall": 1})
+    corral = await fleet.corral(
+        a,
+        b,
+        health={"interval": "10ms", "timeout": "400ms", "fall": 1},
+        timings=Timings(frozen_after=0.1),
+    )
 
     async def fail(request):
         if how == "status":

@@ -3,11 +3,13 @@
 import asyncio
 import json
 import socket
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from app.fleet import membership
+from app.scheduling.scheduler import Timings
 from app.settings import load_settings
 from tests.support.waiting import eventually
 
@@ -21,7 +23,7 @@ def write(*backends, **more):
 
 @pytest.fixture
 def from_file(fleet):
-    return lambda: fleet.corral(load=lambda: load_settings(Path("corral.yaml")))
+    return partial(fleet.corral, load=lambda: load_settings(Path("corral.yaml")))
 
 
 async def test_a_drained_backend_finishes_its_work_and_gets_no_more(fleet):
@@ -107,14 +109,11 @@ async def test_a_name_with_both_kinds_of_address_counts_once():
     assert await membership.resolve("localhost") == ["127.0.0.1"]
 
 
-async def test_requests_on_a_removed_backend_still_move_if_it_freezes(
-    fleet, from_file, monkeypatch
-):
-    monkeypatch.setattr("app.scheduling.backend.FROZEN_AFTER", 0.3)
+async def test_requests_on_a_removed_backend_still_move_if_it_freezes(fleet, from_file):
     a, b = await fleet.pair()
     health = {"interval": "50ms", "timeout": "500ms"}
     write(a, health=health)
-    corral = await from_file()
+    corral = await from_file(timings=Timings(frozen_after=0.3))
     a.hold()
     stuck = asyncio.create_task(corral.chat())
     await eventually(lambda: a.log)

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from app.scheduling import backend as backend_module
+from app.scheduling.scheduler import Timings
 from simulator.inference import Sabotage
 from simulator.language import answer_to
 from simulator.wire import Refusal, cut
@@ -145,10 +145,14 @@ async def test_a_connection_closed_just_as_it_is_reused_is_no_fault(fleet):
     assert await corral.metric("corral_failed_attempts_total") == 0
 
 
-async def test_a_backend_that_is_only_slow_is_left_alone(fleet, monkeypatch):
-    monkeypatch.setattr(backend_module, "FROZEN_AFTER", 0.01)
+async def test_a_backend_that_is_only_slow_is_left_alone(fleet):
     a, b = await fleet.pair()
-    corral = await fleet.corral(a, b.entry(tier=1), timeouts={"stall": "200ms", "connect": "200ms"})
+    corral = await fleet.corral(
+        a,
+        b.entry(tier=1),
+        timeouts={"stall": "200ms", "connect": "200ms"},
+        timings=Timings(frozen_after=0.01),
+    )
     asyncio.get_running_loop().call_later(0.8, a.hold().set)
     assert (await corral.chat(stream=False)).backend == "a"
     assert (len(a.log), len(b.log), await corral.states()) == (1, 0, {"a": "up", "b": "up"})
@@ -175,10 +179,14 @@ async def test_a_backend_that_never_answers_gets_504_and_in_the_end_is_ejected(f
     assert (len(b.log), await corral.states()) == (3, {"a": "ejected", "b": "up"})
 
 
-async def test_a_frozen_backends_requests_move_only_if_another_holder_is_up(fleet, monkeypatch):
-    monkeypatch.setattr(backend_module, "FROZEN_AFTER", 0.3)
+async def test_a_frozen_backends_requests_move_only_if_another_holder_is_up(fleet):
     a, b = await fleet.backend("m", "only-a"), await fleet.backend("m")
-    corral = await fleet.corral(a, b.entry(tier=1), health={"interval": "50ms", "timeout": "500ms"})
+    corral = await fleet.corral(
+        a,
+        b.entry(tier=1),
+        health={"interval": "50ms", "timeout": "500ms"},
+        timings=Timings(frozen_after=0.3),
+    )
     thaw = a.freeze()
     alone = asyncio.create_task(corral.chat(model="only-a"))
     assert (await corral.chat()).backend == "b"
@@ -235,15 +243,14 @@ async def test_a_stale_404_is_not_passed_on_while_a_holder_is_down(fleet):
     assert (await corral.chat()).status == 503
 
 
-async def test_a_busy_backend_does_not_draw_every_request_by_refusing_quickly(fleet, monkeypatch):
-    monkeypatch.setattr("app.scheduling.runner.COOL_DOWN", 600)
+async def test_a_busy_backend_does_not_draw_every_request_by_refusing_quickly(fleet):
     a, b = await fleet.pair()
 
     async def busy(_):
         return web.json_response({"error": "server busy, please try again."}, status=503)
 
     a.answer_with(busy)
-    corral = await fleet.corral(a, b)
+    corral = await fleet.corral(a, b, timings=Timings(cool_down=600))
     assert {reply.status for reply in await corral.chats(200)} == {200}
     assert len(a.log) <= 2
     assert await corral.has_states(a="up")

@@ -166,7 +166,7 @@ async def test_the_priority_header_orders_the_queue(fleet):
     assert [each["messages"][0]["content"] for each in a.bodies()][1:] == ["HIGH", "normal", "low"]
 
 
-async def test_a_survey_finds_the_slots_behind_replies_with_no_timings(fleet):
+async def test_a_probe_finds_the_slots_behind_replies_with_no_timings(fleet):
     a = await fleet.backend(slots=3, tokens_per_second=100, answer_tokens=20)
     corral = await fleet.corral(a)
     await corral.chats(9, path="/v1/chat/completions", stream=False, limit=5)

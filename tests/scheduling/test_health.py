@@ -54,6 +54,6 @@ def test_an_ejected_backend_is_used_only_as_the_last_holder_and_is_readmitted_gr
 
 def test_a_context_that_does_not_fit_keeps_no_other_request_away():
     desk = Desk(a=MANY, b=MANY)
-    desk["a"].runners["m"].avoid(LoadOptions(10**6), desk.now)
+    desk["a"].runners["m"].penalties.avoid(LoadOptions(10**6), desk.now)
     assert {desk.ask(num_ctx=10**6).on for _ in range(4)} == {"b"}
     assert desk.ask().on == "a"

@@ -64,9 +64,8 @@ class Scheduling(RuleBasedStateMachine):
             self.desk.wait(0)
         else:
             self.desk.finish(asked, seconds if how else None)
-        while self.desk.scheduler.probes_due:
-            (runner := self.desk.scheduler.probes_due.pop()).slots.probed(2)
-            self.desk.scheduler.end_probe(runner, self.desk.now)
+        for runner in self.desk.scheduler.take_due_probes():
+            self.desk.scheduler.slots_probed(runner, 2, True, self.desk.now)
 
     @precondition(lambda self: self.waiting)
     @rule(pick=PICK)

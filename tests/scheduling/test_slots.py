@@ -90,9 +90,9 @@ def test_one_stream_after_another_reveals_nothing(desk):
     assert desk.slots("a")[0] == 1
 
 
-def test_a_backlog_with_no_sign_asks_for_a_survey(desk):
+def test_a_backlog_with_no_sign_asks_for_a_probe(desk):
     serve(desk, 4, seconds=5, rounds=4, timings=False)
-    assert desk.scheduler.probes_due == [desk["a"].runners["m"]]
+    assert desk.scheduler.take_due_probes() == [desk["a"].runners["m"]]
     assert not desk["a"].leases
 
 

@@ -82,7 +82,7 @@ class Corral(Client):
             or self.core.scheduler.queues
             or self.core.buffers.used
             or any(backend.leases for backend in backends)
-            or any(runner.leases or runner.pending_failures for runner in runners)
+            or any(runner.leases or runner.penalties.pending_failures for runner in runners)
         )
 
 
@@ -102,11 +102,11 @@ class Fleet:
     async def pair(self, *models, **spec):
         return await self.backend(*models, **spec), await self.backend(*models, **spec)
 
-    async def corral(self, *backends, settle=True, load=None, **values):
+    async def corral(self, *backends, settle=True, load=None, timings=None, **values):
         entries = [each.entry() if isinstance(each, Backend) else each for each in backends]
         defaults = {"listen": "127.0.0.1:0", "backends": entries, "health": QUICK_PROBES}
         settings = load() if load else Settings.model_validate(defaults | values)
-        listener, proxy = listen(settings), Proxy(settings, load or (lambda: settings))
+        listener, proxy = listen(settings), Proxy(settings, load or (lambda: settings), timings)
         corral = Corral(f"http://127.0.0.1:{listener.getsockname()[1]}", proxy)
         await self._stack.enter_async_context(proxy.serving(listener))
         self._stack.callback(proxy.force_stop.set)

@@ -5,7 +5,6 @@ from app.ollama.prompts import fingerprint
 from app.ollama.replies import Usage
 from app.ollama.requests import LoadOptions
 from app.scheduling.demand import Constraints, Demand, Priority
-from app.scheduling.pool import BackendPool
 from app.scheduling.queue import Ticket
 from app.scheduling.scheduler import Scheduler
 from app.settings.schema import BackendSettings, HealthSettings
@@ -42,12 +41,12 @@ class Desk:
 
     def __init__(self, strategy="least-inflight", **backends):
         self.now = 1000.0
-        self.pool = BackendPool()
-        self.scheduler = Scheduler(self.pool, strategy)
+        self.scheduler = Scheduler()
+        self.pool = self.scheduler.pool
         entries = [BackendSettings(name=name, url=name, **more) for name, more in backends.items()]
-        self.pool.configure(entries, allow_cloud=False)
+        self.scheduler.configure(entries, strategy, allow_cloud=False, now=self.now)
         for name, backend in self.pool.backends.items():
-            self.pool.take_installed(backend, listing("m", "n"))
+            self.scheduler.installed_listed(backend, listing("m", "n"), self.now)
             self.up(name)
 
     def __getitem__(self, name):
@@ -58,15 +57,15 @@ class Desk:
         return slots.count, slots.source
 
     def up(self, name):
-        self[name].health.probe_passed(HealthSettings(), self.now)
+        self.scheduler.probe_passed(self[name], HealthSettings(), self.now)
         self.wait(0)
 
     def down(self, name):
-        self[name].health.mark_down("is off")
+        self.scheduler.connection_failed(self[name], "is off", self.now)
         self.wait(0)
 
     def loaded(self, name, *models, context=None):
-        self[name].take_loaded(listing(*models, context=context), self.now)
+        self.scheduler.loaded_listed(self[name], listing(*models, context=context), self.now)
 
     def wait(self, seconds):
         self.now += seconds
@@ -94,6 +93,11 @@ class Desk:
             usage = Usage(10, 100, total, load_seconds, prompt_seconds, seconds)
         self.scheduler.release(asked.lease, self.now, usage)
 
+    def fail(self, asked, fault):
+        pending = self.scheduler.attempt_failed(asked.lease, fault, "fails", self.now)
+        self.scheduler.release(asked.lease, self.now)
+        return pending
+
     def run(self, seconds=1.0, prompt_seconds=0.0, load_seconds=0.0, **asking):
         asked = self.ask(**asking)
         self.wait(seconds + prompt_seconds + load_seconds)
@@ -101,13 +105,8 @@ class Desk:
         return asked
 
     def token(self, asked):
-        lease = asked.lease
-        lease.first_byte_at, lease.chunks_received = (
-            lease.first_byte_at or self.now,
-            lease.chunks_received + 1,
-        )
-        if lease.is_ahead:
-            self.scheduler.heard(lease, self.now)
+        self.scheduler.reply_began(asked.lease, self.now)
+        self.scheduler.chunk_received(asked.lease, self.now)
 
     def order_served(self, running, pause=0, **waiting):
         order = []

@@ -1,0 +1,51 @@
+"""The links of the chain that decide whether a client's call may go on."""
+
+from app.access.limits import Limiter
+from app.ollama.requests import read_request
+from app.ollama.routes import Kind
+from app.relay.buffers import Buffers
+from app.relay.call import Call, Handler, Sink
+from app.settings import SettingsRef
+
+
+class Admission:
+    """Applies the client's limits, and only then takes the request's body into memory."""
+
+    def __init__(self, inner: Handler, limiter: Limiter, buffers: Buffers):
+        self._inner = inner
+        self._limiter = limiter
+        self._buffers = buffers
+
+    async def run(self, call: Call, sink: Sink) -> None:
+        assert call.inbound
+        client = call.inbound.caller.client
+        if client is None or call.request.route.kind is Kind.SHOW:
+            await self._receive(call, sink)
+        else:
+            async with self._limiter.admit(client):
+                await self._receive(call, sink)
+
+    async def _receive(self, call: Call, sink: Sink) -> None:
+        assert call.inbound
+        with self._buffers.reserve() as reservation:
+            call.request.body = await call.inbound.read_body(reservation)
+            await self._inner.run(call, sink)
+
+
+class Authorization:
+    """Checks the caller's right to the model. It follows conversations, which may supply one."""
+
+    def __init__(self, inner: Handler, settings: SettingsRef):
+        self._inner = inner
+        self._settings = settings
+
+    async def run(self, call: Call, sink: Sink) -> None:
+        assert call.inbound
+        caller, request = call.inbound.caller, call.request
+        if request.name is None:
+            read_request(request, call.inbound.path, self._settings.current.limits.max_body)
+        if not request.is_lookup:
+            caller.require_client()
+        if request.key:
+            caller.require_model(request.key)
+        await self._inner.run(call, sink)

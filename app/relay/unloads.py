@@ -1,0 +1,48 @@
+"""The link of the chain that sends a request to unload to every backend that has the model."""
+
+import asyncio
+from dataclasses import replace
+
+from app.errors import ApiError
+from app.fleet.catalog import Catalog
+from app.relay.call import Call, Collector, Handler, Sink
+from app.scheduling.state import Backend
+from app.telemetry.trace import Trace
+
+_TIMEOUT = 15.0
+
+
+class Unloads:
+    def __init__(self, inner: Handler, catalog: Catalog):
+        self._inner = inner
+        self._catalog = catalog
+
+    async def run(self, call: Call, sink: Sink) -> None:
+        if call.request.unloads and call.backend is None:
+            await self._unload_everywhere(call, sink)
+        else:
+            await self._inner.run(call, sink)
+
+    async def _unload_everywhere(self, call: Call, sink: Sink) -> None:
+        async def unload(backend: Backend) -> Collector | ApiError | None:
+            pinned = replace(call, trace=Trace(call.trace.context), backend=backend.name)
+            pinned.attempts, pinned.attempt_timeout = 1, _TIMEOUT
+            try:
+                await self._inner.run(pinned, reply := Collector())
+            except ApiError as error:  # no matter if it has died, and so has nothing loaded
+                return error if backend.health.is_reachable else None
+            return reply
+
+        plan = await self._catalog.plan(call.request, call.labels, None)
+        if self._catalog.knows(model := plan.targets[0].constraints.model):
+            call.trace.model_resolved(model or "")
+        holders = self._catalog.holders(plan)
+        results = await asyncio.gather(*map(unload, holders))
+        call.trace.routed(",".join(backend.name for backend in holders))
+        for error in results:
+            if isinstance(error, ApiError):
+                raise error
+        if not (replies := [each for each in results if isinstance(each, Collector)]):
+            raise self._catalog.explain(call.request, plan)
+        worst = min(replies, key=lambda each: (each.status == 404, each.status == 200))
+        await sink.reply(worst.status, worst.headers, worst.body)

@@ -1,0 +1,23 @@
+"""When a request was sent, got its slot and spoke. Slot counts and speeds are learned from this."""
+
+from dataclasses import dataclass
+
+from app.scheduling.demand import Demand
+
+
+@dataclass(slots=True, eq=False)
+class Timeline:
+    demand: Demand
+    granted: float
+    started: float
+    """When it is thought to have got a slot: at the grant, unless it was sent ahead."""
+    is_ahead: bool = False
+    """It is beyond the known slots, and may be waiting inside Ollama."""
+    tested_slot_count: int = 0
+    """If it was sent ahead, the slot count at the time."""
+    is_cold: bool = False
+    """Its model has to be loaded first."""
+    cached_size: int = 0
+    first_byte_at: float = 0
+    chunks_received: int = 0
+    """Reads that brought a fresh token, rather than a backlog of them."""

@@ -1,0 +1,74 @@
+"""The immutable facts about a request, from which logs, metrics and status are made."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class Outcome(StrEnum):
+    OK = "ok"
+    REJECTED = "rejected"
+    """The request was wrong or not allowed."""
+    ERROR = "error"
+    TIMEOUT = "timeout"
+    CANCELLED = "cancelled"
+    """The client left."""
+    SKIPPED = "skipped"
+    """A pipeline's step whose `when` was false."""
+
+    @classmethod
+    def of(cls, status: int) -> "Outcome":
+        if status < 500:
+            return cls.OK if status < 400 else cls.REJECTED
+        return cls.TIMEOUT if status == 504 else cls.ERROR
+
+
+class RequestContext(Struct, frozen=True):
+    """What is known when a request, or a pipeline's step, begins."""
+
+    id: str
+    started: float
+    method: str = ""
+    path: str = ""
+    address: str = ""
+    client: str = "anonymous"
+    pipeline: str = ""
+    step: str = ""
+
+
+class AttemptResult(Struct, frozen=True):
+    """What one backend did for a request, however the attempt ended."""
+
+    backend: str
+    model: str
+    began: float
+    ended: float
+    prompt_tokens: int = 0
+    answer_tokens: int = 0
+    fault: str = ""
+    """Empty unless it failed for a reason other than the request's own mistake."""
+
+
+class RequestResult(Struct, frozen=True):
+    context: RequestContext
+    is_inference: bool
+    status: int
+    outcome: Outcome
+    error: str
+    seconds: float
+    model: str
+    """Only ever a model that the fleet has, so that clients cannot mint metric labels."""
+    backend: str
+    why: str
+    degraded: str
+    queue_seconds: float
+    first_token_seconds: float | None
+    attempts: tuple[AttemptResult, ...]
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum([attempt.prompt_tokens for attempt in self.attempts])
+
+    @property
+    def answer_tokens(self) -> int:
+        return sum([attempt.answer_tokens for attempt in self.attempts])

@@ -1,0 +1,75 @@
+"""Gathers what happens to one request, and turns it into a result at the end."""
+
+from time import monotonic
+
+from msgspec.structs import replace
+
+from app.telemetry.results import AttemptResult, Outcome, RequestContext, RequestResult
+
+
+class Trace:
+    """Only its methods write to it, and no decision about the request is based on it."""
+
+    __slots__ = (
+        *("_attempts", "_defaults", "_fallback", "_first_token_seconds", "backend", "context"),
+        *("is_inference", "model", "queue_seconds", "why"),
+    )
+
+    def __init__(self, context: RequestContext):
+        self.context = context
+        self.is_inference = False
+        self.model = self.backend = self.why = ""
+        self.queue_seconds = 0.0
+        self._fallback = ""
+        self._defaults: tuple[str, ...] = ()
+        self._first_token_seconds: float | None = None
+        self._attempts: tuple[AttemptResult, ...] = ()
+
+    def for_step(self, step: str) -> "Trace":
+        """The trace of one step of this request's pipeline."""
+        context = replace(self.context, started=monotonic(), method="")
+        return Trace(replace(context, pipeline=self.model, step=step))
+
+    @property
+    def degradations(self) -> tuple[str, ...]:
+        return (*self._defaults, self._fallback) if self._fallback else self._defaults
+
+    def accepted_as_inference(self) -> None:
+        self.is_inference = True
+
+    def model_resolved(self, model: str) -> None:
+        self.model = model
+
+    def waited(self, seconds: float) -> None:
+        self.queue_seconds += seconds
+
+    def routed(self, backend: str, why: str = "", fallback: str = "") -> None:
+        self.backend, self.why = backend, why
+        self._fallback = fallback and f"fallback={fallback}"
+
+    def degraded(self, *ways: str) -> None:
+        self._defaults = tuple(dict.fromkeys((*self._defaults, *ways)))
+
+    def answer_began(self) -> None:
+        if self._first_token_seconds is None:
+            self._first_token_seconds = monotonic() - self.context.started
+
+    def attempt_ended(self, result: AttemptResult) -> None:
+        self._attempts += (result,)
+
+    def finish(self, status: int, outcome: Outcome | None = None, error: str = "") -> RequestResult:
+        return RequestResult(
+            self.context,
+            self.is_inference,
+            status,
+            outcome or Outcome.of(status),
+            error,
+            monotonic() - self.context.started,
+            self.model,
+            self.backend,
+            self.why,
+            ", ".join(self.degradations),
+            self.queue_seconds,
+            self._first_token_seconds,
+            self._attempts,
+        )

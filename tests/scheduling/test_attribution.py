@@ -1,0 +1,66 @@
+"""Whose fault a failure was."""
+
+import pytest
+
+from app.ollama.faults import Fault
+from tests.support.scheduling import Desk
+
+MANY = {"slots": 100}
+
+
+@pytest.fixture
+def desk():
+    return Desk(a=MANY, b=MANY)
+
+
+def call(desk, fault, fails_on, succeeds_on=None):
+    """Returns the names of the backends that the call ejects."""
+    pending = [desk.fail(desk.ask(backend=name), fault) for name in fails_on]
+    winner = succeeds_on and desk.run(backend=succeeds_on).lease
+    ejected = desk.scheduler.call_ended([*filter(None, pending)], winner, desk.now)
+    return "".join(backend.name for backend in ejected)
+
+
+@pytest.mark.parametrize(
+    ("fault", "fails_on", "succeeds_on", "ejects"),
+    [
+        (Fault.UNEXPLAINED, "a", "b", "a"),
+        (Fault.BROKEN, "a", "b", "a"),
+        (Fault.BROKEN, "aaaa", "b", "a"),
+        (Fault.BROKEN, "a", None, "a"),
+        (Fault.BROKEN, "ab", None, ""),
+        (Fault.UNEXPLAINED, "a", None, ""),
+        (Fault.UNEXPLAINED, "a", "a", ""),
+        (Fault.CRASH, "a", "b", ""),
+        (Fault.LOAD, "a", "b", ""),
+        (Fault.BUSY, "a", "b", ""),
+    ],
+)
+def test_the_third_call_ejects_only_a_backend_at_fault(desk, fault, fails_on, succeeds_on, ejects):
+    assert [call(desk, fault, fails_on, succeeds_on) for _ in range(3)] == ["", "", ejects]
+
+
+def test_a_success_in_between_starts_the_count_again(desk):
+    for _ in range(3):
+        assert [call(desk, Fault.BROKEN, "a", "b") for _ in range(2)] == ["", ""]
+        desk.run(backend="a")
+
+
+@pytest.mark.parametrize(
+    ("fault", "seconds"), [(Fault.CRASH, 15), (Fault.LOAD, 15), (Fault.BUSY, 1)]
+)
+def test_a_models_failure_keeps_only_that_model_away_and_only_for_a_time(desk, fault, seconds):
+    winner = desk.run(backend="b").lease
+    pending = desk.fail(desk.ask(backend="a"), fault)
+    desk.scheduler.call_ended([pending] if pending else [], winner, desk.now)
+    desk.wait(seconds - 0.1)
+    assert [desk.ask().on, desk.ask().on, desk.ask("n").on] == ["b", "b", "a"]
+    desk.wait(0.2)
+    assert desk.ask().on == "a"
+
+
+def test_a_runner_is_passed_over_while_three_of_its_failures_await_a_verdict(desk):
+    pending = [desk.fail(desk.ask(backend="a"), Fault.UNEXPLAINED) for _ in range(3)]
+    assert {desk.ask().on for _ in range(4)} == {"b"}
+    desk.scheduler.call_ended(pending[:1], None, desk.now)
+    assert desk.ask().on == "a"
