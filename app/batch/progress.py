@@ -4,14 +4,19 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from time import monotonic
 
 from rich import progress as bars
 from rich.console import Console
+from rich.text import Text
 
 _LINE_EVERY = 5.0
 _FAILURES_SHOWN = 5
+
+
+class _RateColumn(bars.ProgressColumn):
+    def render(self, task: bars.Task) -> Text:
+        return Text(f"{task.finished_speed or task.speed or 0:,.2f} a second,")
 
 
 class Progress:
@@ -21,11 +26,19 @@ class Progress:
         self._failures: list[tuple[int, str]] = []
         self._began = self._last_line = self._last_row = monotonic()
         self._console = Console(stderr=True)
+        self._columns = (
+            bars.MofNCompleteColumn(),
+            bars.TextColumn("rows,"),
+            _RateColumn(),
+            bars.TimeRemainingColumn(),
+            bars.TextColumn("left{task.description}"),
+        )
         self._bar = bars.Progress(
             bars.BarColumn(),
-            bars.TextColumn("{task.description}"),
+            *self._columns,
             console=self._console,
             transient=True,
+            speed_estimate_period=600,  # a row can take minutes
             disable=not self._console.is_terminal,
         )
 
@@ -37,9 +50,9 @@ class Progress:
     def showing(self, total: int, earlier: int) -> Iterator[None]:
         self.total, self.earlier = total, earlier
         self._began = self._last_line = self._last_row = monotonic()
-        self._task = self._bar.add_task(self._state(), total=total, completed=earlier)
+        self._task = self._bar.add_task("", total=total, completed=earlier)
         if self._bar.disable:
-            print(self._state(), file=sys.stderr, flush=True)
+            self._print_line()
             yield
         else:
             with self._bar:
@@ -52,11 +65,11 @@ class Progress:
         else:
             self.failed += 1
             self._failures = sorted([*self._failures, (row, error[:300])])[:_FAILURES_SHOWN]
-        if not self._bar.disable:
-            self._bar.update(self._task, advance=1, description=self._state())
-        elif self._last_row - self._last_line >= _LINE_EVERY:
+        failures = f", {self.failed:,} failed" if self.failed else ""
+        self._bar.update(self._task, advance=1, description=failures)
+        if self._bar.disable and self._last_row - self._last_line >= _LINE_EVERY:
             self._last_line = self._last_row
-            print(self._state(), file=sys.stderr, flush=True)
+            self._print_line()
 
     def summary(self) -> str:
         now, seconds = self.shares.total(), self._last_row - self._began
@@ -71,11 +84,6 @@ class Progress:
             lines += [f"  row {row}: {error}" for row, error in self._failures]
         return "\n".join(lines)
 
-    def _state(self) -> str:
-        done_now = self.shares.total() + self.failed
-        state = f"{self.earlier + done_now:,}/{self.total:,} rows"
-        if done_now:
-            rate = done_now / max(self._last_row - self._began, 1e-3)
-            left = timedelta(seconds=round((self.total - self.earlier - done_now) / rate))
-            state += f", {rate:,.{1 if rate > 1 else 3}f} a second, {left} left"
-        return state + (f", {self.failed:,} failed" if self.failed else "")
+    def _print_line(self) -> None:
+        (task,) = self._bar.tasks
+        print(*(column.render(task) for column in self._columns), file=sys.stderr, flush=True)

@@ -51,6 +51,8 @@ class ReadOptions:
     sheet: str | None = None
     delimiter: str | None = None
     encoding: str | None = None
+    notify: Callable[[str], None] = print
+    """Tells the user of an assumption that was made about the file."""
 
 
 def text_of(cell: object) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from app.cli.common import Key, Url, fail, printable, run_async
+from app.cli.common import Key, Url, fail, printable, run_async, warn
 
 if TYPE_CHECKING:
     from app.batch.batch import Batch
@@ -60,7 +60,8 @@ def batch(
         job = Job(
             check_model(model), column, prompt, system, _format(format), check_options(options)
         )
-        work = Batch(file, output, job, ReadOptions(job.columns_read(), sheet, delimiter, encoding))
+        reading = ReadOptions(job.columns_read(), sheet, delimiter, encoding, warn)
+        work = Batch(file, output, job, reading)
         run_async(_run(work, progress, backend, url, key))
     except TemplateError as error:
         fail(f"--prompt: {error}", STOPPED)

@@ -19,8 +19,12 @@ Config = Annotated[
 ]
 
 
-def fail(message: object, status: int = 1) -> NoReturn:
+def warn(message: object) -> None:
     typer.echo(f"corral: {message}", err=True)
+
+
+def fail(message: object, status: int = 1) -> NoReturn:
+    warn(message)
     raise typer.Exit(status)
 
 

@@ -6,7 +6,7 @@ from app.settings.files import SettingsError
 from app.settings.loading import load_settings
 from app.settings.schema import BackendSettings, Settings
 
-__all__ = ["BackendSettings", "Live", "Settings", "SettingsError", "load_settings"]
+__all__ = ["BackendSettings", "Settings", "SettingsError", "SettingsRef", "load_settings"]
 
 
 @dataclass(slots=True)

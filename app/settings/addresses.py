@@ -8,13 +8,13 @@ from functools import cached_property
 from ipaddress import IPv6Address, ip_address
 from urllib.parse import quote, unquote_to_bytes
 
+from yarl import URL
+
 OLLAMA_PORT = 11434
 CORRAL_PORT = 11435
 
 _SCHEME_PORTS = {"http": 80, "https": 443}
-_HOST_PORT = re.compile(
-    r"(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9_.-]*))(?::(?P<port>\d{1,9}))?"
-)
+_HOST = re.compile(r"([a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}\.?|[0-9a-f.]*:[0-9a-f:.]+")
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,10 @@ def parse_address(value: object, default_port: int = OLLAMA_PORT) -> Address:
 
     if not has_scheme and rest.lower().endswith((".yaml", ".yml")):
         raise ValueError("this looks like a settings file; name it with --config")
+    # Not left to yarl, which refuses a password that has / or # in it, and rewrites paths.
     credentials, _, rest = rest.rpartition("@")
     authority, _, path = rest.partition("/")
-    if "?" in path or "#" in path:
+    if "?" in rest or "#" in rest:
         raise ValueError("an address cannot have a query or a fragment")
     host, port = _split_authority(authority.lower())
     if port is None:
@@ -70,7 +71,7 @@ def parse_address(value: object, default_port: int = OLLAMA_PORT) -> Address:
     if credentials and ":" not in credentials:
         credentials += ":"
     return Address(
-        host=host or "127.0.0.1",
+        host=host,
         port=port,
         scheme=scheme,
         path=quote(f"/{path}".rstrip("/"), safe="/%:"),
@@ -85,22 +86,10 @@ def parse_listen(value: object) -> Address:
 
 def _split_authority(authority: str) -> tuple[str, int | None]:
     with suppress(ValueError):
-        return str(IPv6Address(authority)), None
-    match = _HOST_PORT.fullmatch(authority)
-    if (
-        not match
-        or not authority
-        or not all(map(_is_label, (match["name"] or "x").removesuffix(".").split(".")))
-    ):
-        raise ValueError("expected a host and perhaps a port, such as gpu-1 or gpu-1:11434")
-    port = int(match["port"]) if match["port"] else None
-    if port is not None and port > 65535:
-        raise ValueError(f"port {port} is over 65535")
-    return str(IPv6Address(match["v6"])) if match["v6"] else match["name"], port
-
-
-def _is_label(label: str) -> bool:
-    try:
-        return bool(label.encode().decode("idna")) and len(label) < 64
-    except UnicodeError:
-        return False
+        return str(IPv6Address(authority)), None  # Ollama allows one without brackets
+    with suppress(ValueError):
+        url = URL(f"//127.0.0.1{authority}" if authority.startswith(":") else f"//{authority}")
+        host = url.raw_host or ""
+        if url.host and _HOST.fullmatch(host):
+            return host, url.explicit_port
+    raise ValueError("expected a host and perhaps a port up to 65535, such as gpu-1 or gpu-1:11434")

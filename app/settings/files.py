@@ -1,7 +1,7 @@
 """Reads settings files however an editor saved them."""
 
-import codecs
 import io
+import logging
 import re
 from collections.abc import Hashable
 from pathlib import Path
@@ -9,6 +9,10 @@ from typing import Any
 
 import yaml
 from dotenv import dotenv_values
+
+from app.encodings import encoding_of
+
+log = logging.getLogger("corral")
 
 _MAX_SIZE = 2**20
 
@@ -58,7 +62,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise SettingsError(f"{path}: this is not a YAML text file") from None
     if data is not None and not isinstance(data, dict):
         raise SettingsError(f"{path}: expected `key: value` lines, such as `backends: [gpu-1]`")
-    return data or {}
+    return {str(key): value for key, value in (data or {}).items()}
 
 
 def read_dotenv(path: Path) -> dict[str, str]:
@@ -76,13 +80,12 @@ def read_text(path: Path) -> str:
         raise SettingsError(f"{path}: cannot be read: {error.strerror}") from None
     if len(raw) > _MAX_SIZE:
         raise SettingsError(f"{path}: a settings file is at most 1 MiB; is this the right one?")
-    try:
-        is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
-    lines = re.split(r"\r\n?|\n", text.replace("\N{NO-BREAK SPACE}", " "))
-    return "\n".join(line.rstrip() for line in lines) + "\n"
+    if not (encoding := encoding_of(raw)):
+        raise SettingsError(f"{path}: this is not a text file; save it as UTF-8")
+    if not encoding.startswith("utf"):
+        log.warning("%s is not Unicode, and was read as %s; save it as UTF-8", path, encoding)
+    text = raw.decode(encoding).replace("\N{NO-BREAK SPACE}", " ")
+    return "\n".join(line.rstrip() for line in re.split(r"\r\n?|\n", text)) + "\n"
 
 
 def _explain(problem: str) -> str:

@@ -16,6 +16,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from app.ollama.names import parse_name
 from app.settings.addresses import CORRAL_PORT, OLLAMA_PORT, Address, parse_address, parse_listen
@@ -160,7 +161,11 @@ class ClusterSettings(Section):
     url: Annotated[str, AfterValidator(check_store_url)] | None = Field(default=None, repr=False)
 
 
-class Settings(Section):
+class Settings(Section, BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="CORRAL_", env_nested_delimiter="__", validate_default=False
+    )
+
     listen: Annotated[Address, PlainValidator(parse_listen)] = Address("127.0.0.1", CORRAL_PORT)
     allowed_hosts: Words = ()
     allowed_origins: Annotated[tuple[Origin, ...], BeforeValidator(as_list)] = ()
@@ -182,6 +187,17 @@ class Settings(Section):
     pipelines: dict[Model, PipelineSettings] = Field(default_factory=dict)
     conversations: ConversationSettings = ConversationSettings()
     cluster: ClusterSettings = ClusterSettings()
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        *_: Any,
+        **__: Any,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        """Only `load_settings` reads the environment."""
+        return (init_settings,)
 
     @cached_property
     def pipelines_by_key(self) -> dict[str, PipelineSettings]:

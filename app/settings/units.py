@@ -1,27 +1,28 @@
 """Durations and sizes as people write them."""
 
 import re
-from collections.abc import Mapping
+from contextlib import suppress
+
+from pydantic import ByteSize, TypeAdapter
 
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_BYTES = {"": 1, "b": 1} | {
-    prefix + suffix: base ** (power + 1)
-    for power, prefix in enumerate("kmgt")
-    for suffix, base in (("b", 1000), ("ib", 1024))
-}
 _QUANTITY = re.compile(r"([0-9]{1,18}(?:\.[0-9]*)?|\.[0-9]+)\s*([a-z]*)")
+_SIZE = TypeAdapter(ByteSize)
 
 
 def parse_duration(value: object) -> float:
-    return _parse(value, _SECONDS, "a duration above zero, such as 500ms, 30s, 10m, 2h or 30d")
+    match = _QUANTITY.fullmatch(str(value).strip().lower())
+    if not match or match[2] not in _SECONDS or not float(match[1]):
+        raise ValueError(
+            f"{value!r} is not a duration above zero, such as 500ms, 30s, 10m, 2h or 30d"
+        )
+    return float(match[1]) * _SECONDS[match[2]]
 
 
 def parse_size(value: object) -> int:
-    return max(round(_parse(value, _BYTES, "a size above zero, such as 64MiB, 64MB or 1GiB")), 1)
-
-
-def _parse(value: object, units: Mapping[str, float], expected: str) -> float:
-    match = _QUANTITY.fullmatch(str(value).strip().lower())
-    if not match or match[2] not in units or not float(match[1]):
-        raise ValueError(f"{value!r} is not {expected}")
-    return float(match[1]) * units[match[2]]
+    # ByteSize alone would read `1,000MB` as one byte, and `64.MB` as 64.
+    if match := _QUANTITY.fullmatch(str(value).strip().lower()):
+        with suppress(ValueError):
+            if size := _SIZE.validate_python(match[1].rstrip(".") + match[2]):
+                return int(size)
+    raise ValueError(f"{value!r} is not a size above zero, such as 64MiB, 64MB or 1GiB")

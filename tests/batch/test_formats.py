@@ -5,12 +5,15 @@ from pathlib import Path
 
 import openpyxl
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from app.batch.formats import read_table, writer_for
 from app.batch.formats.answered import Answered
 from app.batch.table import BatchError, ReadOptions, column_index, text_of
 
 CLEAN = 'id,Review Text\n007,"Good, très bon"\n008,"Two\nlines; ""quoted"""\n'
+LONG = CLEAN + "8,plain\n" * 20_000
 ROWS = [["007", "Good, très bon"], ["008", 'Two\nlines; "quoted"']]
 
 
@@ -78,8 +81,7 @@ def test_a_bad_row_keeps_its_cells_and_spoils_no_other():
         ("in.csv", "Title\nid;Text\n1;a\n", "the columns are 'id', 'Text'"),
         ("in.csv", "review text,REVIEW TEXT\na,b\n", "2 columns are named"),
         ("in.csv", 'id,Review Text\n1,"open\n2,b\n', "line 2 opens a quote"),
-        ("in.csv", "id,Review Text\n1,Прекрасно\n".encode("cp1251"), "--encoding"),
-        ("in.csv", CLEAN.encode() + "9,été\n".encode("cp1252"), "line 5 is not UTF-8"),
+        ("in.csv", LONG.encode() + "9,été\n".encode("cp1252"), "line 20005 is not UTF-8"),
         ("in.csv", "id,Review Text\n", "has no rows"),
         ("in.csv", "", "is it empty"),
         ("in.xlsx", CLEAN, "cannot be read as a workbook"),
@@ -90,6 +92,35 @@ def test_a_bad_row_keeps_its_cells_and_spoils_no_other():
 def test_what_is_wrong_or_ambiguous_is_named(name, content, cause):
     with pytest.raises(BatchError, match=cause):
         read(content, name)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Świetna jakość", "cp1250"),
+        ("とても良い", "shift_jis"),
+        ("Прекрасно", "cp1251"),
+        ("Πολύ καλό", "cp1253"),
+        ("非常好的产品", "gbk"),
+        ("très bon", "cp1252"),
+    ],
+)
+@pytest.mark.parametrize("rows_before", [0, 20_000])
+def test_an_encoding_is_never_assumed_in_silence(text, encoding, rows_before):
+    saved, said = ("Review Text\n" + "plain\n" * rows_before + f"{text}\n").encode(encoding), []
+    try:
+        read(saved, notify=said.append)
+    except BatchError as error:
+        said.append(str(error))
+    assert "--encoding" in said[0]
+    assert texts(read(saved, encoding=encoding, notify=pytest.fail))[-1] == [text]
+
+
+@given(st.text("abc ,é€😀日本語Привет½±{}#$%", min_size=1).filter(str.strip), st.integers(1, 3))
+def test_utf_8_is_never_misread(text, power):
+    rows = 20**power
+    table = read("Review Text\n" + f'"{text}"\n' * rows, notify=pytest.fail)
+    assert next(table.rows()).cells == [text]
 
 
 def test_a_workbook_keeps_its_numbers_dates_and_formats():

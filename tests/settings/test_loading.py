@@ -116,3 +116,36 @@ def test_a_cluster_needs_its_package(monkeypatch):
     monkeypatch.setattr("app.settings.fields.find_spec", lambda _: None)
     with pytest.raises(SettingsError, match=r"cluster\.url: this needs the redis package"):
         load("cluster: {url: 'redis://valkey'}")
+
+
+def test_a_file_that_is_not_unicode_is_said_to_be(caplog):
+    load(YAML.encode("cp1252"))
+    assert "corral.yaml is not Unicode, and was read as cp1252" in caplog.text
+
+
+def test_variables_may_be_json_at_any_depth(monkeypatch):
+    Path(".env").write_text('CORRAL_CLIENTS=\'[{"name": "a", "key": "${x}"}]\'\nCORRAL_LOG=\n')
+    monkeypatch.setenv("CORRAL_QUEUE", '{"timeout": 5, "max_requests": 1}')
+    monkeypatch.setenv("CORRAL_QUEUE__MAX_REQUESTS", " 2 ")
+    monkeypatch.setenv("CORRAL_ALIASES__FAST__FALLBACK", "a,b")
+    monkeypatch.setenv("CORRAL_ADMIN_NETWORKS", '["10.0.0.0/8"]')
+    monkeypatch.setenv("CORRAL_BACKENDS", "[::1]:5")
+    settings = load("aliases: {fast: {target: m}}")
+    assert (settings.queue.timeout, settings.queue.max_requests) == (5, 2)
+    assert (settings.aliases["fast"].target, settings.aliases["fast"].fallback) == ("m", ("a", "b"))
+    assert (settings.clients[0].key, settings.backends[0].name) == ("${x}", "[::1]:5")
+    assert [*map(str, settings.admin_networks)] == ["10.0.0.0/8"]
+
+
+@pytest.mark.parametrize(
+    "line", ["CORRAL_LOG__LEVEL=loud", "CORRAL_BACKEND=a", "CORRAL_LISTEN__PORT=1"]
+)
+def test_a_mistake_in_dotenv_names_the_file_and_the_variable(line):
+    Path(".env").write_text(line)
+    with pytest.raises(SettingsError, match=f"^.env: {line.partition('=')[0]}: "):
+        load(YAML)
+
+
+def test_a_missing_file_is_an_error():
+    with pytest.raises(SettingsError, match=r"absent\.yaml: cannot be read"):
+        load_settings(Path("absent.yaml"))

@@ -33,3 +33,9 @@ def test_units():
         *(0.5, 30, 600, 7200, 2_592_000, 1.5)
     ]
     assert [*map(parse_size, ["64MiB", "64 mb", 64])] == [2**26, 64_000_000, 64]
+
+
+@pytest.mark.parametrize("text", ["0", "1,000MB", "5mb junk", True, "-1", ""])
+def test_bad_sizes(text):
+    with pytest.raises(ValueError, match="is not a size"):
+        parse_size(text)

@@ -1,6 +1,7 @@
 """A client of Corral, or of an Ollama, over real sockets."""
 
 import asyncio
+import io
 import json
 from dataclasses import dataclass
 from functools import cached_property
@@ -43,6 +44,7 @@ class Client:
 
     async def request(self, method, path, body=None, headers=None):
         data = json.dumps(body).encode() if isinstance(body, dict) else body
+        data = io.BytesIO(data) if isinstance(data, bytes) and len(data) > 2**20 else data
         url = URL(self.url + path, encoded=True)
         async with self.session.request(
             method, url, data=data, headers=headers, allow_redirects=False

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from app.batch.formats.answered import Answered
-from app.batch.formats.text import encoding_of
+from app.batch.formats.text import checked_encoding
 from app.batch.table import (
     HEADER_WITHIN,
     BatchError,
@@ -77,7 +77,7 @@ def _defuse(text: str) -> str:
 
 
 def _find_layout(path: Path, options: ReadOptions) -> tuple[_Style, int, list[str]]:
-    encoding = encoding_of(path, options.encoding)
+    encoding = checked_encoding(path, options)
     given = {"tab": "\t", "\\t": "\t"}.get(options.delimiter or "", options.delimiter)
     if given and (len(given) > 1 or given in '"\r\n'):
         raise BatchError("--delimiter takes one character, or `tab`")

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from app.batch.formats.answered import Answered
-from app.batch.formats.text import encoding_of
+from app.batch.formats.text import checked_encoding
 from app.batch.table import BatchError, Formatted, ReadOptions, Row, Table, free_name, text_of
 
 MAX_COLUMNS = 16_000
 
 
 def read(path: Path, options: ReadOptions) -> Table:
-    encoding = encoding_of(path, options.encoding)
+    encoding = checked_encoding(path, options)
 
     def lines() -> Iterator[tuple[int, str, dict[str, Any] | None]]:
         with path.open(encoding=encoding) as file:

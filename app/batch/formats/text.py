@@ -1,55 +1,42 @@
-"""Works out how a text file is encoded."""
+"""Settles a text file's encoding, and checks the whole file against it."""
 
 import codecs
-import re
+from functools import partial
 from pathlib import Path
 
-from app.batch.table import BatchError
+from app.batch.table import BatchError, ReadOptions
+from app.encodings import encoding_of
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-_ASK = "name it with --encoding, or save the file as UTF-8"
+_BLOCK = 2**16
 
 
-def encoding_of(path: Path, given: str | None) -> str:
+def checked_encoding(path: Path, options: ReadOptions) -> str:
+    given = options.encoding
     with path.open("rb") as file:
-        start = file.read(2**20)
-    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise BatchError("this is a workbook, whatever its name says; save it as .xlsx")
-    if encoding := given or _declared(start):
-        if line := _first_bad_line(path, encoding):
-            raise BatchError(f"line {line} is not valid {encoding.removesuffix('-sig')}")
-        return "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-
-    if not (line := _first_bad_line(path, "utf-8")):
-        return "utf-8-sig"
-    if _has_utf8_lines(path):
-        raise BatchError(f"line {line} is not UTF-8, but other lines are; correct that line")
-    # Western text has an accent here and there. Whole words of them are another alphabet.
-    if re.search(rb"[\xc0-\xff]{5}", start) or _first_bad_line(path, "cp1252"):
-        raise BatchError(f"its encoding is neither UTF-8 nor Windows-1252; {_ASK}")
-    return "cp1252"
-
-
-def _has_utf8_lines(path: Path) -> bool:
-    with path.open("rb") as file:
-        accented = (line for line in file if not line.isascii())
-        return any(line.decode(errors="ignore").encode() == line for line in accented)
+        start = file.read(_BLOCK)
+        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            raise BatchError("this is a workbook, whatever its name says; save it as .xlsx")
+        file.seek(0)
+        # ASCII reads alike in UTF-8 and Windows-1252, so the first other byte decides.
+        blocks = iter(partial(file.read, _BLOCK), b"")
+        sample = next((block for block in blocks if not block.isascii()), start)
+    if not (encoding := given or encoding_of(_whole_characters(sample))):
+        raise BatchError("its encoding is not known; name it with --encoding, or save it as UTF-8")
+    if not given and not encoding.startswith("utf"):
+        advice = "if letters come out wrong, name another with --encoding"
+        options.notify(f"{path} is not Unicode, and is read as {encoding}; {advice}")
+    if line := _first_bad_line(path, encoding):
+        name = encoding.removesuffix("-sig").upper()
+        raise BatchError(f"line {line} is not {name}; correct it, or give another --encoding")
+    return "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
 
 
-def _declared(start: bytes) -> str | None:
-    for bom, encoding in _BOMS:
-        if start.startswith(bom):
-            return encoding
-    even, odd = start[:200:2].count(0), start[1:200:2].count(0)
-    if max(even, odd) > len(start[:200]) / 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
+def _whole_characters(block: bytes) -> bytes:
+    """A block that is not the file's last may end in mid-character."""
+    if len(block) < _BLOCK:
+        return block
+    ends = (end for end in range(_BLOCK - 4, 0, -4) if block[end - 1] < 128)
+    return block[: next(ends, _BLOCK)]
 
 
 def _first_bad_line(path: Path, encoding: str) -> int | None:
@@ -59,7 +46,7 @@ def _first_bad_line(path: Path, encoding: str) -> int | None:
         raise BatchError(f"--encoding: {encoding!r} is not known; try utf-8 or cp1252") from None
     with path.open("rb") as file:
         try:
-            while block := file.read(2**16):
+            while block := file.read(_BLOCK):
                 line += decoder.decode(block).count("\n")
             decoder.decode(b"", final=True)
         except UnicodeError as error:
