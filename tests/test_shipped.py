@@ -5,14 +5,17 @@ import json
 import os
 import re
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 import yaml
 
+from app import __version__
 from app.access.callers import identify
 from app.settings import load_settings
-from simulator.processes import ROOT, free_port
+from simulator.language import answer_to
+from simulator.processes import ROOT, Process, free_port
 from tests.support.processes import program, run, run_corral
 
 CONFIG = ROOT / "config"
@@ -90,3 +93,38 @@ async def test_the_demo_prints_a_request_that_works(fleet):
     finally:
         demo.terminate()
     assert await demo.wait() == 0
+
+
+async def test_the_wheel_serves_a_chat_from_outside_the_checkout(fleet, processes):
+    """In an environment that has only the declared dependencies, each at its stated floor."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    floors = [re.sub(r">=([\d.]+)(,<[\d.]+)?", r"==\1", each) for each in project["dependencies"]]
+    Path("floors.txt").write_text("\n".join(floors))
+    pip = (sys.executable, "-m", "pip", "--quiet")
+    for command in (
+        (sys.executable, "-m", "venv", "--without-pip", "venv"),
+        (*pip, "wheel", "--no-deps", "--wheel-dir", "dist", ROOT),
+        (
+            *pip,
+            "--python",
+            "venv",
+            "install",
+            "-c",
+            "floors.txt",
+            "--no-compile",
+            f"dist/ollama_corral-{__version__}-py3-none-any.whl",
+        ),
+    ):
+        done = await run(*command, timeout=600, PYTHONPATH="")
+        assert done.returncode == 0, done.stderr
+
+    listen, backend = f"127.0.0.1:{free_port()}", await fleet.backend()
+    command = ["venv/bin/corral", "serve", backend.url, "--listen", listen]
+    installed = processes.own(Process(command, env=os.environ | {"PYTHONPATH": ""}))
+    await asyncio.to_thread(installed.wait_for, f"http://{listen}/readyz")
+    corral = fleet.client(f"http://{listen}")
+    assert (await corral.chat()).answer.text == answer_to("hi")
+    assert [(await corral.get(path)).status for path in ("/corral/page.js", "/metrics")] == [
+        200,
+        200,
+    ]

@@ -8,9 +8,10 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse, JSONResponse, RedirectResponse
+from fastapi.responses import JSONResponse, RedirectResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.staticfiles import StaticFiles
 
 from app import __version__
 from app.access.callers import Caller
@@ -124,26 +125,28 @@ def maintenance_routes(
 
 
 def _page_routes(app: FastAPI) -> APIRouter:
-    router = APIRouter(include_in_schema=False)
-    files = {"": "index.html", "docs": "docs.html"}
-    files |= {path.name: path.name for path in _PAGE.iterdir() if path.suffix in (".css", ".js")}
+    router = APIRouter(prefix="/corral", include_in_schema=False)
+    files = StaticFiles(directory=_PAGE)
 
-    @router.get("/corral")
+    @router.get("")
     async def to_page() -> Response:
         return RedirectResponse("corral/", 301)
 
-    @router.get("/corral/openapi.json")
+    @router.get("/openapi.json")
     async def openapi() -> Response:
         return JSONResponse(app.openapi())
 
-    def serve(file: str) -> Callable[[], Awaitable[Response]]:
-        async def static_file() -> Response:
-            return FileResponse(_PAGE / file, headers=_PAGE_HEADERS)
+    @router.get("/")
+    @router.get("/docs")
+    @router.get("/{name}.css")
+    @router.get("/{name}.js")
+    async def page_file(request: Request) -> Response:
+        name = request.url.path.rpartition("/")[2]
+        file = {"": "index.html", "docs": "docs.html"}.get(name, name)
+        response = await files.get_response(file, request.scope)
+        response.headers.update(_PAGE_HEADERS)
+        return response
 
-        return static_file
-
-    for path, file in files.items():
-        router.get(f"/corral/{path}")(serve(file))
     return router
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -35,16 +35,29 @@ class Usage:
     answer_seconds: float = 0
 
 
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+
+
 class _Counts(msgspec.Struct):
     """Decoding into this skips the rest of a body, which may be megabytes of vectors."""
 
-    prompt_eval_count: int = 0
-    eval_count: int = 0
-    total_duration: int = 0
-    load_duration: int = 0
-    prompt_eval_duration: int = 0
-    eval_duration: int = 0
+    prompt_eval_count: _Count = 0
+    eval_count: _Count = 0
+    total_duration: _Count = 0
+    load_duration: _Count = 0
+    prompt_eval_duration: _Count = 0
+    eval_duration: _Count = 0
     usage: dict[str, Any] | None = None
+
+    def native(self) -> Usage:
+        return Usage(
+            self.prompt_eval_count,
+            self.eval_count,
+            self.total_duration / 1e9,
+            self.load_duration / 1e9,
+            self.prompt_eval_duration / 1e9,
+            self.eval_duration / 1e9,
+        )
 
 
 _decode_counts = msgspec.json.Decoder(_Counts).decode
@@ -58,12 +71,14 @@ def usage_of(body: bytes) -> Usage:
         return Usage()
     except (ValueError, RecursionError):
         raise InvalidReply from None
-    return v1_usage(counts.usage) if counts.usage else native_usage(msgspec.structs.asdict(counts))
+    return v1_usage(counts.usage) if counts.usage else counts.native()
 
 
 def native_usage(line: Mapping[str, Any]) -> Usage:
-    prompt_tokens, answer_tokens, *durations = (_count(line.get(name)) for name in NATIVE_COUNTS)
-    return Usage(prompt_tokens, answer_tokens, *(each / 1e9 for each in durations))
+    try:
+        return msgspec.convert(line, _Counts).native()
+    except msgspec.ValidationError:
+        return Usage()
 
 
 def native_counts(usage: Usage) -> dict[str, int]:

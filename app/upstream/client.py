@@ -9,12 +9,10 @@ import io
 from collections.abc import AsyncIterator, Mapping
 from functools import lru_cache
 from time import monotonic
-from types import TracebackType
+from types import SimpleNamespace, TracebackType
 from typing import Self
-from weakref import WeakSet
 
 import aiohttp
-from aiohttp.connector import Connection
 from yarl import URL
 
 from app.settings import BackendSettings
@@ -90,6 +88,7 @@ class Client:
         while True:
             # aiohttp writes bytes in one go, which copies them, but a file in pieces.
             data = io.BytesIO(body) if isinstance(body, bytes) and len(body) > _LARGE else body
+            reused_at: list[float] = []
             try:
                 return Response(
                     await session.request(
@@ -99,17 +98,20 @@ class Client:
                         data=data or None,
                         timeout=timeout,
                         allow_redirects=False,
+                        trace_request_ctx=reused_at,
                         server_hostname=backend.url.tls_name,
                     )
                 )
-            except _StaleConnection:
-                session = self._fresh
             except aiohttp.ConnectionTimeoutError as error:
                 raise Silent("did not accept a connection in time") from error
             except aiohttp.ClientConnectorError as error:
                 raise explain_connect_failure(error) from error
             except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
-                raise UpstreamError("closed the connection without a valid answer") from error
+                # A server in perfect health may close an idle connection just as it is reused.
+                is_stale = reused_at and monotonic() - reused_at[0] < _STALE_WITHIN
+                if not (is_stale and isinstance(error, aiohttp.ClientConnectionError)):
+                    raise UpstreamError("closed the connection without a valid answer") from error
+                session = self._fresh
 
     async def close(self) -> None:
         await self._pooled.close()
@@ -126,24 +128,8 @@ def _timeout(connect: float) -> aiohttp.ClientTimeout:
     return aiohttp.ClientTimeout(total=None, connect=connect, ceil_threshold=1e9)
 
 
-class _StaleConnection(Exception):
-    """A server may close an idle connection just as it is reused, and be in perfect health."""
-
-
-class _ReuseAwareResponse(aiohttp.ClientResponse):
-    _used: WeakSet[object] = WeakSet()  # noqa: RUF012
-
-    async def start(self, connection: Connection) -> aiohttp.ClientResponse:
-        sent = monotonic()
-        is_reused = connection.protocol in self._used
-        if not is_reused:
-            self._used.add(connection.protocol)
-        try:
-            return await super().start(connection)
-        except aiohttp.ClientConnectionError:
-            if is_reused and monotonic() - sent < _STALE_WITHIN:
-                raise _StaleConnection from None
-            raise
+async def _on_reuse(_: object, context: SimpleNamespace, __: object) -> None:
+    context.trace_request_ctx.append(monotonic())
 
 
 def _session(
@@ -152,10 +138,12 @@ def _session(
     connector = aiohttp.TCPConnector(
         limit=0, use_dns_cache=False, force_close=force_close, keepalive_timeout=keepalive_timeout
     )
+    tracing = aiohttp.TraceConfig()
+    tracing.on_connection_reuseconn.append(_on_reuse)
     return aiohttp.ClientSession(
         connector=connector,
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
         skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
-        response_class=_ReuseAwareResponse,
+        trace_configs=[tracing],
     )
