@@ -19,7 +19,7 @@ class Prompt(NamedTuple):
 
 
 def fingerprint(fields: Mapping[str, Any]) -> Prompt:
-    preamble = _text_of(fields.get("system") or fields.get("instructions"))
+    preamble = _text_of(fields.get("system") or fields.get("instructions") or "")
     messages = fields.get("messages") or fields.get("input") or fields.get("prompt")
     if not isinstance(messages, list):
         messages = [{"role": "user", "content": messages}]
@@ -35,7 +35,7 @@ def fingerprint(fields: Mapping[str, Any]) -> Prompt:
         is_dialogue = is_dialogue or role == "assistant"
 
     # Clients edit or decorate the last message, so a dialogue is also known without it.
-    prefix_hashes = tuple(prefix_hash for prefix_hash, _ in prefixes[-2 if is_dialogue else -1 :])
+    prefix_hashes = tuple(dict(prefixes[-2 if is_dialogue else -1 :]))
     return Prompt(size, dict(prefixes[-_TURNS_KEPT:]), prefix_hashes, is_dialogue)
 
 

@@ -114,9 +114,10 @@ class Runner:
 
     def can_go_ahead(self, now: float) -> bool:
         """Whether to send one request more than there are slots."""
-        source = self.slots.source
-        if self.in_flight + self.reserved != self.slots.count or not self._is_admitting:
+        taken = len(self.leases) + self.held_elsewhere + self.reserved
+        if taken != self.slots.count or not self._is_admitting:
             return False
+        source = self.slots.source
         if source is not SlotSource.LEARNED:
             return source is not SlotSource.CONFIGURED
         # Ollama's work before the slot then overlaps another request's. Behind a long answer

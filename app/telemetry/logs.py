@@ -6,6 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 from app.settings.schema import LogSettings
 from app.telemetry.results import RequestResult
@@ -85,12 +86,13 @@ def _json_line(stamp: str, level: str, message: str, fields: Mapping[str, object
 
 
 def _text_line(stamp: str, level: str, message: str, fields: Mapping[str, object]) -> str:
-    parts = [stamp, level, message]
-    for name, value in fields.items():
-        if type(value) is float:
-            parts.append(f"{name}={value:.3f}")
-        elif type(value) is str and _needs_quotes(value):
-            parts.append(f"{name}={json.dumps(value)}")
-        else:
-            parts.append(f"{name}={value}")
-    return " ".join(parts)
+    return " ".join([stamp, level, message, *map(_text_field, fields, fields.values())])
+
+
+@lru_cache(maxsize=512, typed=True)  # most fields repeat from line to line
+def _text_field(name: str, value: object) -> str:
+    if type(value) is float:
+        return f"{name}={value:.3f}"
+    if type(value) is str and _needs_quotes(value):
+        return f"{name}={json.dumps(value)}"
+    return f"{name}={value}"

@@ -6,10 +6,12 @@ CPU. Nearly every default is changed: they suit scripts, not a streaming proxy.
 
 import asyncio
 import io
+import socket
 from collections.abc import AsyncIterator, Mapping
+from contextvars import ContextVar
 from functools import lru_cache
 from time import monotonic
-from types import SimpleNamespace, TracebackType
+from types import TracebackType
 from typing import Self
 
 import aiohttp
@@ -22,6 +24,7 @@ _LARGE = 2**18
 _LINGER = 1.0
 _STALE_WITHIN = 1.0
 """A connection that breaks later than this was working on the request."""
+_sockets_opened: ContextVar[list[object]] = ContextVar("sockets_opened")
 
 
 class Response:
@@ -88,7 +91,9 @@ class Client:
         while True:
             # aiohttp writes bytes in one go, which copies them, but a file in pieces.
             data = io.BytesIO(body) if isinstance(body, bytes) and len(body) > _LARGE else body
-            reused_at: list[float] = []
+            opened: list[object] = []
+            _sockets_opened.set(opened)
+            began = monotonic()
             try:
                 return Response(
                     await session.request(
@@ -98,7 +103,6 @@ class Client:
                         data=data or None,
                         timeout=timeout,
                         allow_redirects=False,
-                        trace_request_ctx=reused_at,
                         server_hostname=backend.url.tls_name,
                     )
                 )
@@ -108,7 +112,7 @@ class Client:
                 raise explain_connect_failure(error) from error
             except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
                 # A server in perfect health may close an idle connection just as it is reused.
-                is_stale = reused_at and monotonic() - reused_at[0] < _STALE_WITHIN
+                is_stale = not opened and monotonic() - began < _STALE_WITHIN
                 if not (is_stale and isinstance(error, aiohttp.ClientConnectionError)):
                     raise UpstreamError("closed the connection without a valid answer") from error
                 session = self._fresh
@@ -128,22 +132,25 @@ def _timeout(connect: float) -> aiohttp.ClientTimeout:
     return aiohttp.ClientTimeout(total=None, connect=connect, ceil_threshold=1e9)
 
 
-async def _on_reuse(_: object, context: SimpleNamespace, __: object) -> None:
-    context.trace_request_ctx.append(monotonic())
+def _open_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """This hook costs nothing when a connection is reused. Tracing adds a tenth to each request."""
+    _sockets_opened.get().append(address)
+    return socket.socket(*address[:3])
 
 
 def _session(
     force_close: bool = False, keepalive_timeout: float | None = None
 ) -> aiohttp.ClientSession:
     connector = aiohttp.TCPConnector(
-        limit=0, use_dns_cache=False, force_close=force_close, keepalive_timeout=keepalive_timeout
+        limit=0,
+        use_dns_cache=False,
+        force_close=force_close,
+        keepalive_timeout=keepalive_timeout,
+        socket_factory=_open_socket,
     )
-    tracing = aiohttp.TraceConfig()
-    tracing.on_connection_reuseconn.append(_on_reuse)
     return aiohttp.ClientSession(
         connector=connector,
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
         skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
-        trace_configs=[tracing],
     )
