@@ -1,7 +1,7 @@
 """The links of the chain that decide whether a client's call may go on."""
 
 from app.access.limits import Limiter
-from app.ollama.requests import read_request
+from app.ollama.requests import read_request, without_web_search
 from app.ollama.routes import Kind
 from app.relay.buffers import Buffers
 from app.relay.call import Call, Handler, Sink
@@ -48,4 +48,11 @@ class Authorization:
             caller.require_client()
         if request.key:
             caller.require_model(request.key)
+        if (
+            request.uses_cloud
+            and not self._settings.current.allow_cloud
+            and (local := without_web_search(request))
+        ):
+            call.request = local
+            call.trace.degraded("tool=web_search")
         await self._inner.run(call, sink)

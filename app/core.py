@@ -9,7 +9,9 @@ from app.fleet.catalog import Catalog
 from app.fleet.concurrency import probe_concurrency
 from app.fleet.membership import Membership
 from app.fleet.monitor import REFRESH_TIMEOUT, Monitor
+from app.relay.alias_defaults import AliasDefaults
 from app.relay.buffers import Buffers
+from app.relay.call import Handler
 from app.relay.relay import Relay
 from app.relay.waiting import Confirm, LeaseQueue
 from app.relay.watchdog import Watchdog
@@ -40,7 +42,7 @@ class Core:
         self.metrics = Metrics()
         self.reporter = Reporter(self.metrics)
         self._watchdog = Watchdog(self.scheduler, self.settings)
-        self.relay = Relay(
+        relay = Relay(
             catalog=self.catalog,
             queue=LeaseQueue(self.scheduler, self.settings, confirm),
             scheduler=self.scheduler,
@@ -51,6 +53,8 @@ class Core:
             metrics=self.metrics,
             settings=self.settings,
         )
+        self.entry: Handler = AliasDefaults(relay, self.catalog)
+        """Takes any call for a model: a client's, a pipeline's or a batch's."""
         self._tasks: set[asyncio.Task[None]] = set()
 
     def spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:

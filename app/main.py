@@ -33,6 +33,7 @@ from app.ollama.routes import Kind
 from app.pipelines.pipelines import Pipelines
 from app.pipelines.steps import Steps
 from app.relay.call import Handler
+from app.relay.heartbeats import Heartbeats
 from app.relay.unloads import Unloads
 from app.scheduling.scheduler import Scheduler, Timings
 from app.settings import Settings, SettingsError
@@ -60,11 +61,12 @@ class Proxy:
         self._archive = Archive(self._store, core.pool, core.settings)
 
         # The handler chain, from its last link to its first.
-        chain: Handler = Unloads(core.relay, core.catalog)
-        steps = Steps(core.relay, core.client, core.reporter, core.settings)
+        chain: Handler = Unloads(core.entry, core.catalog)
+        steps = Steps(core.entry, core.client, core.reporter, core.settings)
         chain = pipelines = Pipelines(chain, steps, core.settings)
         chain = Authorization(chain, core.settings)
         chain = Conversations(chain, self._store, core.buffers, core.settings)
+        chain = Heartbeats(chain, core.settings)
         chain = Admission(chain, replica.limiter if replica else Limiter(), core.buffers)
         inference = Inference(chain)
 

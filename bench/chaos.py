@@ -14,7 +14,7 @@ import uvloop
 
 from bench.harness import scratch
 from bench.traffic import client
-from simulator.answers import CONTINUABLE, GENERATING, Answer, body_for
+from simulator.answers import CHATTING, GENERATING, Answer, body_for
 from simulator.language import answer_to, embed
 from simulator.processes import CorralProcess, SimulatedFleet, free_port
 from simulator.spec import Spec
@@ -105,7 +105,7 @@ class Chaos:
     async def _ask(self, session: aiohttp.ClientSession, number: int) -> None:
         random, text = Random(f"{self._seed} {number}"), f"request {number}"
         path, streams = (
-            random.choice([*CONTINUABLE, *GENERATING, "/api/embed"]),
+            random.choice([*CHATTING, *GENERATING, "/api/embed"]),
             random.random() < 0.7,
         )
         extra = {"tools": [{"type": "function"}]} if random.random() < 0.1 else {}
@@ -126,7 +126,7 @@ class Chaos:
             answer = Answer(raw)
             is_exact = answer.is_complete and answer.text == answer_to(text)
             was_cut = bool(answer.error) and response.status == 200
-            is_unsafe = bool(extra) or path not in CONTINUABLE
+            is_unsafe = bool(extra) or path not in CHATTING
             may_fail = was_cut and is_unsafe and answer_to(text).startswith(answer.text)
         if is_exact or may_fail:
             self.tally[

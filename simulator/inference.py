@@ -1,21 +1,29 @@
 """Runs a simulated generation or embedding, taking the time that the spec says."""
 
 import asyncio
+import re
+import struct
+from base64 import b64encode
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice, repeat
 from time import monotonic
 from typing import Any
 
 from aiohttp import web
 
 from simulator import language
-from simulator.dialects import BY_PATH, CRASH, Chat, Result
-from simulator.machine import DEFAULT_CONTEXT, Machine
+from simulator.dialects import BY_PATH
+from simulator.dialects.native import Chat, Result
+from simulator.language import Token
+from simulator.machine import Machine
 from simulator.spec import Spec
 from simulator.wire import Refusal, cut, json_reply
 
 EMBEDDING_PATHS = ("/api/embed", "/api/embeddings", "/v1/embeddings")
+
+_TOO_LONG = "the input length exceeds the context length"
+_LOOPED = "prediction aborted, token repeat limit reached"
 
 
 @dataclass
@@ -23,7 +31,8 @@ class Sabotage:
     """Makes generations fail in mid-answer."""
 
     how: str
-    """`crash` (the runner dies), `cut` (the server dies), `end` (cleanly) or `stall`."""
+    """`crash` (the runner dies), `cut` (the server dies), `end` (cleanly), `stall`, or `garbage`:
+    one token repeated, or vectors of zeros."""
     after_tokens: int
     times: int = 1
 
@@ -37,32 +46,39 @@ class Inference:
     async def embed(self, path: str, model: str, body: dict[str, Any]) -> web.Response:
         given = body.get("input") or body.get("prompt") or []
         texts = [given] if isinstance(given, str) else given
-        tokens = sum(len(language.tokenize(text)) for text in texts)
+        if not all(isinstance(text, str) for text in texts):
+            raise Refusal(400, "invalid input type")
+        lengths = [len(language.tokenize(text)) for text in texts]
+        if body.get("truncate") is False and max(lengths, default=0) > self._spec.context:
+            raise Refusal(400, _TOO_LONG)
         await asyncio.sleep(self._spec.seconds_before_slot)
-        async with self.machine.runner(model, DEFAULT_CONTEXT) as runner, runner.slot([]):
-            await _spend(tokens, self._spec.prompt_tokens_per_second, monotonic())
+        async with self.machine.runner(model, self._spec.context) as runner, runner.slot([]):
+            await _spend(tokens := sum(lengths), self._spec.prompt_tokens_per_second, monotonic())
         vectors = [language.embed(text) for text in texts]
+        if self.sabotage and self.sabotage.how == "garbage" and self._take_sabotage():
+            vectors = [[0] * len(vector) for vector in vectors]
         if path == "/api/embeddings":
             return json_reply({"embedding": vectors[0] if vectors else []})
         if path == "/api/embed":
             reply = {"model": body["model"], "embeddings": vectors, "prompt_eval_count": tokens}
             return json_reply(reply)
-        data = [{"object": "embedding", "embedding": v, "index": i} for i, v in enumerate(vectors)]
+        packed = map(_in_base64, vectors) if body.get("encoding_format") == "base64" else vectors
+        data = [{"object": "embedding", "embedding": v, "index": i} for i, v in enumerate(packed)]
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return json_reply({"object": "list", "data": data, "model": body["model"], "usage": usage})
 
     async def generate(
         self, request: web.BaseRequest, model: str, body: dict[str, Any]
     ) -> web.StreamResponse:
-        dialect, began = BY_PATH[request.path](body), monotonic()
+        dialect, began = BY_PATH[request.path](body, self._spec), monotonic()
         prompt = dialect.prompt()
         if prompt is None and body.get("keep_alive") in (0, "0s", "0"):
             self.machine.runners.pop(model, None)
-            return json_reply(dialect.saying("") | {"done": True, "done_reason": "unload"})
+            return json_reply(dialect.saying(Result([])) | {"done": True, "done_reason": "unload"})
         if "embed" in model:
             raise Refusal(400, f'"{body["model"]}" does not support chat')
-        context = (body.get("options") or {}).get("num_ctx", DEFAULT_CONTEXT)
-        if not isinstance(context, int):
+        options = body.get("options") or {} if request.path.startswith("/api/") else {}
+        if not isinstance(context := options.get("num_ctx", self._spec.context), int):
             raise Refusal(500, 'option "num_ctx" must be of type integer')
 
         if self._spec.seconds_before_slot:
@@ -70,70 +86,97 @@ class Inference:
         async with self.machine.runner(model, context) as runner:
             loaded = monotonic()
             if prompt is None:
-                return json_reply(dialect.saying("") | {"done": True, "done_reason": "load"})
-            if body.get("_debug_render_only") and self._can_render:
-                return json_reply({"done": False, "_debug_info": {"rendered_template": prompt}})
-            prompt_tokens = language.tokenize(prompt)
-            async with runner.slot(prompt_tokens) as slot:
-                reading = monotonic()
-                unread = len(prompt_tokens) - slot.common_prefix(prompt_tokens)
-                await _spend(unread, self._spec.prompt_tokens_per_second, reading)
-                slot.cache, answering = prompt_tokens, monotonic()
-                length, reason = self._length(prompt, dialect.limit())
-                tokens: list[str] = []
-                response = await self._speak(
-                    request, dialect, language.answer(prompt, length), tokens
+                return json_reply(
+                    dialect.saying(Result([])) | {"done": True, "done_reason": "load"}
                 )
-                slot.cache, ended = prompt_tokens + [each.strip() for each in tokens], monotonic()
+            if (
+                body.get("_debug_render_only")
+                and dialect.can_render
+                and self._spec.is_at_least(0, 11, 5)
+            ):
+                info = {
+                    "rendered_template": prompt,
+                    "image_count": len(re.findall(r"\[img-", prompt)),
+                }
+                return json_reply({"done": False, "_debug_info": info})
+            prompt_tokens = language.tokenize(prompt)
+            if body.get("truncate") is False and len(prompt_tokens) > context:
+                raise Refusal(400, _TOO_LONG)
+            async with runner.slot(prompt_tokens) as slot:
+                reading, cached = monotonic(), slot.common_prefix(prompt_tokens)
+                await _spend(
+                    len(prompt_tokens) - cached, self._spec.prompt_tokens_per_second, reading
+                )
+                slot.cache, answering = prompt_tokens, monotonic()
+                result = Result([], "", len(prompt_tokens), cached)
+                response = await self._speak(request, dialect, prompt, result)
+                slot.cache, ended = prompt_tokens + result.said().split(), monotonic()
 
-        if isinstance(response, _Sabotaged):
-            return response.response
         seconds = {
             "total_duration": ended - began,
             "load_duration": loaded - began,
             "prompt_eval_duration": answering - reading,
             "eval_duration": ended - answering,
         }
-        durations = {name: max(round(value * 1e9), 1) for name, value in seconds.items()}
-        result = Result("".join(tokens), reason, len(prompt_tokens), len(tokens), durations)
+        result.durations = {name: max(round(value * 1e9), 1) for name, value in seconds.items()}
         if response is None:
             return json_reply(dialect.whole(result))
-        await response.write(dialect.closing(result))
+        if result.reason:
+            await response.write(dialect.closing(result))
         return response
 
-    @property
-    def _can_render(self) -> bool:
-        return [int(part) for part in self._spec.version.split(".")] >= [0, 11, 5]
-
-    def _length(self, prompt: str, limit: int | None) -> tuple[int, str]:
-        so_far = len(prompt.rpartition("<|assistant|>")[2].split()) if "<|" in prompt else 0
-        if limit and 0 < limit <= self._spec.answer_tokens - so_far:
-            return so_far + limit, "length"
-        return self._spec.answer_tokens, "stop"
-
     async def _speak(
-        self, request: web.BaseRequest, dialect: Chat, tokens: Iterator[str], spoken: list[str]
-    ) -> "web.StreamResponse | _Sabotaged | None":
-        """Returns the open stream, or None if the answer is to be sent whole."""
-        rate, began, response = self._spec.tokens_per_second, monotonic(), None
-        sabotage = self.sabotage if self.sabotage and self.sabotage.times > 0 else None
-        if sabotage:
-            sabotage.times -= 1
-            tokens = islice(tokens, sabotage.after_tokens)
+        self, request: web.BaseRequest, dialect: Chat, prompt: str, result: Result
+    ) -> web.StreamResponse | None:
+        """Fills in the result. Returns the open stream, or None if the answer is to go whole."""
+        spec, began, response, spoken = self._spec, monotonic(), None, result.tokens
+        limit = dialect.limit() or spec.num_predict
+        tokens: Iterator[Token] = language.reply(
+            prompt, spec.answer_tokens, spec.thought_tokens, bool(dialect.body.get("raw"))
+        )
+        tokens = islice(tokens, limit if limit and limit > 0 else None)
+        if sabotage := self._take_sabotage():
+            repeats = (101 if spec.is_new else 31) * (sabotage.how == "garbage")
+            tokens = chain(
+                islice(tokens, sabotage.after_tokens), repeat(Token("text", "G"), repeats)
+            )
 
-        if not dialect.body.get("stream", dialect.streams_by_default):
+        if not dialect.streams:
             spoken += tokens
-            await _spend(len(spoken), rate, began)
+            await _spend(len(spoken), spec.tokens_per_second, began)
         for token in tokens:
             spoken.append(token)
-            await _spend(len(spoken), rate, began)
+            await _spend(len(spoken), spec.tokens_per_second, began)
             if response is None:  # no headers come before the first token
                 response = await _open(request, dialect)
             await response.write(dialect.token(token))
         if sabotage:
-            return await _sabotage(sabotage.how, request, dialect, response)
-        if response is None and dialect.body.get("stream", dialect.streams_by_default):
-            return await _open(request, dialect)
+            return await self._sabotage(sabotage.how, request, dialect, response)
+        result.reason = "length" if len(spoken) == limit else "stop"
+        return await _open(request, dialect) if response is None and dialect.streams else response
+
+    def _take_sabotage(self) -> Sabotage | None:
+        if self.sabotage is None or self.sabotage.times <= 0:
+            return None
+        self.sabotage.times -= 1
+        return self.sabotage
+
+    async def _sabotage(
+        self, how: str, request: web.BaseRequest, dialect: Chat, response: web.StreamResponse | None
+    ) -> web.StreamResponse | None:
+        if how == "stall":
+            await asyncio.Event().wait()
+        if how == "cut":
+            await asyncio.sleep(0.02)  # lets what was sent be read first
+            cut(request)
+            return web.Response() if response is None else response
+        if how == "garbage" and not self._spec.is_new:
+            return response
+        message = _LOOPED if how == "garbage" else self._spec.crash_message
+        if response is None:
+            raise Refusal(500, message)
+        if how != "end":
+            await response.write(dialect.error(message))
         return response
 
 
@@ -144,25 +187,8 @@ async def _open(request: web.BaseRequest, dialect: Chat) -> web.StreamResponse:
     return response
 
 
-@dataclass
-class _Sabotaged:
-    response: web.StreamResponse
-
-
-async def _sabotage(
-    how: str, request: web.BaseRequest, dialect: Chat, response: web.StreamResponse | None
-) -> _Sabotaged:
-    if how == "stall":
-        await asyncio.Event().wait()
-    if how == "cut":
-        await asyncio.sleep(0.02)  # lets what was sent be read first
-        cut(request)
-        return _Sabotaged(response or web.Response())
-    if response is None:
-        raise Refusal(500, CRASH)
-    if how == "crash":
-        await response.write(dialect.crash())
-    return _Sabotaged(response)
+def _in_base64(vector: list[float]) -> str:
+    return b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
 
 
 async def _spend(tokens: int, rate: float, since: float) -> None:

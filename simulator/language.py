@@ -1,8 +1,13 @@
 """The simulated model's answers. They depend only on the prompt, so that tests can predict them."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+import re
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import Any, Literal, NamedTuple
 from zlib import crc32
+
+CALL_A_TOOL = "use a tool"
+"""A question with these words gets a call to the first tool, after the answer's text."""
 
 _ANSWER_STARTS = "<|assistant|>"
 _WORDS = (
@@ -11,29 +16,56 @@ _WORDS = (
 )
 
 
-def render(messages: Iterable[dict[str, Any]]) -> str:
-    turns = (f"<|{each.get('role')}|>{_text(each.get('content'))}\n" for each in messages)
-    return "".join(turns) + _ANSWER_STARTS
+class Token(NamedTuple):
+    kind: Literal["thought", "text", "call"]
+    text: str
+    """For a call, the tool's name."""
 
 
-def answer(prompt: str, length: int) -> Iterator[str]:
+def render(
+    messages: Sequence[dict[str, Any]],
+    tools: Sequence[str] = (),
+    thinks: bool = False,
+    leaves_open: bool = False,
+) -> str:
+    prompt, images = "".join(f"<|tool {name}|>" for name in tools), count()
+    for message in messages:
+        marks = "".join(f"[img-{next(images)}]" for _ in message.get("images") or ())
+        is_last_answer = message is messages[-1] and message.get("role") == "assistant"
+        thought = f"<think>{message.get('thinking', '')}</think>" * (thinks and is_last_answer)
+        prompt += f"<|{message.get('role')}|>{thought}{marks}{_text(message.get('content'))}"
+        if is_last_answer and leaves_open:
+            return prompt.rstrip()
+        prompt += "\n"
+    return prompt + _ANSWER_STARTS + "<think>" * thinks
+
+
+def reply(prompt: str, length: int, thought_length: int, is_raw: bool) -> Iterator[Token]:
     """The tokens that follow a rendered prompt, which may already hold the first of them."""
     question, marker, so_far = prompt.rpartition(_ANSWER_STARTS)
     if not marker:
         question, so_far = prompt, ""
-    seed = crc32(question.encode(errors="replace")) % 1000
-    return (
-        f"{' ' if index else ''}{_WORDS[index % len(_WORDS)]}{seed + index}"
-        for index in range(len(so_far.split()), length)
+    tools = re.findall(r"<\|tool (.*?)\|>", question)
+    seed = (
+        crc32(re.sub(r"<\|tool .*?\|>|\[img-\d+\]", "", question).encode(errors="replace")) % 1000
     )
+    if so_far.startswith("<think>") and "</think>" not in so_far:
+        for index in range(thought_length):  # raw output is not parsed
+            yield Token("text" if is_raw else "thought", f"{' ' if index else ''}hmm{index}")
+        so_far = ""
+    for index in range(len(so_far.rpartition("</think>")[2].split()), length):
+        yield Token("text", f"{' ' if index else ''}{_WORDS[index % len(_WORDS)]}{seed + index}")
+    if tools and CALL_A_TOOL in question:
+        yield Token("text", f"<call {tools[0]}>") if is_raw else Token("call", tools[0])
 
 
 def answer_to(question: str, length: int = 12) -> str:
-    return "".join(answer(render([{"role": "user", "content": question}]), length))
+    tokens = reply(render([{"role": "user", "content": question}]), length, 0, is_raw=False)
+    return "".join(token.text for token in tokens)
 
 
 def tokenize(text: str) -> list[str]:
-    return text.replace("|>", "|> ").split()
+    return text.replace("|>", "|> ").replace("think>", "think> ").split()
 
 
 def embed(text: str) -> list[float]:

@@ -6,9 +6,8 @@ from typing import Any
 
 from aiohttp import web
 
-from simulator.dialects import dump
 from simulator.spec import Spec
-from simulator.wire import Refusal, full_name, json_reply
+from simulator.wire import Refusal, dump, full_name, json_reply
 
 _DETAILS = {
     "parent_model": "",
@@ -40,6 +39,9 @@ class Library:
             "details": _DETAILS,
             **extra,
         }
+        if self._spec.is_new:
+            details = _DETAILS | {"context_length": 131072}
+            self.models[name] |= {"capabilities": _capabilities(name), "details": details} | extra
 
     def find(self, name: str) -> str:
         if full_name(name) not in self.models:
@@ -50,11 +52,11 @@ class Library:
         model = self.find(name)
         return {
             "modelfile": "# A simulated model",
-            "parameters": self.models[model].get("parameters", ""),
+            "parameters": f"num_predict {limit}" if (limit := self._spec.num_predict) else "",
             "template": "{{ .Prompt }}",
             "details": _DETAILS,
             "model_info": {"general.architecture": "simulated"},
-            "capabilities": ["embedding" if "embed" in model else "completion"],
+            "capabilities": _capabilities(model),
             "modified_at": self.models[model]["modified_at"],
         }
 
@@ -96,3 +98,7 @@ class Library:
             raise Refusal(400, f'digest mismatch, expected "{digest}"')
         self.blobs.add(digest)
         return web.Response(status=201)
+
+
+def _capabilities(model: str) -> list[str]:
+    return ["embedding"] if "embed" in model else ["completion", *["thinking"] * ("think" in model)]

@@ -1,6 +1,7 @@
 """Ollama's scheduler: loads one at a time, slots in arrival order, a prompt cache in each slot."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from os.path import commonprefix
 
 from simulator.spec import Spec
 
-DEFAULT_CONTEXT = 4096
+_PROMPTS_IN_RAM = 64
 
 
 @dataclass(eq=False)
@@ -20,7 +21,8 @@ class Slot:
 
 
 class Runner:
-    def __init__(self, slots: int, context: int):
+    def __init__(self, slots: int, context: int, has_ram_cache: bool):
+        self._displaced: deque[Slot] = deque(maxlen=_PROMPTS_IN_RAM * has_ram_cache)
         self.context = context
         self.users = 0
         self.idle = asyncio.Event()
@@ -32,10 +34,24 @@ class Runner:
         async with self._turnstile:
             slot = max(reversed(self._free[-8:]), key=lambda each: each.common_prefix(prompt))
             self._free.remove(slot)
+            if self._displaced.maxlen:
+                slot = self._swap_with_ram(slot, prompt)
             try:
                 yield slot
             finally:
                 self._free.append(slot)
+
+    def _swap_with_ram(self, slot: Slot, prompt: list[str]) -> Slot:
+        """llama-server saves a prompt that would be lost, and brings back one that fits better."""
+        best = max([slot, *self._displaced], key=lambda each: each.common_prefix(prompt))
+        is_sequel = 2 * best.common_prefix(prompt) >= len(best.cache)
+        if is_sequel and best is slot:
+            return slot
+        if is_sequel:
+            self._displaced.remove(best)
+        if len(slot.cache) > 50:  # so that short ones cost the simulation nothing
+            self._displaced.append(slot)
+        return Slot(best.cache)
 
 
 class Machine:
@@ -74,5 +90,7 @@ class Machine:
                 del self.runners[victim]
         await asyncio.sleep(self._spec.load_seconds)
         self.loads += 1
-        runner = self.runners[model] = Runner(1 if "embed" in model else self._spec.slots, context)
+        runner = self.runners[model] = Runner(
+            1 if "embed" in model else self._spec.slots, context, self._spec.is_new
+        )
         return runner

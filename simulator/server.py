@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from ssl import SSLContext
 from typing import Any, NamedTuple
 
 from aiohttp import web
@@ -43,14 +44,16 @@ class SimulatedOllama:
     def url(self) -> str:
         return f"http://{self.host}:{self.spec.port}"
 
-    async def start(self) -> None:
+    async def start(self, tls: SSLContext | None = None) -> None:
         self.inference = Inference(self.spec)
         server = web.Server(
             self._handle, handler_cancellation=True, access_log=None, auto_decompress=False
         )
         self._runner = web.ServerRunner(server, shutdown_timeout=0.01)
         await self._runner.setup()
-        await web.TCPSite(self._runner, self.host, self.spec.port, backlog=4096).start()
+        await web.TCPSite(
+            self._runner, self.host, self.spec.port, backlog=4096, ssl_context=tls
+        ).start()
         self.spec.port = self._runner.addresses[0][1]
 
     async def kill(self) -> None:
@@ -75,7 +78,8 @@ class SimulatedOllama:
                 return response
             if is_blob:
                 return await self.library.blob(request)
-            if request.path not in _POSTED:
+            is_too_old = request.path == "/v1/messages" and not self.spec.is_at_least(0, 14)
+            if request.path not in _POSTED or is_too_old:
                 return self._look_up(request.path)
             if request.method not in ("POST", "DELETE"):
                 return web.Response(status=405, text="405 method not allowed")
@@ -98,7 +102,10 @@ class SimulatedOllama:
         if path == "/api/ps":
             loaded = [
                 {key: value for key, value in models[name].items() if key != "modified_at"}
-                | {"expires_at": "2099-01-01T00:00:00Z", "size_vram": 0}
+                | {
+                    "expires_at": "2099-01-01T00:00:00Z",
+                    "size_vram": models[name]["size"] * self.spec.is_on_gpu,
+                }
                 | {"context_length": runner.context}
                 for name, runner in self.inference.machine.runners.items()
                 if name in models

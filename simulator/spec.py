@@ -1,12 +1,17 @@
 """What kind of machine to simulate."""
 
+import re
 from dataclasses import dataclass, field
+
+OLD, NEW = "0.24.0", "0.40.15"
+"""The two generations. The new one runs its models in llama-server."""
 
 
 @dataclass
 class Spec:
     models: list[str] = field(default_factory=lambda: ["m:latest"])
-    """A name that contains `embed` is an embedding model."""
+    """A name with `embed` gives vectors, one with `think` thinks, and one with `open` has a
+    template that leaves a trailing assistant message open."""
     slots: int = 1
     tokens_per_second: float = 0
     """Of each slot. Zero is instant, here and below."""
@@ -17,7 +22,32 @@ class Spec:
     max_loaded: int = 3
     answer_tokens: int = 12
     """Where an answer ends by itself."""
-    version: str = "0.24.0"
+    num_predict: int | None = None
+    """The limit in every model's Modelfile."""
+    thought_tokens: int = 6
+    version: str = OLD
+    context: int = 4096
+    """The default, which Ollama derives from the machine's memory."""
+    is_on_gpu: bool = True
     weights: str = ""
     """Machines that differ in this have different digests for the same name."""
     port: int = 0
+
+    def is_at_least(self, *release: int) -> bool:
+        return [int(part) for part in re.findall(r"\d+", self.version)] >= [*release]
+
+    @property
+    def is_new(self) -> bool:
+        return self.is_at_least(0, 30)
+
+    @property
+    def crash_message(self) -> str:
+        if self.is_new:
+            return "llama-server process no longer running: signal: killed"
+        return "an error was encountered while running the model: unexpected EOF"
+
+    @property
+    def out_of_memory_message(self) -> str:
+        if self.is_new:
+            return "llama-server reported out-of-memory during startup: cudaMalloc failed"
+        return "model requires more system memory (45.1 GiB) than is available (22.3 GiB)"

@@ -5,8 +5,6 @@ from typing import Any
 
 from aiohttp import web
 
-from simulator.dialects import dump
-
 
 class Refusal(Exception):
     def __init__(self, status: int, message: str):
@@ -36,6 +34,18 @@ def full_name(name: str) -> str:
     name = name.strip().lower().removesuffix(":local").removeprefix("https://")
     name = name.removeprefix("registry.ollama.ai/").removeprefix("library/")
     return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+
+
+def dump(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode(errors="replace")
+
+
+def data(value: object) -> bytes:
+    return b"data: " + dump(value) + b"\n\n"
+
+
+def event(kind: str, **fields: object) -> bytes:
+    return f"event: {kind}\n".encode() + data({"type": kind, **fields})
 
 
 def json_reply(value: object, status: int = 200) -> web.Response:

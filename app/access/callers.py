@@ -1,6 +1,8 @@
 """Works out who sent a request, by its key or else its network."""
 
+from base64 import b64decode
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from hmac import compare_digest
@@ -113,7 +115,11 @@ def identify(peer: str, headers: Mapping[str, str], settings: Settings) -> Calle
 
 def _offered_keys(headers: Mapping[str, str]) -> tuple[str, str]:
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    return token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+    key = token if scheme.lower() == "bearer" else ""
+    if scheme.lower() == "basic":
+        with suppress(ValueError):
+            key = b64decode(token).decode().partition(":")[2]
+    return key, headers.get("x-api-key", "")
 
 
 def _by_key(headers: Mapping[str, str], clients: Iterable[ClientSettings]) -> ClientSettings | None:

@@ -72,8 +72,7 @@ def monitoring_routes(
         if request.state.is_stopping:
             raise ApiError(503, "Corral is stopping")
         if not scheduler.pool.is_any_up:
-            is_private = request.state.caller.is_unauthenticated
-            raise ApiError(503, "no backend is up") if is_private else catalog.none_up()
+            raise catalog.none_up(is_private=request.state.caller.is_unauthenticated)
         return {"status": "ready"}
 
     @router.get("/metrics")

@@ -13,6 +13,7 @@ from app.api.protocol import GuardedProtocol
 from app.errors import ApiError
 from app.ollama.codecs.base import Codec
 from app.ollama.codecs.native import NativeCodec
+from app.ollama.frames import STREAM_TYPES
 from app.ollama.wire import encode
 from app.relay.buffers import Reservation
 from app.relay.call import JSON, ClientGone, Headers
@@ -57,7 +58,7 @@ class Exchange:
         self.codec: type[Codec] = NativeCodec
         self.extra_headers: Headers = [(b"x-request-id", request_id.encode())]
         self.work = CancelScope()
-        self._is_stream = self._is_complete = False
+        self._has_frames = self._is_complete = False
         self._upload_due = inf
         self._upload_allowance = UPLOAD_GRACE
         self._has_more_body = True
@@ -98,7 +99,10 @@ class Exchange:
         await self.reply(status, [JSON], encode(value))
 
     async def begin(self, headers: Headers) -> None:
-        self._is_stream = True
+        kind = next((value for name, value in headers if name.lower() == b"content-type"), b"")
+        self._has_frames = kind.decode("latin-1").startswith(tuple(STREAM_TYPES))
+        if self.scope["http_version"] == "1.0":
+            self._send = self._connection.without_chunks(self._send)
         await self._start(200, [*headers, (b"x-accel-buffering", b"no")])
 
     def write(self, frames: bytes) -> Awaitable[None]:
@@ -117,12 +121,18 @@ class Exchange:
         else:
             await self.end(message["body"])
 
+    def note_error(self, message: str) -> None:
+        """For the log alone."""
+        self._error = message
+
     async def fail(self, error: ApiError) -> None:
         if self._is_complete:
             return
         request_id = self.trace.context.id
         self._error, self._outcome = error.loggable[:500], Outcome.of(error.status)
-        if self._status and not self._is_stream:  # part of a large reply has gone out
+        if (
+            self._status and not self._has_frames
+        ):  # part of a large reply, or of a sound, has gone out
             await self._abort()
             return
         if self._status:

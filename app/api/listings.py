@@ -22,7 +22,8 @@ class Listings:
 
     async def handle(self, exchange: Exchange, route: Route) -> None:
         exchange.extra_headers.append(INSTANCE)
-        exchange.caller.require_known()
+        if route.path not in ("/", "/api/version"):  # clients probe these with no key
+            exchange.caller.require_known()
         match route.path:
             case "/":
                 await exchange.reply(200, [TEXT], b"Ollama is running")
@@ -31,7 +32,7 @@ class Listings:
                 await exchange.reply_json({"cloud": cloud})
             case "/api/version":
                 if (version := listings.lowest_version(self._pool)) is None:
-                    raise self._catalog.none_up()
+                    raise self._catalog.none_up(is_private=exchange.caller.is_unauthenticated)
                 await exchange.reply_json({"version": version})
             case "/api/ps":
                 await self._monitor.refresh_loaded()

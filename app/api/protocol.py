@@ -5,17 +5,35 @@ document. That is why pyproject.toml allows only the minor version that is teste
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
+import httptools
+from starlette.types import Message, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 HEAD_TIMEOUT = 20.0
 MAX_HEAD = 2**17
 
 
+class _Parser(httptools.HttpRequestParser):
+    """httptools skips the body after an offer to upgrade, so the head is fed again without it."""
+
+    head_to_repeat = b""
+
+    def feed_data(self, data: bytes) -> None:  # type: ignore[override]
+        while True:
+            try:
+                return super().feed_data(data)
+            except httptools.HttpParserUpgrade as offer:
+                if not self.head_to_repeat:
+                    raise
+                data, self.head_to_repeat = self.head_to_repeat + data[offer.args[0] :], b""
+
+
 class GuardedProtocol(HttpToolsProtocol):
     """Bounds the time and size of a request's head, and gives the app its connection."""
 
+    parser: _Parser
     _on_hang_up: Callable[[], None] | None = None
     _deadline: asyncio.TimerHandle | None = None
     _head_size: int | None = None
@@ -24,6 +42,8 @@ class GuardedProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.parser = _Parser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's own
         self.app_state = {"connection": self}
         self._start_deadline()
 
@@ -51,11 +71,31 @@ class GuardedProtocol(HttpToolsProtocol):
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade() and (method := self.parser.get_method()) != b"CONNECT":
+            start = b"%s %s HTTP/%s" % (method, self.url, self.parser.get_http_version().encode())
+            lines = (b"%s: %s" % pair for pair in self.headers if pair[0] != b"upgrade")
+            self.parser.head_to_repeat = b"\r\n".join([start, *lines, b"", b""])
+            return
         self._head_size = None
         self._end_deadline()
         if self.cycle and not self.cycle.response_complete:
             self._earlier = (*(c for c in self._earlier if not c.response_complete), self.cycle)
         super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        if not self.parser.head_to_repeat:
+            super().on_message_complete()
+
+    def without_chunks(self, send: Send) -> Send:
+        """HTTP/1.0 has none: a body ends when the connection closes. uvicorn chunks it anyway."""
+        cycle = self.cycle
+        cycle.chunked_encoding = False
+
+        def send_plain(message: Message) -> Awaitable[None]:
+            cycle.expected_content_length = len(message.get("body", b""))
+            return send(message)
+
+        return send_plain
 
     def watch_for_hang_up(self, callback: Callable[[], None]) -> None:
         """ASGI tells of a hang-up only through `receive`, which would cost each request a task."""

@@ -13,12 +13,11 @@ from app.errors import ApiError
 from app.ollama.routes import Kind, Route, find_route
 from app.relay.call import ClientGone
 from app.settings import SettingsRef
+from app.settings.fields import OWN_PATHS
 from app.telemetry.logs import log
 from app.telemetry.reporter import Reporter
 
 RouteHandler = Callable[[Exchange, Route], Awaitable[None]]
-
-_ADMIN_PATHS = ("/corral", "/healthz", "/readyz", "/metrics")
 
 
 class ProxyApp:
@@ -77,13 +76,13 @@ class ProxyApp:
             exchange.work.interrupt(ApiError(503, "Corral stopped before the answer was complete"))
 
     async def _dispatch(self, exchange: Exchange) -> None:
-        route = find_route(exchange.path)
+        route = find_route(exchange.path, exchange.settings.extra_routes)
         if route:
             exchange.codec = route.codec
         check_host_and_origin(exchange)
         if exchange.method == "OPTIONS":
             await answer_preflight(exchange)
-        elif route is None and exchange.path.startswith(_ADMIN_PATHS):
+        elif route is None and exchange.path.startswith(OWN_PATHS):
             exchange.scope["state"] |= {"caller": exchange.caller, "is_stopping": self.is_stopping}
             await self._admin(exchange.scope, exchange.receive, exchange.send)
         elif route is None:
@@ -103,7 +102,9 @@ class ProxyApp:
 
 async def _redirect_or_refuse(exchange: Exchange) -> None:
     tidy = "/" + exchange.path.strip("/")
-    if find_route(tidy) is None:
+    if find_route(tidy, exchange.settings.extra_routes) is None:
+        if exchange.method == "POST":
+            exchange.note_error("unknown route; if your Ollama has it, add it to extra_routes")
         await exchange.reply(404, [TEXT], b"404 page not found")
         return
     location = quote(tidy, safe="/:") + (exchange.query and f"?{exchange.query}")

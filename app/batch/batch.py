@@ -8,9 +8,9 @@ from itertools import chain
 from pathlib import Path
 
 from app.batch.fleets import Fleet
-from app.batch.formats import excel, read_table, writer_for
+from app.batch.formats import excel, read_table, writer_for, writer_like
 from app.batch.formats.answered import Answered
-from app.batch.job import Job, RowError, RowRequests
+from app.batch.job import Job, RowError, RowRequests, with_advice
 from app.batch.journal import Journal, Result, digest_of
 from app.batch.progress import Progress
 from app.batch.sender import Sender
@@ -22,7 +22,14 @@ from app.ollama.wire import encode
 
 
 class Batch:
-    def __init__(self, source: Path, output: Path, job: Job, options: ReadOptions):
+    def __init__(
+        self,
+        source: Path,
+        output: Path,
+        job: Job,
+        options: ReadOptions,
+        keeps_dialect: bool = False,
+    ):
         self._source, self._output, self._job = source, output, job
         self._write = writer_for(output)
         self._stamp = _stamp(source)
@@ -31,6 +38,8 @@ class Batch:
         if not output.parent.is_dir():
             raise BatchError(f"there is no folder {output.parent} for the output")
         self._table = read_table(source, options)
+        if keeps_dialect:
+            self._write = writer_like(self._table, output)
         for name in options.wanted:
             column_index(self._table.columns, name)
         self._is_workbook = output.suffix.lower() == ".xlsx"
@@ -110,7 +119,7 @@ class Batch:
             reply = await sender.send(requests.route, requests.body(row))
             answer = requests.answer(reply.body)
         except (RowError, ApiError, ReportedError) as error:
-            return Result(error=str(error)), ""
+            return Result(error=with_advice(str(error))), ""
         except (InvalidReply, LookupError, TypeError):
             return Result(error="the backend's reply has no answer in it"), ""
         if self._is_workbook and len(text_of(answer)) > excel.MAX_CELL:

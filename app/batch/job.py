@@ -1,6 +1,7 @@
 """What to ask about each row, and how to read the answer."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -13,6 +14,15 @@ from app.ollama.replies import read_line
 from app.ollama.routes import Route
 from app.ollama.wire import encode
 from app.templates import Template, TemplateError
+
+_ONLY_THOUGHT = "the model thought but gave no answer; use --no-think, or a larger num_predict"
+_TOO_LONG = re.compile(
+    r"exceeds? .{0,30}context|(longer|larger) than .{0,20}context", re.IGNORECASE
+)
+
+
+def with_advice(error: str) -> str:
+    return f"{error}; raise it with --option num_ctx=N" if _TOO_LONG.search(error) else error
 
 
 class RowError(Exception):
@@ -27,10 +37,13 @@ class Job:
     system: str | None = None
     format: str | dict[str, Any] | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    think: bool | str | None = None
 
     def identity(self) -> dict[str, str]:
         """Results may be mixed only if all of this is the same."""
-        described = asdict(self) | {"model": parse_name(self.model).key}
+        described: dict[str, Any] = asdict(self) | {"model": parse_name(self.model).key}
+        if (think := described.pop("think")) is not None:  # where format 1 has always had it
+            described["options"]["think"] = think
         return {name: json.dumps(value, sort_keys=True) for name, value in described.items()}
 
     def columns_read(self) -> list[str]:
@@ -59,10 +72,12 @@ class RowRequests:
     def body(self, row: Row) -> bytes:
         job, text = self._job, self._text(row)
         body: dict[str, object] = {"model": job.model, "options": job.options}
+        body["truncate"] = False  # otherwise a long row is judged by a part of it
         if self._embeds:
             return encode(body | {"input": text})
         system = [{"role": "system", "content": job.system}] if job.system else []
         body |= {"messages": [*system, {"role": "user", "content": text}], "stream": False}
+        body |= {} if job.think is None else {"think": job.think}
         return encode(body | ({"format": job.format} if job.format else {}))
 
     def answer(self, reply: bytes) -> str | list[float]:
@@ -72,6 +87,10 @@ class RowRequests:
         if not line.get("done"):
             raise RowError(REPEATED_ITSELF)
         text = str(line["message"]["content"])
+        if not text.strip() and (
+            line["message"].get("thinking") or line.get("done_reason") == "length"
+        ):
+            raise RowError(_ONLY_THOUGHT)
         try:
             if self._job.format:
                 json.loads(text)

@@ -36,12 +36,19 @@ class Row:
     """The line, if it is a JSON object, so that it can be written again as it was."""
 
 
+class Dialect(NamedTuple):
+    delimiter: str
+    encoding: str
+    """The one to write in, so that the program that saved the input reads the output alike."""
+
+
 @dataclass(slots=True)
 class Table:
     columns: list[str]
     rows: Callable[[], Iterator[Row]]
     """Reads the file anew at each call, so that no table has to fit in memory."""
     length: int = 0
+    dialect: Dialect | None = None
 
 
 @dataclass(slots=True)

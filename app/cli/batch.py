@@ -29,6 +29,9 @@ def batch(
     format: Annotated[str | None, Option(metavar="json|SCHEMA_FILE", help="Ask for JSON.")] = None,
     temperature: Annotated[float | None, Option(min=0, max=100)] = None,
     seed: int | None = None,
+    think: Annotated[
+        bool | None, Option("--think/--no-think", help="[default: the model's own]")
+    ] = None,
     option: Annotated[
         list[str] | None, Option(metavar="NAME=VALUE", help="Any Ollama option; repeatable.")
     ] = None,
@@ -38,6 +41,9 @@ def batch(
     sheet: Annotated[str | None, Option(help="Of a workbook that has several.")] = None,
     delimiter: Annotated[str | None, Option(help="[default: detected]")] = None,
     encoding: Annotated[str | None, Option(help="[default: detected]")] = None,
+    keep_dialect: Annotated[
+        bool, Option("--keep-dialect", help="Write CSV with the input's separator and BOM.")
+    ] = False,
     url: Url = None,
     key: Key = None,
 ) -> None:
@@ -55,13 +61,22 @@ def batch(
         fail("give either --column or --prompt", STOPPED)
     named = {"temperature": temperature, "seed": seed}
     options = dict(map(_option, option or ())) | {k: v for k, v in named.items() if v is not None}
+    as_option = options.pop("think", None)  # Ollama takes it beside the options, not among them
+    if not isinstance(as_option, bool | str | None):
+        fail("--option think takes true, false, or a level such as low", STOPPED)
     progress = Progress()
     try:
         job = Job(
-            check_model(model), column, prompt, system, _format(format), check_options(options)
+            check_model(model),
+            column,
+            prompt,
+            system,
+            _format(format),
+            check_options(options),
+            as_option if think is None else think,
         )
         reading = ReadOptions(job.columns_read(), sheet, delimiter, encoding, warn)
-        work = Batch(file, output, job, reading)
+        work = Batch(file, output, job, reading, keep_dialect)
         run_async(_run(work, progress, backend, url, key))
     except TemplateError as error:
         fail(f"--prompt: {error}", STOPPED)
@@ -96,7 +111,7 @@ async def _run(
             configure_logs(LogSettings(level="warning"))
             core = Core(load_settings(backends=backends))
             await stack.enter_async_context(core.running())
-            await work.run(LocalRelay(core.relay, lambda: fleet_status(core.scheduler)), progress)
+            await work.run(LocalRelay(core.entry, lambda: fleet_status(core.scheduler)), progress)
         else:
             stack.push_async_callback((client := Client()).close)
             await work.run(RunningCorral(client, *locate(url, key)), progress)
@@ -117,6 +132,8 @@ def _option(text: str) -> tuple[str, Any]:
     parsed: Any = value
     with suppress(ValueError):
         parsed = json.loads(value)
+    if name.strip() == "think" and value.lower() in ("true", "false"):
+        parsed = value.lower() == "true"
     is_one_stop = name.strip() == "stop" and not isinstance(parsed, list)
     return name.strip(), [value] if is_one_stop else parsed
 

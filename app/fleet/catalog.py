@@ -13,6 +13,7 @@ from app.scheduling.demand import Constraints, describe_place
 from app.scheduling.pool import BackendPool
 from app.scheduling.state import Backend
 from app.settings import SettingsRef
+from app.settings.schema import AliasSettings
 
 _RECHECK_AFTER = 0.5
 """A miss rereads listings older than this, in case the model has just been pulled."""
@@ -54,7 +55,7 @@ class Catalog:
             name.key, labels, backend, options=request.options, takes_slot=takes_slot
         )
         plan = Plan([Target(request.model, constraints)])
-        if alias := settings.aliases_by_key.get(name.key):
+        if alias := self.alias_for(request):
             targets = [
                 self._target(alias.target, constraints._replace(labels=labels | alias.labels))
             ]
@@ -66,7 +67,17 @@ class Catalog:
             await self._monitor.refresh_installed(_RECHECK_AFTER)
         while self._monitor.first_probes and not self.is_available(wanted):
             await asyncio.wait(self._monitor.first_probes, return_when=asyncio.FIRST_COMPLETED)
+        if request.route.path in self._pool.missing_routes:
+            return plan._replace(
+                targets=[self._barring_unfit(each, request) for each in plan.targets]
+            )
         return plan
+
+    def alias_for(self, request: Request) -> AliasSettings | None:
+        settings = self._settings.current
+        if not settings.aliases or request.key is None:
+            return None
+        return settings.alias_for(request.key, self.knows(request.key))
 
     def knows(self, model: str | None) -> bool:
         return model in self._pool.holders
@@ -118,6 +129,7 @@ class Catalog:
             for runner in self._pool.holders.get(constraints.model or "", ())
             if constraints.labels <= (backend := runner.backend).settings.labels
             and constraints.backend in (None, backend.name)
+            and backend.name not in constraints.barred
             and not self._pool.is_eligible(backend, constraints)
         }
         if not states:
@@ -125,11 +137,25 @@ class Catalog:
         model, out = plan.targets[0].model, ", ".join(map(" is ".join, states.items()))
         return ApiError(503, f"no backend that has model '{model}' is available: {out}")
 
-    def none_up(self) -> ApiError:
+    def none_up(self, is_private: bool = False) -> ApiError:
+        if is_private:
+            return ApiError(503, "no backend is up")
         backends = list(self._pool.backends.values())
         reasons = " ".join(f"[{each.name}: {each.health.reason}]" for each in backends[:5])
         advice = "start Ollama, or name its address: `corral serve URL`, or a batch's --backend"
         return ApiError(503, f"no backend is up: {advice}. {reasons}".strip())
+
+    def _barring_unfit(self, target: Target, request: Request) -> Target:
+        """If none has the route, one is still asked, and its own 404 is passed on."""
+        runners = self._pool.holders.get(target.constraints.model or "", ())
+        unfit = frozenset(
+            each.backend.name
+            for each in runners
+            if request.route.path in each.backend.missing_routes
+        )
+        if len(unfit) == len(runners):
+            return target
+        return target._replace(constraints=target.constraints._replace(barred=unfit))
 
     def _target(self, model: str, constraints: Constraints) -> Target:
         name = parse_name(model)

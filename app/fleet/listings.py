@@ -13,7 +13,7 @@ def installed(pool: BackendPool, settings: Settings) -> dict[str, ModelInfo]:
     """What can be used now, aliases included, newest first."""
     models = _merge((backend, backend.installed or {}) for backend in pool.backends.values())
     aliases = {}
-    for name, alias in settings.aliases.items():
+    for name, alias in settings.named_aliases.items():
         keys = (parse_name(model).key for model in (alias.target, *alias.fallback))
         if info := next((models[key] for key in keys if key in models), None):
             aliases[parse_name(name).key] = info.renamed(name)
@@ -26,17 +26,20 @@ def loaded(pool: BackendPool) -> dict[str, ModelInfo]:
 
 def lowest_version(pool: BackendPool) -> str | None:
     """Clients choose features by version, and every backend must then have them."""
-    versions = [backend.version for backend in pool.backends.values() if backend.version]
-    return min(versions, key=version_order, default=None)
+    known = [backend for backend in pool.backends.values() if backend.version]
+    versions = [each.version for each in known if each.health.is_reachable or not pool.is_any_up]
+    releases = [each for each in versions if any(version_order(each))]  # not builds from source
+    return min(releases or versions, key=version_order, default=None)
 
 
 def _merge(listings: Iterable[tuple[Backend, Mapping[str, ModelInfo]]]) -> dict[str, ModelInfo]:
     merged: dict[str, ModelInfo] = {}
     for backend, listing in listings:
         for key, info in listing.items() if backend.health.is_reachable else ():
-            is_offered = key in backend.runners or backend.may_serve(key)
-            if is_offered and (key not in merged or info.stamp > merged[key].stamp):
-                merged[key] = info
+            if key in backend.runners or backend.may_serve(key):
+                other = merged.get(key, info)
+                newer, older = (info, other) if info.stamp > other.stamp else (other, info)
+                merged[key] = newer if newer.entry == older.entry else newer.completed_by(older)
     return merged
 
 

@@ -80,7 +80,8 @@ def _warnings(scheduler: Scheduler, may_see: Callable[[str], bool]) -> list[str]
     for model, runners in scheduler.pool.holders.items():
         if not may_see(model):
             continue
-        if len({runner.info.digest for runner in runners}) > 1:
+        builds = {(runner.info.engine, runner.info.digest) for runner in runners}
+        if len(builds) > len(dict(builds)):
             copies = ", ".join(f"{r.backend.name} has {r.info.digest[:12]}" for r in runners)
             warnings.append(f"{model} has different digests: {copies}. A cut answer cannot move")
         has_backlog = model in scheduler.queues

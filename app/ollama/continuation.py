@@ -1,104 +1,122 @@
-"""Carries a cut answer on: render the prompt, append the text so far, and generate raw.
+"""The two ways to carry on a cut stream. Each turns a new leg's frames into the client's."""
 
-A trailing assistant message would be simpler, but most templates close it, and the model then
-starts a new answer.
-"""
-
-import re
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from os.path import commonprefix
 
-from app.ollama import routes
-from app.ollama.bodies import fold
-from app.ollama.chats import CHAT_ROUTES
-from app.ollama.codecs.base import ChatCodec
+from app.errors import REPEATED_ITSELF
+from app.ollama.codecs.base import TextCodec
 from app.ollama.codecs.native import NativeCodec
+from app.ollama.garbage import REPEAT_GUARD
+from app.ollama.inventory import is_at_least
 from app.ollama.replies import Usage
-from app.ollama.requests import Request
+from app.ollama.requests import Request, native_request
+from app.ollama.resume_prompts import Body, NotResumable, Rendered, resume
 from app.ollama.transcript import Transcript
-from app.ollama.wire import encode
 
-_REPEAT_GUARD = 30
-"""Ollama ends a stream, with no error, when one token repeats more often than this."""
-_UNSAFE_FIELDS = (
-    "tools",
-    "format",
-    "response_format",
-    "think",
-    "reasoning",
-    "reasoning_effort",
-    "images",
-    "logprobs",
-)
-_HARMLESS_VALUES = ({"type": "text"}, "none", {"effort": "none"})
-
-
-def hit_repeat_guard(transcript: Transcript) -> bool:
-    tail = transcript.pieces[-_REPEAT_GUARD:]
-    return len(tail) == _REPEAT_GUARD and len({piece.strip() for piece in tail}) == 1
+Render = Callable[[Request], Awaitable[Rendered]]
 
 
 def not_resumable_reason(request: Request, transcript: Transcript) -> str:
-    """Why this stream cannot safely be continued; empty if it can."""
-    if request.route not in CHAT_ROUTES:
+    """Why no backend could safely continue this stream; empty if one may."""
+    codec = transcript.codec
+    if not isinstance(codec, TextCodec):
         return f"streams on {request.route.path} cannot be continued"
-    fields = request.json().fields
-    for name in _UNSAFE_FIELDS:
-        if fields.get(name) and fields[name] not in _HARMLESS_VALUES:
-            return f"a request with {name} cannot be continued"
-    if isinstance(messages := fields.get("messages"), list) and any(map(_has_media, messages)):
-        return "a request with images cannot be continued"
     if transcript.finished:
         return "the answer was stopped just as it ended"
+    if transcript.repeats() >= REPEAT_GUARD:
+        return REPEATED_ITSELF
     if transcript.not_resumable_reason:
         return f"an answer that has {transcript.not_resumable_reason} cannot be continued"
+    if not transcript.pieces:
+        return ""
+    body = codec.native_request(request.json().fields)
+    if body.get("format"):  # its grammar would start again at the first new token
+        return "an answer with format cannot be continued once it has begun"
+    if body.get("logprobs") and not request.route.is_native:
+        return "an answer with logprobs cannot be continued once it has begun"
+    if request.uses_cloud:
+        return "an answer with web search cannot be continued once it has begun"
     return ""
 
 
-class Continuation:
-    """The requests for one more leg of an answer, and its frames in the client's dialect."""
+class Rerun:
+    """While the client has only thought, the request runs again and its stream is appended."""
 
     def __init__(self, request: Request, transcript: Transcript):
-        self._request = request
-        self._fields = request.json().fields
-        assert isinstance(transcript.codec, ChatCodec)
+        assert isinstance(transcript.codec, TextCodec)
+        self._codec = transcript.codec.answering(request.json().fields)
         self._transcript = transcript
-        self._codec = transcript.codec.answering(self._fields)
+        self._has_begun = False
+        transcript.start_again()
+
+    @property
+    def usage(self) -> Usage:
+        return self._transcript.usage_so_far()
+
+    def translate(self, frame: bytes, elapsed: float) -> bytes:
+        """Adds a frame to the transcript. If it raises, the client has missed nothing."""
+        frames = b""
+        if not self._has_begun:
+            type(self._codec)().decode(frame)  # an error must not close the thought unseen
+            frames, self._has_begun = self._codec.start_again(self._transcript.has_thought), True
+        self._transcript.read(frame := self._codec.splice(frame))
+        return frames + frame
+
+
+class Continuation:
+    """Once the client has text, a model is asked to go on from it."""
+
+    def __init__(self, request: Request, transcript: Transcript, version: str):
+        assert isinstance(transcript.codec, TextCodec)
+        fields = request.json().fields
+        self._request = request
+        self._transcript = transcript
+        self._codec = transcript.codec.answering(fields)
+        self._body: Body = self._codec.native_request(fields) | {"stream": True}
+        if not is_at_least(version, 0, 40, 15):
+            self._body["options"] = {**self._codec.sampling_defaults, **self._body["options"]}
         self._tokens_before = transcript.tokens
-        self._text = "".join(transcript.pieces)
-        self._exhausted = False
-        # A model starts its next word with a space, even if the text already ends in one.
-        self._owes_no_space = bool(re.search(r"\S \Z", self._text[-2:]))
+        self._is_exhausted = self._has_text = False
+        self._overlap = ""
         self._decoder = NativeCodec()
         self.usage = Usage()
         """Of this leg alone, once it has ended."""
 
-    def raw_prompt(self) -> str | None:
-        """The prompt, if the client already rendered it."""
-        is_raw = self._request.route is routes.GENERATE and self._fields.get("raw")
-        return str(self._fields.get("prompt", "")) if is_raw else None
+    @property
+    def has_own_limit(self) -> bool:
+        """If not, the Modelfile's applies. `-1` counts: it lifts that limit."""
+        return "num_predict" in self._body["options"]
 
-    def render_request(self) -> Request:
-        """With a limit, since an old server will answer it instead of rendering it."""
-        options = self._codec.options(self._fields) | {"num_predict": 1}
-        return self._request.overriding(self._codec.option_fields(options))
+    async def next_request(self, render: Render, max_tokens: int | None) -> Request:
+        """Raises NotResumable."""
 
-    def generate_request(self, prompt: str, max_tokens: int | None) -> Request:
-        body = self._codec.native_fields(self._fields)
+        def render_body(body: Body) -> Awaitable[Rendered]:
+            options = body["options"] | {"num_predict": 1}  # an old server will answer instead
+            asked = body | {"_debug_render_only": True, "stream": False, "options": options}
+            return render(native_request(asked, self._request))
+
+        thought, text = "".join(self._transcript.thoughts), "".join(self._transcript.pieces)
+        body, self._overlap = await resume(self._body, thought, text, render_body)
         if max_tokens:
             # Zero would mean no limit. One token, which is dropped, still brings a final frame.
-            self._exhausted = max_tokens <= self._tokens_before
+            self._is_exhausted = max_tokens <= self._tokens_before
             body["options"]["num_predict"] = max(max_tokens - self._tokens_before, 1)
-        body |= {"model": self._request.model, "prompt": prompt + self._text}
-        return Request(routes.GENERATE, encode(body | {"raw": True, "think": False}))
+        return native_request(body, self._request)
 
     def translate(self, frame: bytes, elapsed: float) -> bytes:
         """Adds a frame to the transcript. `elapsed` is the time since the first leg began."""
         event = self._decoder.decode(frame)
-        if self._exhausted:
-            event.text = ""
-        if event.text and self._owes_no_space:
-            event.text, self._owes_no_space = event.text.removeprefix(" "), False
-        if not event.text and not event.is_last:
+        if self._is_exhausted:
+            event.text = event.thinking = ""
+        if event.thinking and not self._has_text:
+            raise NotResumable("the server takes the rest of the answer for thought")
+        if event.text and self._overlap:
+            repeated = len(commonprefix([event.text, self._overlap]))  # noqa: RUF071
+            event.text = event.text[repeated:]
+            self._overlap = "" if event.text else self._overlap[repeated:]
+        self._has_text |= bool(event.text)
+        if not (event.text or event.thinking or event.tool_calls or event.is_last):
             return b""
         if event.usage:
             self.usage, event.usage = event.usage, self._totals(event.usage, elapsed)
@@ -107,24 +125,18 @@ class Continuation:
 
     def _totals(self, leg: Usage, elapsed: float) -> Usage:
         before = self._tokens_before
-        answer_tokens = before + (0 if self._exhausted else leg.answer_tokens)
+        answer_tokens = before + (0 if self._is_exhausted else leg.answer_tokens)
+        prompt_tokens = max(leg.prompt_tokens - before, 0)  # it read the answer so far
         # The first leg's timings died with it. Scaling keeps tokens per second true.
         answer_seconds = leg.answer_seconds * answer_tokens / max(leg.answer_tokens, 1)
         return replace(
             leg,
-            prompt_tokens=max(leg.prompt_tokens - before, 0),  # it read the answer so far
+            prompt_tokens=prompt_tokens,
+            cached_tokens=leg.cached_tokens and min(leg.cached_tokens, prompt_tokens),
             answer_tokens=answer_tokens,
             answer_seconds=min(answer_seconds, elapsed),
             total_seconds=elapsed,
         )
 
 
-def _has_media(message: object) -> bool:
-    if not isinstance(message, dict):
-        return False
-    if any(value for key, value in message.items() if fold(key) == "images"):
-        return True
-    parts = message.get("content")
-    return isinstance(parts, list) and any(
-        not isinstance(part, dict) or part.get("type") != "text" for part in parts
-    )
+Leg = Rerun | Continuation

@@ -15,6 +15,8 @@ class Fault(Enum):
     """This model cannot be loaded on this backend."""
     CRASH = "crash"
     """The model's runner died, perhaps because of this request."""
+    GARBAGE = "garbage"
+    """One token repeated, or vectors of zeros. A sick machine gives these for any input."""
     UNEXPLAINED = "unexplained"
     UNREACHABLE = "unreachable"
     BROKEN = "broken"
@@ -26,25 +28,57 @@ class Fault(Enum):
 
 # Anchored, because Ollama's messages can go on to quote what the client sent.
 _BY_MESSAGE = {
-    Fault.CLIENT: r"option \"|invalid (format|option|json schema|image|input)|template( error)?:"
-    r"|error parsing tool call|(the )?input length exceeds|failed to (process inputs|decode image)"
-    r"|failed to load model vocabulary required for format|image: unknown format"
-    r"|failed to create new sequence|this model (is missing data|does not support)",
-    Fault.LOAD: r"model requires more|memory layout cannot|llama runner process has terminated"
-    r"|timed out waiting for llama runner|unable to load model|error loading model"
-    r"|model failed to load",
-    Fault.CRASH: r"model runner has unexpectedly stopped|an error was encountered while running"
-    r"|do (embedding|load) request|llama runner process no longer running",
-    Fault.BUSY: r"server busy",
+    Fault.CLIENT: (
+        *('option "', "invalid (format|option|json schema|image|input)", "template( error)?:"),
+        *("(the )?input length exceeds", "failed to (process inputs|decode image)"),
+        *("failed to load model vocabulary required for format", "image: unknown format"),
+        *("failed to create new sequence", "this model (is missing data|does not support)"),
+        *("llama-server (chat|template) error", "no user query found in messages"),
+        # A tool call that the model wrote badly, in the words of each of Ollama's parsers.
+        *("error parsing tool call", "llama-server returned invalid tool call", "XML syntax error"),
+        *(
+            "failed to parse ",
+            r"invalid (argument|tool call|function call|object entry|character ')",
+        ),
+        "(empty|incomplete|malformed|mismatched|missing|undeclared|unterminated) "
+        ".{0,20}(function|tool call|arg|ATEM|string)",
+        *("expected ('|element type)", "no tool calls? found", "unexpected end of JSON input"),
+        *(r"tool \S+ (not found|is not declared)", r"required argument \S+ is missing"),
+    ),
+    Fault.LOAD: (
+        *(
+            "model requires ",
+            "memory layout cannot",
+            "(unable to load|error loading) (full )?model",
+        ),
+        *("llama(-server| runner) process has terminated", "model failed to load"),
+        *(
+            "timed? ?out waiting for (llama|mlx)",
+            "llama-server (reported out-of-memory|startup failed)",
+        ),
+        *("mlx runner failed", "(error starting|failed to start) (llama-server|mlx runner)"),
+    ),
+    Fault.CRASH: (
+        *("model runner has unexpectedly stopped", "an error was encountered while running"),
+        *("do (embedding|load) request", "llama(-server| runner) process no longer running"),
+        *("mlx runner exited unexpectedly", "error reading llama-server"),
+    ),
+    Fault.BUSY: ("server busy",),
+    Fault.GARBAGE: ("prediction aborted, token repeat limit reached",),
 }
-_PATTERNS = [(fault, re.compile(pattern, re.IGNORECASE)) for fault, pattern in _BY_MESSAGE.items()]
+_PATTERNS = [(fault, re.compile("|".join(starts), re.I)) for fault, starts in _BY_MESSAGE.items()]
+
+
+def lacks_route(status: int, message: str) -> bool:
+    """The router answers in plain text, and a handler that lacks a model in JSON."""
+    return (status, message) in ((404, "404 page not found"), (405, "405 method not allowed"))
 
 
 def classify(status: int, message: str) -> Fault:
     for fault, pattern in _PATTERNS:
         if pattern.match(message):
             return fault
-    if status == 404:
+    if status == 404 or lacks_route(status, message):
         return Fault.MISSING
     if status == 429:
         return Fault.BUSY

@@ -23,6 +23,22 @@ class ModelInfo:
     entry: dict[str, Any]
     """As the backend sent it, unknown fields included."""
 
+    @property
+    def engine(self) -> str:
+        """One version of a model can have a build, and so a digest, for each engine."""
+        details = self.details
+        usual = "mlx" if details.get("format") == "safetensors" else "ggml"
+        return str(details.get("runner") or self.entry.get("runner") or usual)
+
+    @property
+    def details(self) -> dict[str, Any]:
+        return details if isinstance(details := self.entry.get("details"), dict) else {}
+
+    def completed_by(self, other: "ModelInfo") -> "ModelInfo":
+        """With the fields that only a newer server lists, such as `capabilities`."""
+        details = {"details": other.details | self.details} if other.details else {}
+        return replace(self, entry=other.entry | self.entry | details)
+
     def renamed(self, name: str) -> "ModelInfo":
         tagged = name if ":" in name.rpartition("/")[2] else f"{name}:latest"
         return replace(self, name=tagged, entry=self.entry | {"name": tagged, "model": tagged})
@@ -68,6 +84,12 @@ def read_version(body: bytes) -> str:
 
 def version_order(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"[0-9]+", version)[:3]]
+
+
+def is_at_least(version: str, *release: int) -> bool:
+    """A build from source says 0.0.0, and is taken to be new."""
+    order = version_order(version)
+    return not any(order) or order >= [*release]
 
 
 def _read_entry(name: str, entry: dict[str, Any]) -> ModelInfo:

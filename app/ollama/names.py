@@ -12,7 +12,7 @@ _NAME = re.compile(
           (?: (?:[^/]*://)? (?P<host>\w[\w.:-]{0,349}) / )?
           (?P<namespace>\w[\w-]{0,79}) /
         )?
-        (?P<model>\w[\w.-]{0,79})
+        (?P<model>\w[\w.-]{0,95})
         (?: : (?P<tag>\w[\w.-]{0,79}) )?""",
     re.ASCII | re.VERBOSE,
 )

@@ -9,6 +9,7 @@ import msgspec
 NATIVE_COUNTS = (
     *("prompt_eval_count", "eval_count"),
     *("total_duration", "load_duration", "prompt_eval_duration", "eval_duration"),
+    "prompt_eval_cached_count",
 )
 """In the order of the fields of `Usage`."""
 
@@ -25,7 +26,7 @@ class InvalidReply(Exception):
 
 @dataclass(slots=True)
 class Usage:
-    """What a reply says that it cost. Only native replies have the durations."""
+    """What a reply says that it cost. Replies on /v1 have no durations before Ollama 0.40."""
 
     prompt_tokens: int = 0
     answer_tokens: int = 0
@@ -33,6 +34,8 @@ class Usage:
     load_seconds: float = 0
     prompt_seconds: float = 0
     answer_seconds: float = 0
+    cached_tokens: int | None = None
+    """The part of `prompt_tokens` that was not read again. None if the server does not say."""
 
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -47,7 +50,10 @@ class _Counts(msgspec.Struct):
     load_duration: _Count = 0
     prompt_eval_duration: _Count = 0
     eval_duration: _Count = 0
+    prompt_eval_cached_count: _Count | None = None
     usage: dict[str, Any] | None = None
+    timings: dict[str, Any] | None = None
+    error: Any = None
 
     def native(self) -> Usage:
         return Usage(
@@ -57,6 +63,7 @@ class _Counts(msgspec.Struct):
             self.load_duration / 1e9,
             self.prompt_eval_duration / 1e9,
             self.eval_duration / 1e9,
+            self.prompt_eval_cached_count,
         )
 
 
@@ -71,7 +78,9 @@ def usage_of(body: bytes) -> Usage:
         return Usage()
     except (ValueError, RecursionError):
         raise InvalidReply from None
-    return v1_usage(counts.usage) if counts.usage else counts.native()
+    if counts.error:
+        raise ReportedError(message_of(counts.error))
+    return v1_usage(counts.usage, counts.timings) if counts.usage else counts.native()
 
 
 def native_usage(line: Mapping[str, Any]) -> Usage:
@@ -83,8 +92,8 @@ def native_usage(line: Mapping[str, Any]) -> Usage:
 
 def native_counts(usage: Usage) -> dict[str, int]:
     """Without the zeros, as Ollama writes them."""
-    prompt_tokens, answer_tokens, *durations = astuple(usage)
-    counts = (prompt_tokens, answer_tokens, *(round(each * 1e9) for each in durations))
+    prompt_tokens, answer_tokens, *durations, cached = astuple(usage)
+    counts = (prompt_tokens, answer_tokens, *(round(each * 1e9) for each in durations), cached)
     return {name: count for name, count in zip(NATIVE_COUNTS, counts, strict=True) if count}
 
 
@@ -110,10 +119,31 @@ def message_of(error: object) -> str:
     return str(error.get("message", "") if isinstance(error, dict) else error)[:2000]
 
 
-def v1_usage(usage: dict[str, Any]) -> Usage:
-    return Usage(
+def v1_usage(usage: dict[str, Any], timings: dict[str, Any] | None = None) -> Usage:
+    counts = Usage(
         _count(usage.get("prompt_tokens") or usage.get("input_tokens")),
         _count(usage.get("completion_tokens") or usage.get("output_tokens")),
+    )
+    details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+    if "cache_read_input_tokens" in usage:  # Anthropic's input_tokens leaves these out
+        counts.cached_tokens = _count(usage["cache_read_input_tokens"])
+        counts.prompt_tokens += counts.cached_tokens
+    elif isinstance(details, dict):  # older servers say 0 whatever they had cached
+        counts.cached_tokens = _count(details.get("cached_tokens")) or None
+    if timings:
+        counts.prompt_seconds = _seconds(timings.get("prompt_ms"))
+        counts.answer_seconds = _seconds(timings.get("predicted_ms"))
+        counts.total_seconds = counts.prompt_seconds + counts.answer_seconds
+        if "cache_n" in timings:
+            counts.cached_tokens = _count(timings["cache_n"])
+    return counts
+
+
+def _seconds(milliseconds: object) -> float:
+    return (
+        max(milliseconds, 0) / 1000
+        if isinstance(milliseconds, float)
+        else _count(milliseconds) / 1000
     )
 
 

@@ -9,11 +9,21 @@ from urllib.parse import parse_qsl, quote
 from app.errors import ApiError
 from app.ollama import routes
 from app.ollama.bodies import JsonBody, decompress, fold, form_field
+from app.ollama.inventory import is_at_least
 from app.ollama.names import ModelName, Source, is_cloud, parse_name
 from app.ollama.prompts import Prompt, fingerprint
 from app.ollama.routes import Kind, Route
+from app.ollama.wire import encode
 
-_RELOADING_OPTIONS = ("num_batch", "num_thread", "use_mmap", "num_gpu", "main_gpu")
+_RELOADING_OPTIONS = (
+    "num_batch",
+    "num_thread",
+    "use_mmap",
+    "num_gpu",
+    "main_gpu",
+    "draft_num_predict",
+)
+_RELOADING_SINCE_0_30 = ("draft_num_predict", "shift")
 _ZERO_DURATION = re.compile(r"[+-]?(0|([0.]+(ns|us|µs|ms|s|m|h))+)")
 
 
@@ -22,6 +32,15 @@ class LoadOptions(NamedTuple):
 
     num_ctx: int | None = None
     others: tuple[tuple[str, float], ...] = ()
+
+    def as_heeded_by(self, version: str, engine: str) -> "LoadOptions":
+        if engine == "mlx":
+            return LoadOptions(None, tuple(each for each in self.others if each[0] == "shift"))
+        if not self.others or is_at_least(version, 0, 30):
+            return self
+        return self._replace(
+            others=tuple(each for each in self.others if each[0] not in _RELOADING_SINCE_0_30)
+        )
 
 
 @dataclass(slots=True)
@@ -38,6 +57,7 @@ class Request:
     max_tokens: int | None = None
     unloads: bool = False
     uses_cloud: bool = False
+    has_tools: bool = False
 
     @property
     def key(self) -> str | None:
@@ -71,7 +91,7 @@ class Request:
             return self
         if self.route is routes.OPENAI_MODEL:
             return replace(self, model=model)
-        if self.route is routes.TRANSCRIBE:  # the query overrides the form
+        if self.route.takes_form:  # the query overrides the form
             return replace(self, model=model, query=f"model={quote(model)}&{self.query}")
         return replace(self.overriding({"model": model}), model=model)
 
@@ -85,7 +105,7 @@ def read_request(request: Request, path: str = "", max_size: int = 2**63) -> Req
 
     if route is routes.OPENAI_MODEL:
         request.model = path.rpartition("/")[2]
-    elif route is routes.TRANSCRIBE:
+    elif route.takes_form:
         request.model = _transcription_model(request)
     else:
         _read_json(request, request.json(max_size))
@@ -102,6 +122,25 @@ def read_request(request: Request, path: str = "", max_size: int = 2**63) -> Req
     return request
 
 
+def native_request(body: Mapping[str, object], original: Request) -> Request:
+    """A request that Corral sends in the original's place, with its ID and other headers."""
+    route = routes.CHAT if "messages" in body else routes.GENERATE
+    headers = {key: value for key, value in original.headers.items() if key != "content-encoding"}
+    return Request(route, encode(body), headers)
+
+
+def without_web_search(request: Request) -> Request | None:
+    """None unless it offers the model that tool among others, as coding agents do by default."""
+    if request.route.is_native or not request.has_tools:
+        return None
+    # Nulls are kept for the tools' schemas, and dropped to read their types as Go does.
+    tools, as_sent = (request.json(keeps_nulls=keeps).fields["tools"] for keeps in (False, True))
+    if not _has_web_search(tools):
+        return None
+    kept = [sent for tool, sent in zip(tools, as_sent, strict=True) if not _is_web_search(tool)]
+    return read_request(request.overriding({"tools": kept})) if kept else None
+
+
 def _read_json(request: Request, body: JsonBody) -> None:
     route, fields = request.route, body.fields
     request.model = body.text("model")
@@ -109,12 +148,16 @@ def _read_json(request: Request, body: JsonBody) -> None:
         request.model = request.model or body.text("name")
         return
 
-    request.prompt = fingerprint(fields)
+    request.prompt, request.has_tools = fingerprint(fields), bool(fields.get("tools"))
     if route.kind is Kind.EMBED:
         request.prompt = Prompt(request.prompt.size)
 
     if not route.is_native:
-        request.max_tokens = _positive(fields.get("max_tokens") or fields.get("max_output_tokens"))
+        limits = (
+            fields.get(name)
+            for name in ("max_completion_tokens", "max_tokens", "max_output_tokens")
+        )
+        request.max_tokens = _positive(next(filter(None, limits), None))
         # On these routes a repeated `model` key can reach the cloud without being the last.
         request.uses_cloud = any(map(_has_web_search, body.every("tools"))) or any(
             isinstance(model, str) and is_cloud(model) for model in body.every("model")
@@ -124,7 +167,9 @@ def _read_json(request: Request, body: JsonBody) -> None:
     if isinstance(options := fields.get("options"), dict):
         request.options = _load_options(options)
         request.max_tokens = _positive(options.get("num_predict"))
-    if route.kind is Kind.GENERATE and _is_zero(fields.get("keep_alive")):
+    if fields.get("shift") is False:  # nearly every model shifts by default
+        request.options = request.options._replace(others=(*request.options.others, ("shift", 0)))
+    if route in (routes.CHAT, routes.GENERATE) and _is_zero(fields.get("keep_alive")):
         request.unloads = not fields.get("messages" if route is routes.CHAT else "prompt")
 
 
@@ -147,10 +192,12 @@ def _load_options(options: Mapping[str, Any]) -> LoadOptions:
 
 
 def _has_web_search(tools: object) -> bool:
-    return isinstance(tools, list) and any(
+    return isinstance(tools, list) and any(map(_is_web_search, tools))
+
+
+def _is_web_search(tool: object) -> bool:
+    return isinstance(tool, dict) and any(
         fold(key) == "type" and isinstance(value, str) and value.startswith("web_search")
-        for tool in tools
-        if isinstance(tool, dict)
         for key, value in tool.items()
     )
 

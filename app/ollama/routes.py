@@ -1,12 +1,14 @@
 """Ollama's routes, and what a fleet must do with each."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from app.ollama.codecs.anthropic import AnthropicCodec
-from app.ollama.codecs.base import Codec
+from app.ollama.codecs.base import Codec, TextCodec
 from app.ollama.codecs.native import GenerateCodec, NativeCodec
-from app.ollama.codecs.openai import OpenAICodec
+from app.ollama.codecs.opaque import NativeOpaqueCodec, OpaqueCodec, TranscriptionCodec
+from app.ollama.codecs.openai import CompletionsCodec, OpenAICodec
 from app.ollama.codecs.responses import ResponsesCodec
 
 
@@ -40,7 +42,11 @@ class Route:
 
     @property
     def answers_in_tokens(self) -> bool:
-        return self.kind is Kind.GENERATE and not self.path.startswith("/v1/images/")
+        return self.kind is Kind.GENERATE and issubclass(self.codec, TextCodec)
+
+    @property
+    def takes_form(self) -> bool:
+        return self.codec is TranscriptionCodec
 
 
 _POST, _GET, _READ = ("POST",), ("GET",), ("GET", "HEAD")
@@ -48,7 +54,6 @@ _POST, _GET, _READ = ("POST",), ("GET",), ("GET", "HEAD")
 CHAT = Route("/api/chat", _POST, Kind.GENERATE)
 GENERATE = Route("/api/generate", _POST, Kind.GENERATE, GenerateCodec)
 OPENAI_CHAT = Route("/v1/chat/completions", _POST, Kind.GENERATE, OpenAICodec)
-TRANSCRIBE = Route("/v1/audio/transcriptions", _POST, Kind.GENERATE, OpenAICodec)
 EMBED = Route("/api/embed", _POST, Kind.EMBED)
 SHOW = Route("/api/show", _POST, Kind.SHOW)
 OPENAI_MODEL = Route("/v1/models/*", _GET, Kind.SHOW, OpenAICodec)
@@ -57,12 +62,16 @@ ROUTES = (
     CHAT,
     GENERATE,
     OPENAI_CHAT,
-    TRANSCRIBE,
-    Route("/v1/completions", _POST, Kind.GENERATE, OpenAICodec),
+    Route("/v1/audio/transcriptions", _POST, Kind.GENERATE, TranscriptionCodec),
+    Route("/v1/audio/translations", _POST, Kind.GENERATE, TranscriptionCodec),
+    Route("/v1/audio/speech", _POST, Kind.GENERATE, OpaqueCodec),
+    Route("/v1/systemone", _POST, Kind.GENERATE, OpaqueCodec),
+    Route("/v1/responses/compact", _POST, Kind.GENERATE, OpaqueCodec),
+    Route("/v1/completions", _POST, Kind.GENERATE, CompletionsCodec),
     Route("/v1/responses", _POST, Kind.GENERATE, ResponsesCodec),
     Route("/v1/messages", _POST, Kind.GENERATE, AnthropicCodec),
-    Route("/v1/images/generations", _POST, Kind.GENERATE, OpenAICodec),
-    Route("/v1/images/edits", _POST, Kind.GENERATE, OpenAICodec),
+    Route("/v1/images/generations", _POST, Kind.GENERATE, OpaqueCodec),
+    Route("/v1/images/edits", _POST, Kind.GENERATE, OpaqueCodec),
     EMBED,
     Route("/api/embeddings", _POST, Kind.EMBED),
     Route("/v1/embeddings", _POST, Kind.EMBED, OpenAICodec),
@@ -79,6 +88,8 @@ ROUTES = (
     Route("/api/experimental/web_fetch", _POST, Kind.WEB),
     Route("/api/push", _POST, Kind.ACCOUNT),
     Route("/api/me", _POST, Kind.ACCOUNT),
+    Route("/api/usage", _GET, Kind.ACCOUNT),
+    Route("/api/balance", _GET, Kind.ACCOUNT),
     Route("/api/signout", _POST, Kind.ACCOUNT),
     Route("/api/user/keys/*", ("DELETE",), Kind.ACCOUNT),
     Route("/api/pull", _POST, Kind.MANAGE),
@@ -90,9 +101,16 @@ ROUTES = (
 _BY_PATH = {route.path: route for route in ROUTES}
 
 
-def find_route(path: str) -> Route | None:
+def find_route(path: str, extra_paths: Collection[str] = ()) -> Route | None:
     """`path` is percent-decoded, since Ollama decodes before it routes."""
     if route := _BY_PATH.get(path):
         return route
+    if path in extra_paths:
+        return Route(
+            path,
+            _POST,
+            Kind.GENERATE,
+            OpaqueCodec if path.startswith("/v1/") else NativeOpaqueCodec,
+        )
     parent, _, last = path.rpartition("/")
     return _BY_PATH.get(f"{parent}/*") if last else None

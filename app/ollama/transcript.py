@@ -1,6 +1,7 @@
 """Follows a stream as it passes: its text, its counts, and whether it is complete."""
 
 from dataclasses import replace
+from itertools import takewhile
 
 from app.ollama.codecs.base import Codec, Event
 from app.ollama.replies import InvalidReply, ReportedError, Usage
@@ -10,6 +11,7 @@ _MAX_KEPT = 250_000
 _MAX_KEPT_CHARACTERS = 32 * 2**20
 _ORDINARY_SIZE = 1024
 _DECODED_AT_ONCE = 64
+_MOST_REPEATS = 128
 
 
 class Transcript:
@@ -25,6 +27,9 @@ class Transcript:
         self._deferred: list[bytes] = []
         self._characters = 0
         self.pieces: list[str] = []
+        self.thoughts: list[str] = []
+        self.has_thought = False
+        """In any run of the request. `thoughts` and the counts are those of the latest."""
         self.tokens = 0
         """Frames with content. One frame can hold several tokens, so this may fall short."""
         self.not_resumable_reason = ""
@@ -61,23 +66,39 @@ class Transcript:
             self.add(self.codec.decode(frame))
 
     def add(self, event: Event) -> None:
-        if event.thinking or event.tool_calls or event.is_opaque:
-            self.not_resumable_reason = "thinking, a tool call or an image"
-            self.tokens += not event.text
+        if event.tool_calls or event.is_opaque:
+            self.not_resumable_reason = "a tool call, an image or a sound"
+        if event.thinking:
+            self.has_thought = True
+            self._keep(event.thinking, self.thoughts)
         if event.text:
+            self._keep(event.text, self.pieces)
+        if event.text or event.thinking or event.tool_calls or event.is_opaque:
             self.tokens += 1
-            self._characters += len(event.text)
-            if len(self.pieces) < _MAX_KEPT and self._characters < _MAX_KEPT_CHARACTERS:
-                self.pieces.append(event.text)
-            else:
-                self.not_resumable_reason = "too much text"
         if event.finish_reason:
             self.not_resumable_reason = "its finish reason already"
-        self.usage = event.usage or self.usage
+        if usage := event.usage:  # Anthropic's last counts may leave out the prompt
+            usage.prompt_tokens = usage.prompt_tokens or self.usage.prompt_tokens
+            self.usage = usage
         self.finished = event.is_last
+
+    def start_again(self) -> None:
+        self.thoughts, self.tokens, self.usage = [], 0, Usage()
 
     def usage_so_far(self) -> Usage:
         """Counts come only at the end, and in an OpenAI stream only if the client asked."""
         if self.usage.answer_tokens:
             return self.usage
         return replace(self.usage, answer_tokens=self.tokens)
+
+    def repeats(self) -> int:
+        """How many times in a row its last token came, up to the most that matters."""
+        tail = [piece.strip() for piece in (self.pieces or self.thoughts)[-_MOST_REPEATS:]]
+        return len([*takewhile(lambda piece: piece == tail[-1], reversed(tail))])
+
+    def _keep(self, piece: str, pieces: list[str]) -> None:
+        self._characters += len(piece)
+        if len(pieces) < _MAX_KEPT and self._characters < _MAX_KEPT_CHARACTERS:
+            pieces.append(piece)
+        else:
+            self.not_resumable_reason = "too much text"

@@ -133,6 +133,8 @@ class Steps:
             messages = [system, *messages]
         body: dict[str, object] = {"model": step.model, "messages": messages, "stream": False}
         body["options"] = step.options
+        if "truncate" in context.chat.fields:
+            body["truncate"] = context.chat.fields["truncate"]
         if is_last:  # the client's wishes are about the answer that it sees
             chat = context.chat
             body |= {"stream": chat.streams, "options": step.options | chat.options}

@@ -3,17 +3,20 @@
 import asyncio
 from time import monotonic
 
-from app.errors import REPEATED_ITSELF, ApiError
-from app.ollama import continuation
-from app.ollama.continuation import Continuation
+from app.errors import ApiError
+from app.ollama import garbage
+from app.ollama.continuation import Continuation, Leg, Rerun
 from app.ollama.faults import Fault
-from app.ollama.frames import STREAM_TYPES, FrameSplitter
+from app.ollama.frames import STREAM_TYPES
 from app.ollama.replies import InvalidReply, ReportedError, Usage, error_text, usage_of
 from app.ollama.requests import Request
+from app.ollama.resume_prompts import NotResumable, Rendered
+from app.ollama.routes import Kind
 from app.ollama.transcript import Transcript
 from app.relay.buffers import UNCOUNTED, Buffers
 from app.relay.delivery import Delivery
-from app.relay.outcomes import Failure, Reply, relayed_headers
+from app.relay.outcomes import KEPT_REPEATING, Failure, Reply, relayed_headers
+from app.relay.stream import Stream
 from app.relay.watchdog import Progress
 from app.scheduling.scheduler import Scheduler
 from app.telemetry.results import AttemptResult
@@ -21,10 +24,7 @@ from app.upstream.client import Response
 from app.upstream.errors import ErrorReply, Silent, Unreachable, UpstreamError
 from app.upstream.ollama import OllamaDriver
 
-MAX_FRAME = 16 * 2**20
 MAX_REPLY = 256 * 2**20
-_FRESH_READ = 2048
-"""A larger read is a backlog, from a backend that may have moved on to another request."""
 
 
 class Attempt:
@@ -55,6 +55,8 @@ class Attempt:
                 if self._delivery.has_begun:
                     return await self._continue(request)
                 return await self._start(request)
+        except NotResumable as reason:
+            raise ApiError(502, f"the answer was cut, and cannot be continued: {reason}") from None
         except (Failure, UpstreamError, InvalidReply, ReportedError) as error:
             failure = self._as_failure(error)
             self._fault = failure.fault
@@ -77,84 +79,67 @@ class Attempt:
         with await self._send(request) as response:
             if response.status == 200 and response.content_type in STREAM_TYPES:
                 self._delivery.transcript = Transcript(request.route.codec())
-                # In a task of its own, each token resumes one coroutine and not all its callers.
-                return await asyncio.create_task(self._stream(response))
+                return await self._stream(response)
             self._scheduler.reply_began(self._lease, monotonic())
+            if response.status == 200 and response.content_type.startswith("audio/"):
+                return await self._stream_sound(request, response)
             reply = await self._read_whole(response)
         if reply.status == 200:
-            is_json = response.content_type == "application/json"
-            usage = self.usage = usage_of(reply.body) if is_json else Usage()
+            usage = usage_of(reply.body) if response.content_type == "application/json" else Usage()
             self._tokens = usage.prompt_tokens, usage.answer_tokens
+            _refuse_garbage(request, reply, usage)
+            self.usage = usage
         return reply
 
     async def _continue(self, request: Request) -> Reply:
-        leg = Continuation(request, self._delivery.transcript)
-        prompt = leg.raw_prompt()
-        if prompt is None:
-            prompt = await self._driver.render_prompt(leg.render_request())
-        if prompt is None:
-            cause = "is too old to continue an answer (it needs Ollama 0.11.5)"
-            raise Failure(Fault.MISSING, cause)
-        max_tokens = request.max_tokens or await self._driver.token_limit(request.model)
-        with await self._send(leg.generate_request(prompt, max_tokens)) as response:
+        transcript = self._delivery.transcript
+        leg: Leg
+        if transcript.pieces:
+            leg = Continuation(request, transcript, self._lease.backend.version)
+            limit = (
+                request.max_tokens
+                if leg.has_own_limit
+                else await self._driver.token_limit(request.model)
+            )
+            request = await leg.next_request(self._render, limit)
+        else:
+            leg = Rerun(request, transcript)
+        with await self._send(request) as response:
             if response.status != 200 or response.content_type not in STREAM_TYPES:
                 await self._read_whole(response)
                 raise Failure(Fault.UNEXPLAINED, "did not continue the answer")
             return await self._stream(response, leg)
 
-    async def _stream(self, response: Response, leg: Continuation | None = None) -> Reply:
-        delivery, lease, progress = self._delivery, self._lease, self.progress
-        transcript, write = delivery.transcript, delivery.sink.write
-        splitter, tokens_before = FrameSplitter(response.content_type), transcript.tokens
-        chunk_received, is_routine = self._scheduler.chunk_received, False
-        try:
-            while True:
-                chunk = await response.read()
-                progress.steps += 1
-                if is_routine and transcript.defer(chunk):
-                    frames, error = chunk, None
-                else:
-                    self._scheduler.reply_began(lease, monotonic())
-                    frames, error = self._valid_frames(splitter, chunk, leg)
-                    if frames and not delivery.has_begun:
-                        await delivery.begin(relayed_headers(response.headers), lease.granted)
-                    if transcript.finished:
-                        self.usage = leg.usage if leg else transcript.usage_so_far()
-                        return Reply(200, [], frames)
-                    is_routine = delivery.has_begun and not leg and not splitter.unfinished
+    async def _render(self, request: Request) -> Rendered:
+        if (rendered := await self._driver.render_prompt(request)) is None:
+            raise Failure(
+                Fault.MISSING, "is too old to continue an answer (it needs Ollama 0.11.5)"
+            )
+        return rendered
 
-                if frames:
-                    if len(chunk) < _FRESH_READ:
-                        chunk_received(lease, monotonic())
-                    progress.is_writing = True
-                    await write(frames)
-                    progress.is_writing = False
-                    progress.steps += 1
-                if error:
-                    raise error
+    async def _stream(self, response: Response, leg: Leg | None = None) -> Reply:
+        stream = Stream(
+            response, self.progress, self._delivery, self._scheduler, self._reservation, leg
+        )
+        try:
+            # In a task of its own, each token resumes one coroutine and not all its callers.
+            reply = await asyncio.create_task(stream.relay())
         finally:
-            transcript.flush()
-            usage = transcript.usage_so_far()
-            self._tokens = usage.prompt_tokens, max(usage.answer_tokens - tokens_before, 0)
+            self._tokens = stream.tokens_added()
+        self.usage = stream.usage
+        return reply
 
-    def _valid_frames(
-        self, splitter: FrameSplitter, chunk: bytes, leg: Continuation | None
-    ) -> tuple[bytes, Exception | None]:
-        """The whole frames that may go out, and then what went wrong, if anything did."""
-        delivery, valid = self._delivery, []
-        try:
-            for frame in splitter.feed(chunk) if chunk else splitter.finish():
-                if leg:
-                    valid.append(leg.translate(frame, monotonic() - delivery.first_sent_at))
-                else:
-                    delivery.transcript.read(frame)
-                    valid.append(frame)
-            if len(splitter.unfinished) > MAX_FRAME:
-                raise UpstreamError(f"sent a line of over {MAX_FRAME >> 20} MiB")
-            self._reservation.grow_to(len(splitter.unfinished) - UNCOUNTED)
-        except (ReportedError, InvalidReply, UpstreamError) as error:
-            return b"".join(valid), error
-        return b"".join(valid), None if chunk else _ended_early(delivery.transcript)
+    async def _stream_sound(self, request: Request, response: Response) -> Reply:
+        """It has no frames, so bytes go out as they come."""
+        progress, delivery = self.progress, self._delivery
+        delivery.transcript = Transcript(request.route.codec())
+        await delivery.begin(relayed_headers(response.headers), self._lease.granted)
+        while chunk := await response.read():
+            progress.steps, progress.is_writing = progress.steps + 1, True
+            await delivery.sink.write(chunk)
+            progress.steps, progress.is_writing = progress.steps + 1, False
+        self.usage = Usage()
+        return Reply(200, [], b"")
 
     async def _read_whole(self, response: Response) -> Reply:
         """Held until complete, so that it can be run again if it breaks."""
@@ -190,13 +175,16 @@ class Attempt:
                 return Failure(Fault.BROKEN, "sent something that is not valid JSON")
             case ReportedError():
                 fault = self._driver.classify(500, str(error))
-                return Failure(fault, "reported an error", str(error))
+                return Failure(
+                    fault,
+                    KEPT_REPEATING if fault is Fault.GARBAGE else "reported an error",
+                    str(error),
+                )
         return Failure(Fault.BROKEN, str(error))
 
 
-def _ended_early(transcript: Transcript) -> Exception:
-    transcript.flush()
-    if continuation.hit_repeat_guard(transcript):
-        return ApiError(502, REPEATED_ITSELF)
-    # On the /v1 routes this is how a runner's death looks, so it is no proof of a bad machine.
-    return Failure(Fault.CRASH, "ended the stream before its final frame")
+def _refuse_garbage(request: Request, reply: Reply, usage: Usage) -> None:
+    if request.route.kind is Kind.EMBED and garbage.has_empty_vector(reply.body):
+        raise Failure(Fault.GARBAGE, "gave vectors of zeros")
+    if request.route.answers_in_tokens and garbage.is_one_token_repeated(reply.body, usage):
+        raise Failure(Fault.GARBAGE, KEPT_REPEATING)

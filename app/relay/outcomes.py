@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from app.ollama.faults import Fault
+from app.ollama.faults import Fault, lacks_route
 from app.relay.call import Headers
 
 # These describe the backend's connection or policy. Corral's own take their place.
@@ -26,6 +26,9 @@ _NOT_RELAYED = (
 )
 
 
+KEPT_REPEATING = "kept repeating one token"
+
+
 class Reply(NamedTuple):
     """A whole reply, or the last frames of a stream."""
 
@@ -43,6 +46,7 @@ class Failure(Exception):
         self.cause = cause
         self.detail = detail
         self.reply = reply
+        self.lacks_route = reply is not None and lacks_route(reply.status, detail)
 
 
 class FallbackDue(Exception):

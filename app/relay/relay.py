@@ -118,6 +118,7 @@ class Relay:
         retries.attempts += 1
 
         progress = Progress(lease, call.request.is_lookup, retries.targets, call.attempt_timeout)
+        progress.may_go_silent = call.request.has_tools
         if retries.plan.fallback_after:
             progress.fallbacks, progress.fallback_due = retries.fallbacks_after(target, lease)
         self._watchdog.watch(progress)
@@ -127,7 +128,9 @@ class Relay:
     def _report_failure(self, call: Call, lease: Lease, failure: Failure) -> list[PendingFailure]:
         """Returns it if only the call's end can tell whose fault it was."""
         backend, now = lease.backend, monotonic()
-        if failure.fault is Fault.CLIENT:
+        if failure.lacks_route:
+            self._scheduler.route_was_missing(backend, call.request.route.path)
+        if failure.fault is Fault.CLIENT or failure.lacks_route:
             return []
         self._metrics.failures.labels(backend.name, failure.fault.value).inc()
         log.debug("request %s: backend %s %s", call.trace.context.id, backend.name, failure.cause)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from time import monotonic
 
-from app.errors import ApiError
+from app.errors import REPEATED_ITSELF, ApiError
 from app.fleet.catalog import Catalog, Plan
 from app.ollama import continuation
 from app.ollama.faults import Fault
@@ -14,13 +14,20 @@ from app.scheduling.demand import Constraints, Demand
 from app.scheduling.state import Lease
 from app.settings.schema import RetrySettings
 
-_SAME_AGAIN = (Fault.MISSING, Fault.BUSY, Fault.LOAD, Fault.UNEXPLAINED, Fault.UNREACHABLE)
+_SAME_AGAIN = (
+    Fault.MISSING,
+    Fault.BUSY,
+    Fault.LOAD,
+    Fault.UNEXPLAINED,
+    Fault.UNREACHABLE,
+    Fault.GARBAGE,
+)
 """Asking the same backend again at once would give the same result."""
 _DEAD_BACKEND = (Fault.UNREACHABLE, Fault.BROKEN, Fault.FROZEN)
 _PASSED_ON = (Fault.CLIENT, Fault.MISSING, Fault.BUSY)
 """If no backend does better, the client is best told in Ollama's own words."""
 _MOST_CRASHES = 2
-"""A request that has killed two runners before it got anywhere is probably the cause."""
+"""A request that crashes two runners, or gets garbage from both, is probably the cause."""
 
 
 class RetryBudget:
@@ -54,13 +61,16 @@ class TargetState:
     failures: int = 0
     crashes: int = 0
 
-    def failed_on(self, backend: str, fault: Fault, insists: bool) -> None:
+    def failed_on(self, backend: str, fault: Fault, insists: bool, has_begun: bool) -> None:
         self.failures += 1
-        self.crashes += fault is Fault.CRASH and self.constraints.digest is None
+        self.crashes += fault in (Fault.CRASH, Fault.GARBAGE) and not has_begun
         if fault in _SAME_AGAIN and not insists:
-            self.constraints = self.constraints._replace(barred=self.constraints.barred | {backend})
+            self.bar(backend)
         else:
             self.constraints = self.constraints._replace(tried=self.constraints.tried | {backend})
+
+    def bar(self, backend: str) -> None:
+        self.constraints = self.constraints._replace(barred=self.constraints.barred | {backend})
 
     def is_spent(self, attempts: int) -> bool:
         return self.failures >= attempts or self.crashes >= _MOST_CRASHES
@@ -121,7 +131,18 @@ class RetryState:
         if failure.fault is Fault.CLIENT:
             self.targets = []
             return
-        target.failed_on(lease.backend.name, failure.fault, insists=self._call.attempts is not None)
+        if failure.lacks_route:  # nothing was tried, so it costs no attempt
+            target.bar(lease.backend.name)
+            self.targets = [
+                each for each in self.targets if self._catalog.is_available(each.constraints)
+            ]
+            return
+        target.failed_on(
+            lease.backend.name,
+            failure.fault,
+            self._call.attempts is not None,
+            self._delivery.has_begun,
+        )
         if self._delivery.has_begun:
             self._prepare_to_continue(target, lease, settings)
         limit = self._call.attempts or settings.attempts
@@ -138,6 +159,8 @@ class RetryState:
         catalog, plan, failure = self._catalog, self.plan, self._failure
         if failure is None:
             raise catalog.explain(self._call.request, plan)
+        if failure.fault is Fault.CLIENT and (self._delivery.has_begun or not failure.reply):
+            raise ApiError(500, f"backend {self._failed_on} {failure.cause}", detail=failure.detail)
         if self._delivery.has_begun:
             raise self._gave_up("the answer was cut and no backend could continue it")
         if failure.fault is Fault.MISSING and (unavailable := catalog.holders_out(plan)):
@@ -160,7 +183,10 @@ class RetryState:
         request, transcript = self._call.request, self._delivery.transcript
         if reason := continuation.not_resumable_reason(request, transcript):
             raise self._gave_up(reason)
-        target.constraints = target.constraints._replace(digest=lease.runner.info.digest)
+        if self._failure and self._failure.fault is Fault.GARBAGE:
+            raise self._gave_up(REPEATED_ITSELF)
+        if transcript.pieces:  # a thought alone can start again on any build of the model
+            target.constraints = target.constraints._replace(digest=lease.runner.info.digest)
         self.targets = [target]
 
     def _gave_up(self, why: str) -> ApiError:

@@ -1,16 +1,16 @@
-"""A sink for a call that was sent to `/api/chat` on behalf of a client of another route."""
+"""A sink for a call that was sent to a native route on behalf of a client of another route."""
 
 from collections.abc import Awaitable
 
 from app.errors import ApiError
-from app.ollama.codecs.base import ChatCodec
+from app.ollama.codecs.base import TextCodec
 from app.ollama.codecs.native import NativeCodec
 from app.ollama.replies import error_text
 from app.relay.call import Headers, Sink
 
 
 class TranscodingSink:
-    def __init__(self, sink: Sink, encoder: ChatCodec):
+    def __init__(self, sink: Sink, encoder: TextCodec):
         self._sink = sink
         self._encoder = encoder
         self._decoder = NativeCodec()

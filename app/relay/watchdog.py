@@ -31,6 +31,8 @@ class Progress:
         self.targets = targets
         """Where its call could go instead."""
         self.time_limit = time_limit
+        self.may_go_silent = False
+        """Ollama sends nothing while a model writes a tool call, which can take many minutes."""
         self.fallbacks: Sequence[TargetState] = ()
         self.fallback_due = inf
         """From then on it is ended if it still waits inside Ollama while a fallback has room."""
@@ -76,8 +78,14 @@ class Watchdog:
             return FallbackDue()
         if (limit := progress.time_limit) and now - lease.granted > limit:
             return Failure(Fault.LATE, f"gave no whole answer within its timeout of {limit:g}s")
-        if lease.first_byte_at and min(quiet_for, now - lease.first_byte_at) > timeouts.stall:
+        silent_for = min(quiet_for, now - lease.first_byte_at) if lease.first_byte_at else 0
+        if silent_for > timeouts.stall and not (
+            progress.may_go_silent and backend.health.is_reachable
+        ):
             return Failure(Fault.BROKEN, f"sent nothing for {timeouts.stall:g}s (timeouts.stall)")
+        if silent_for > max(timeouts.stall, timeouts.first_byte):
+            within = f"{timeouts.first_byte:g}s (timeouts.first_byte)"
+            return ApiError(504, f"backend {backend.name} sent nothing for {within}")
         if not lease.first_byte_at and quiet_for > timeouts.first_byte:
             if self._scheduler.reply_never_began(lease, now):
                 log_ejection(backend, now)

@@ -8,9 +8,10 @@ being bad, and a backend that fails good requests cannot hide.
 from typing import NamedTuple
 
 from app.ollama.faults import Fault
+from app.scheduling.health import FAILURES_TO_EJECT
 from app.scheduling.state import Backend, Lease, Runner
 
-UNCERTAIN = (Fault.CRASH, Fault.UNEXPLAINED, Fault.BROKEN)
+UNCERTAIN = (Fault.CRASH, Fault.UNEXPLAINED, Fault.BROKEN, Fault.GARBAGE)
 
 
 class PendingFailure(NamedTuple):
@@ -34,8 +35,18 @@ def attribute(failures: list[PendingFailure], winner: Lease | None, now: float) 
         speaks_for_itself = fault is Fault.BROKEN and len(latest) == 1
         if not (winner.backend is not backend if winner else speaks_for_itself):
             continue
-        if fault is Fault.CRASH:
+        runner.penalties.strikes += 1
+        if fault is Fault.BROKEN or (fault is not Fault.CRASH and _is_sick_as_a_whole(backend)):
+            if backend.health.record_failure(cause, lease.granted, now):
+                ejected.append(backend)
+        elif fault is Fault.CRASH or runner.penalties.strikes >= FAILURES_TO_EJECT:
             runner.penalties.avoid(lease.demand.constraints.options, now)
-        elif backend.health.record_failure(cause, lease.granted, now):
-            ejected.append(backend)
     return ejected
+
+
+def _is_sick_as_a_whole(backend: Backend) -> bool:
+    """None of its models is known to work, and it is not just one of several that fails."""
+    models = [runner.penalties for runner in backend.runners.values()]
+    if any(each.last_success > 0 and not each.strikes for each in models):
+        return False
+    return sum(bool(each.strikes) for each in models) >= min(len(models), 2)

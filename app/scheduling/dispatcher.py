@@ -141,7 +141,7 @@ class Dispatcher:
                 runner.slots.count,
             )
             runner.slots.sent_ahead(now)
-        size, options = runner.info.size, demand.constraints.options
+        size, options = runner.info.size, runner.heeds(demand.constraints.options)
         lease.is_cold = backend.memory.use(runner.model, size, options, now)
         if lease.is_cold:
             runner.caches.clear()

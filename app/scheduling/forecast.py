@@ -36,7 +36,7 @@ def time_to_a_slot(runner: Runner, now: float) -> float:
 def time_once_granted(runner: Runner, demand: Demand, now: float) -> float:
     """From the grant to the last token, with the delay that it would cause to others."""
     backend = runner.backend
-    if backend.memory.holds(runner.model, demand.constraints.options):
+    if runner.is_loaded_for(demand.constraints.options):
         cached_size = runner.caches.cached_size(demand.prompt)
         seconds = run_time(runner, demand, cached_size)
         if not cached_size:

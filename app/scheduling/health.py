@@ -98,6 +98,9 @@ class Penalties:
     def __init__(self) -> None:
         self.pending_failures = 0
         """Failures here whose calls are still being tried elsewhere."""
+        self.gave_garbage = False
+        self.strikes = 0
+        """Failures since its last success that were its own fault."""
         self.last_success = -1.0
         self.avoided_until = 0.0
         self._cool_until = 0.0
@@ -121,6 +124,6 @@ class Penalties:
             self._avoidances = min(self._avoidances + 1, 10)
 
     def succeeded(self, options: LoadOptions, now: float) -> None:
-        self.last_success = now
+        self.last_success, self.strikes, self.gave_garbage = now, 0, False
         if self._avoidances and options == self._avoided_options:
             self.avoided_until, self._avoidances = 0, 0

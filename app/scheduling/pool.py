@@ -16,6 +16,8 @@ class BackendPool:
         self.holders: dict[str, list[Runner]] = {}
         """By model, including those on backends that are down."""
         self.copies_loaded: Counter[str] = Counter()
+        self.missing_routes: set[str] = set()
+        """Those that any backend has ever lacked."""
         self._allow_cloud = False
         self._fleet_speeds: defaultdict[str, SpeedStats] = defaultdict(SpeedStats)
 

@@ -68,9 +68,9 @@ class Scheduler(Dispatcher):
         backend.last_response_at = now
 
     def version_read(self, backend: Backend, version: str, now: float) -> None:
-        backend.version, backend.last_response_at = version, now
-        if not backend.health.is_reachable:
+        if not backend.health.is_reachable or version != backend.version:
             backend.reset()
+        backend.version, backend.last_response_at = version, now
 
     def probe_passed(self, backend: Backend, settings: HealthSettings, now: float) -> bool:
         if came_up := backend.health.probe_passed(settings, now):
@@ -136,6 +136,11 @@ class Scheduler(Dispatcher):
             self.dispatch_all(now)
         return went_down
 
+    def route_was_missing(self, backend: Backend, path: str) -> None:
+        """Remembered until it restarts."""
+        backend.missing_routes.add(path)
+        self.pool.missing_routes.add(path)
+
     def attempt_failed(
         self, lease: Lease, fault: Fault, cause: str, now: float
     ) -> PendingFailure | None:
@@ -151,6 +156,7 @@ class Scheduler(Dispatcher):
             runner.penalties.cool_down(until=now + self._timings.cool_down)
         elif fault in UNCERTAIN:
             runner.penalties.pending_failures += 1
+            runner.penalties.gave_garbage |= fault is Fault.GARBAGE
             return PendingFailure(lease, runner, fault, cause)
         return None
 
@@ -227,7 +233,7 @@ class Scheduler(Dispatcher):
     def finished_elsewhere(
         self, runner: Runner, options: LoadOptions, prompt: Prompt, span: Span | None, now: float
     ) -> None:
-        if runner.backend.memory.use(runner.model, runner.info.size, options, now):
+        if runner.backend.memory.use(runner.model, runner.info.size, runner.heeds(options), now):
             runner.caches.clear()
         runner.caches.take(prompt)
         runner.caches.leave(prompt, runner.slots.count, now)

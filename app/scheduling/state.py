@@ -51,6 +51,7 @@ class Backend:
         self.load_elsewhere = 0
         self.last_response_at = 0.0
         self.last_turn = 0
+        self.missing_routes: set[str] = set()
         self.answer_tokens = 0
 
     @property
@@ -74,6 +75,7 @@ class Backend:
     def reset(self) -> None:
         """It may have restarted, with other settings and nothing loaded."""
         self.loaded = {}
+        self.missing_routes.clear()
         self.memory.clear()
         for runner in self.runners.values():
             runner.reset()
@@ -139,6 +141,17 @@ class Runner:
         return not self.slots.is_probing and (
             limit is None or sum(bool(lease.runner) for lease in self.backend.leases) < limit
         )
+
+    def heeds(self, options: LoadOptions) -> LoadOptions:
+        """Those of the options that would make it reload."""
+        return (
+            options.as_heeded_by(self.backend.version, self.info.engine)
+            if any(options)
+            else options
+        )
+
+    def is_loaded_for(self, options: LoadOptions) -> bool:
+        return self.backend.memory.holds(self.model, self.heeds(options))
 
     def is_penalized(self, options: LoadOptions, now: float) -> bool:
         """Whether to use it only when there is no other."""

@@ -44,7 +44,7 @@ def least_inflight(context: PickContext) -> Choice:
 
     def preference(runner: Runner) -> tuple[float, ...]:
         memory = runner.backend.memory
-        is_loaded = memory.holds(runner.model, demand.constraints.options)
+        is_loaded = runner.is_loaded_for(demand.constraints.options)
         cached_size = runner.caches.cached_size(demand.prompt) if is_loaded else 0
         return (
             -cached_size,
@@ -79,11 +79,7 @@ def fastest(context: PickContext) -> Choice:
         return seconds, runner.backend.last_turn
 
     # Forecasting is the costly part on a large fleet, so only a few that need a load compete.
-    warm = [
-        each
-        for each in runners
-        if each.backend.memory.holds(each.model, demand.constraints.options)
-    ]
+    warm = [each for each in runners if each.is_loaded_for(demand.constraints.options)]
     cold = sorted(set(runners) - set(warm), key=_readiness_to_load)[:_COLD_CONTENDERS]
     best = min(warm + cold, key=finish)
     if best in cold:

@@ -19,7 +19,11 @@ from pydantic import (
 )
 
 from app.ollama.names import parse_name
+from app.ollama.options import check_options
+from app.ollama.routes import Kind, find_route
 from app.settings.units import parse_duration, parse_size
+
+OWN_PATHS = ("/corral", "/healthz", "/readyz", "/metrics")
 
 
 def as_list(value: object) -> object:
@@ -51,6 +55,31 @@ def check_model(name: str) -> str:
     except ValueError:
         raise ValueError(f"{name!r} is not a model name, such as llama3.2 or qwen3:8b") from None
     return name
+
+
+def is_pattern(name: str) -> bool:
+    return "*" in name or "?" in name
+
+
+def _check_model_or_pattern(name: str) -> str:
+    return check_name(name) if is_pattern(name) else check_model(name)
+
+
+def _check_extra_route(path: str) -> str:
+    if not re.fullmatch(r"(/[\w-][\w.-]*)+", path, re.ASCII):
+        raise ValueError(f"{path!r} is not a path, such as /v1/rerank")
+    route = find_route(path)
+    if path.startswith(OWN_PATHS) or (route and route.kind not in (Kind.GENERATE, Kind.EMBED)):
+        raise ValueError(f"{path} is a route that Corral has, and not for inference")
+    return path
+
+
+def parse_keep_alive(value: object) -> float:
+    """Ollama takes zero to mean at once, and anything below it to mean for ever."""
+    text = str(value).strip()
+    if re.fullmatch(r"0+[a-z]*", text):
+        return 0
+    return -parse_duration(text[1:]) if text.startswith("-") else parse_duration(text)
 
 
 def check_sha256(digest: str) -> str:
@@ -106,6 +135,10 @@ Size = Annotated[int, PlainValidator(parse_size)]
 Count = Annotated[int, Field(ge=1)]
 Name = Annotated[str, AfterValidator(check_name)]
 Model = Annotated[str, AfterValidator(check_model)]
+ModelOrPattern = Annotated[str, AfterValidator(_check_model_or_pattern)]
+ExtraRoute = Annotated[str, AfterValidator(_check_extra_route)]
+# Not JsonValue, whose strings would be stripped: a stop sequence may be a line break.
+Options = Annotated[dict[str, Any], AfterValidator(check_options)]
 Words = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 Labels = Annotated[frozenset[str], BeforeValidator(as_list)]
 Origin = Annotated[str, AfterValidator(_check_origin)]

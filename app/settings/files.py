@@ -4,6 +4,7 @@ import io
 import logging
 import re
 from collections.abc import Hashable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,9 @@ from app.encodings import encoding_of
 log = logging.getLogger("corral")
 
 _MAX_SIZE = 2**20
+_VERBATIM = ("prompt", "system", "body", "default", "stop")
+"""In what a model or a service will read, odd spaces are the writer's own."""
+_NO_BREAK = "\N{NO-BREAK SPACE}"
 
 
 class SettingsError(Exception):
@@ -22,15 +26,34 @@ class SettingsError(Exception):
 
 
 class _Loader(yaml.SafeLoader):
+    def __init__(self, text: str):
+        self._as_saved = text
+        super().__init__(_tidy(text))
+
+    def _restore_spaces(self, node: yaml.Node) -> None:
+        if not isinstance(node, yaml.ScalarNode):
+            for item in node.value:
+                self._restore_spaces(item[1] if isinstance(item, tuple) else item)
+            return
+        saved = self._as_saved[node.start_mark.index : node.end_mark.index]
+        saved = re.sub(r"(?m)^[ \xa0]+", lambda indent: " " * len(indent[0]), saved)
+        if saved != _tidy(saved):
+            with suppress(yaml.YAMLError):
+                text = yaml.load(saved, yaml.BaseLoader)
+                if isinstance(text, str) and text.split() == node.value.split():
+                    node.value = text
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         """YAML lets a repeated key silently discard the first."""
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     problem = f"{key.value!r} is given twice; merge the two"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
+                if key.value in _VERBATIM:
+                    self._restore_spaces(value)
         return super().construct_mapping(node, deep)
 
     def construct_plain(self, node: yaml.ScalarNode) -> object:
@@ -51,9 +74,8 @@ for _kind in ("bool", "int", "float", "timestamp"):
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    text = read_text(path)
     try:
-        data = yaml.load(text, _Loader)
+        data = _Loader(read_text(path)).get_single_data()
     except yaml.MarkedYAMLError as error:
         # Not str(error), which quotes the line, and the line may hold a secret.
         place = f"{path}, line {error.problem_mark.line + 1}" if error.problem_mark else path
@@ -68,7 +90,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def read_dotenv(path: Path) -> dict[str, str]:
     if not path.is_file():
         return {}
-    values = dotenv_values(stream=io.StringIO(read_text(path)), interpolate=False)
+    values = dotenv_values(stream=io.StringIO(_tidy(read_text(path))), interpolate=False)
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -84,8 +106,13 @@ def read_text(path: Path) -> str:
         raise SettingsError(f"{path}: this is not a text file; save it as UTF-8")
     if not encoding.startswith("utf"):
         log.warning("%s is not Unicode, and was read as %s; save it as UTF-8", path, encoding)
-    text = raw.decode(encoding).replace("\N{NO-BREAK SPACE}", " ")
-    return "\n".join(line.rstrip() for line in re.split(r"\r\n?|\n", text)) + "\n"
+    return re.sub(r"\r\n?", "\n", raw.decode(encoding)).removesuffix("\n") + "\n"
+
+
+def _tidy(text: str) -> str:
+    """Text pasted from a web page has no-break spaces, and YAML refuses a trailing tab."""
+    lines = text.replace(_NO_BREAK, " ").split("\n")
+    return "\n".join(line.rstrip(" \t").ljust(len(line)) for line in lines)  # positions stay
 
 
 def _explain(problem: str) -> str:

@@ -18,17 +18,21 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
-from app.ollama.names import parse_name
+from app.ollama.names import matches, parse_name
 from app.settings.addresses import CORRAL_PORT, OLLAMA_PORT, Address, parse_address, parse_listen
+from app.settings.certificates import check_certificate, server_context
 from app.settings.fields import (
     AnyCase,
     Count,
     Duration,
+    ExtraRoute,
     Headers,
     Labels,
     Model,
+    ModelOrPattern,
     Name,
     Networks,
+    Options,
     Origin,
     Section,
     Size,
@@ -38,6 +42,8 @@ from app.settings.fields import (
     check_store_url,
     expand_home,
     hash_key,
+    is_pattern,
+    parse_keep_alive,
     parse_slots,
     repeated,
 )
@@ -57,6 +63,9 @@ class BackendSettings(Section):
     models: Words = ("*",)
     headers: Headers = Field(default_factory=dict, repr=False)
     discover: bool = False
+    ca: Annotated[Path, AfterValidator(expand_home), AfterValidator(check_certificate)] | None = (
+        None
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -75,6 +84,8 @@ class AliasSettings(Section):
     labels: Labels = frozenset()
     fallback: Annotated[tuple[Model, ...], BeforeValidator(as_list)] = ()
     fallback_after: Duration | None = None
+    options: Options = Field(default_factory=dict)
+    keep_alive: Annotated[float | None, PlainValidator(parse_keep_alive)] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -129,6 +140,7 @@ class TimeoutSettings(Section):
     first_byte: Duration = 1800
     stall: Duration = 300
     shutdown: Duration = 60
+    heartbeat: Duration | None = None
 
 
 class RetrySettings(Section):
@@ -161,17 +173,32 @@ class ClusterSettings(Section):
     url: Annotated[str, AfterValidator(check_store_url)] | None = Field(default=None, repr=False)
 
 
+class TlsSettings(Section):
+    cert: Annotated[Path, AfterValidator(expand_home)] | None = None
+    key: Annotated[Path, AfterValidator(expand_home)] | None = None
+
+    @model_validator(mode="after")
+    def _can_be_served(self) -> Self:
+        if self.key and not self.cert:
+            raise ValueError("a key needs its cert")
+        if self.cert:
+            server_context(self.cert, self.key)
+        return self
+
+
 class Settings(Section, BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="CORRAL_", env_nested_delimiter="__", validate_default=False
     )
 
+    tls: TlsSettings = TlsSettings()
     listen: Annotated[Address, PlainValidator(parse_listen)] = Address("127.0.0.1", CORRAL_PORT)
     allowed_hosts: Words = ()
     allowed_origins: Annotated[tuple[Origin, ...], BeforeValidator(as_list)] = ()
     trusted_proxies: Networks = ()
     admin_networks: Networks | None = None
     allow_cloud: bool = False
+    extra_routes: Annotated[tuple[ExtraRoute, ...], BeforeValidator(as_list)] = ()
     backends: Annotated[tuple[BackendSettings, ...], BeforeValidator(as_list)] = (
         BackendSettings(url=Address("127.0.0.1", OLLAMA_PORT)),
     )
@@ -182,7 +209,7 @@ class Settings(Section, BaseSettings):
     retries: RetrySettings = RetrySettings()
     limits: LimitSettings = LimitSettings()
     log: LogSettings = LogSettings()
-    aliases: dict[Model, AliasSettings] = Field(default_factory=dict)
+    aliases: dict[ModelOrPattern, AliasSettings] = Field(default_factory=dict)
     clients: tuple[ClientSettings, ...] = ()
     pipelines: dict[Model, PipelineSettings] = Field(default_factory=dict)
     conversations: ConversationSettings = ConversationSettings()
@@ -205,7 +232,17 @@ class Settings(Section, BaseSettings):
 
     @cached_property
     def aliases_by_key(self) -> dict[str, AliasSettings]:
-        return {parse_name(name).key: alias for name, alias in self.aliases.items()}
+        return {parse_name(name).key: alias for name, alias in self.named_aliases.items()}
+
+    @cached_property
+    def named_aliases(self) -> dict[str, AliasSettings]:
+        return {name: alias for name, alias in self.aliases.items() if not is_pattern(name)}
+
+    def alias_for(self, key: str, is_installed: bool) -> AliasSettings | None:
+        if (alias := self.aliases_by_key.get(key)) or is_installed:
+            return alias
+        patterns = (name for name in self.aliases if is_pattern(name) and matches(key, [name]))
+        return self.aliases.get(next(patterns, ""))
 
     @property
     def warnings(self) -> list[str]:
@@ -227,6 +264,13 @@ class Settings(Section, BaseSettings):
             for step in pipeline.steps:
                 if step.model and parse_name(step.model).key not in self.aliases_by_key:
                     yield f"step {step.name} of {name}", step.model, step.labels, step.backend
+
+    @field_validator("listen")
+    @classmethod
+    def _https_has_a_certificate(cls, listen: Address, earlier: ValidationInfo) -> Address:
+        if listen.is_tls and "tls" in earlier.data and not earlier.data["tls"].cert:
+            raise ValueError("https needs a certificate; set tls.cert and tls.key, or use http://")
+        return listen
 
     @field_validator("backends")
     @classmethod
@@ -255,17 +299,16 @@ class Settings(Section, BaseSettings):
     @field_validator("aliases")
     @classmethod
     def _aliases_name_models(cls, aliases: dict[str, AliasSettings]) -> dict[str, AliasSettings]:
-        if key := repeated(parse_name(name).key for name in aliases):
+        keys = {name: name if is_pattern(name) else parse_name(name).key for name in aliases}
+        if key := repeated(keys.values()):
             raise ValueError(f"two aliases spell {key}; keep one")
         # An alias may wrap the real model of its own name, to give it a fallback.
         invented = {
-            key
-            for name, alias in aliases.items()
-            if (key := parse_name(name).key) != parse_name(alias.target).key
+            key for name, key in keys.items() if key != parse_name(aliases[name].target).key
         }
         for name, alias in aliases.items():
             for model in (alias.target, *alias.fallback):
-                if parse_name(model).key in invented - {parse_name(name).key}:
+                if parse_name(model).key in invented - {keys[name]}:
                     raise ValueError(f"{name} points to the alias {model}; name a real model")
         return aliases
 
@@ -275,7 +318,8 @@ class Settings(Section, BaseSettings):
         cls, pipelines: dict[str, PipelineSettings], earlier: ValidationInfo
     ) -> dict[str, PipelineSettings]:
         keys = [parse_name(name).key for name in pipelines]
-        if key := repeated([*keys, *(parse_name(n).key for n in earlier.data.get("aliases", ()))]):
+        aliases = (name for name in earlier.data.get("aliases", ()) if not is_pattern(name))
+        if key := repeated([*keys, *(parse_name(name).key for name in aliases)]):
             raise ValueError(f"{key} names two pipelines, or a pipeline and an alias; keep one")
         backends = {backend.name for backend in earlier.data.get("backends", ())}
         for name, step in ((n, step) for n, each in pipelines.items() for step in each.steps):

@@ -10,6 +10,7 @@ import socket
 from collections.abc import AsyncIterator, Mapping
 from contextvars import ContextVar
 from functools import lru_cache
+from ssl import SSLContext
 from time import monotonic
 from types import TracebackType
 from typing import Self
@@ -18,7 +19,8 @@ import aiohttp
 from yarl import URL
 
 from app.settings import BackendSettings
-from app.upstream.errors import Silent, UpstreamError, explain_connect_failure
+from app.settings.certificates import trusting
+from app.upstream.errors import Silent, Unreachable, UpstreamError, explain_connect_failure
 
 _LARGE = 2**18
 _LINGER = 1.0
@@ -103,6 +105,7 @@ class Client:
                         data=data or None,
                         timeout=timeout,
                         allow_redirects=False,
+                        ssl=_trust(backend) if backend.ca else True,
                         server_hostname=backend.url.tls_name,
                     )
                 )
@@ -120,6 +123,14 @@ class Client:
     async def close(self) -> None:
         await self._pooled.close()
         await self._fresh.close()
+
+
+def _trust(backend: BackendSettings) -> SSLContext:
+    assert backend.ca
+    try:
+        return trusting(backend.ca)
+    except ValueError as error:
+        raise Unreachable(f"cannot be trusted, since {error}") from None
 
 
 @lru_cache(maxsize=1024)

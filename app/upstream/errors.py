@@ -32,7 +32,11 @@ def explain_connect_failure(error: BaseException) -> UpstreamError:
         if isinstance(cause, socket.gaierror):
             return Unreachable("has a host name that does not resolve; check its spelling")
         if isinstance(cause, ssl.SSLCertVerificationError):
-            return Unreachable(f"has a certificate that is not trusted ({cause.verify_message})")
+            # aiohttp's wrapper is of this class too, but has no message of its own.
+            cause = getattr(cause, "certificate_error", cause)
+            why = getattr(cause, "verify_message", "")
+            advice = "to trust it, name the certificate's file in the backend's `ca`"
+            return Unreachable(f"has a certificate that is not trusted ({why}); {advice}")
         if isinstance(cause, ssl.SSLError):
             return Unreachable("does not speak TLS; try http:// in its address")
         if isinstance(cause, ConnectionRefusedError):

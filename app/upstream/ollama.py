@@ -14,8 +14,9 @@ from app.ollama.changes import Change
 from app.ollama.faults import Fault
 from app.ollama.frames import NDJSON, FrameSplitter
 from app.ollama.inventory import ModelInfo, read_listing, read_version
-from app.ollama.replies import InvalidReply, Usage, error_text, read_line, usage_of
+from app.ollama.replies import InvalidReply, ReportedError, Usage, error_text, read_line, usage_of
 from app.ollama.requests import Request
+from app.ollama.resume_prompts import Rendered
 from app.ollama.wire import encode
 from app.scheduling.state import Backend
 from app.settings import SettingsRef
@@ -41,6 +42,10 @@ _TEST_REQUEST = {
     "stream": False,
     "options": {"num_predict": 20, "temperature": 0},
 }
+
+
+class _Rendering(msgspec.Struct):
+    info: Rendered = msgspec.field(name="_debug_info")
 
 
 class OllamaDriver:
@@ -81,15 +86,13 @@ class OllamaDriver:
     def classify(self, status: int, message: str) -> Fault:
         return faults.classify(status, message)
 
-    async def render_prompt(self, request: Request) -> str | None:
+    async def render_prompt(self, request: Request) -> Rendered | None:
         """The prompt that the model would read. None from a server older than 0.11.5."""
-        rendering = request.overriding({"_debug_render_only": True, "stream": False})
-        reply = await self._fetch(rendering, 2 * len(request.body) + _MAX_LISTING)
+        reply = await self._fetch(request, 2 * len(request.body) + _MAX_LISTING)
         try:
-            prompt = msgspec.json.decode(reply)["_debug_info"]["rendered_template"]
-        except (ValueError, RecursionError, LookupError, TypeError):
+            return msgspec.json.decode(reply, type=_Rendering).info
+        except (ValueError, RecursionError):
             return None
-        return prompt if isinstance(prompt, str) else None
 
     async def token_limit(self, model: str) -> int | None:
         """The `num_predict` of the Modelfile, which applies when a request has none."""
@@ -104,7 +107,10 @@ class OllamaDriver:
 
     async def time_test_request(self, model: str) -> Usage:
         request = Request(routes.GENERATE, encode({"model": model} | _TEST_REQUEST))
-        return usage_of(await self._fetch(request, _MAX_LINE))
+        try:
+            return usage_of(await self._fetch(request, _MAX_LINE))
+        except ReportedError as error:
+            raise ErrorReply(500, str(error)) from None
 
     async def change_models(self, change: Change) -> AsyncGenerator[dict[str, Any], None]:
         """Yields its progress lines. It ends without an error only if the change was made."""

@@ -52,6 +52,7 @@ async def test_every_route_has_its_verdict(corral):
     for route in ROUTES:
         for method in route.methods:
             path, expected = route.path.replace("*", "m"), BY_KIND.get(route.kind, ANY_CLIENT)
+            expected = OPEN if path in ("/", "/api/version") else expected
             encoded = re.sub(r"[a-z]", lambda letter: f"%{ord(letter[0]):x}", path)
             for spelling in (path, encoded):
                 assert await verdicts(corral, method, spelling) == expected, (method, spelling)

@@ -196,3 +196,12 @@ def test_a_formula_with_no_saved_value_is_kept_as_text():
     book.active["B2"].number_format = "00000\\-0000"
     book.save("in.xlsx")
     assert texts(read(None, "in.xlsx")) == [["=B2", "00501-1234"]]
+
+
+def test_a_sheets_empty_margin_is_no_key():
+    book = openpyxl.Workbook()
+    for row in ([None, "Review Text"], [None, "a"]):
+        book.active.append(row)
+    book.save("in.xlsx")
+    written = json.loads(write(read(None, "in.xlsx"), "out.jsonl").read_text())
+    assert written == {"Review Text": "a", "response": "yes", "error": None}

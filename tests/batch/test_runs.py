@@ -249,3 +249,39 @@ async def test_an_input_that_is_saved_in_mid_run_stops_it(fleet):
         file.write(Path("in.csv").read_text().replace("row", "new"))
     assert "changed during the run" in (await running).stderr
     assert not any("new" in text for text in asked(a))
+
+
+@pytest.mark.parametrize("flag", [["--no-think"], ["--option", "think=False"]])
+async def test_a_thought_with_no_answer_is_an_error_that_names_the_cure(fleet, flag):
+    a = await fleet.backend("think")
+    make_input(2)
+    asking = ["--backend", a.url, "--model", "think", "--option", "num_predict=4"]
+    assert (await batch(*asking)).exit_code == 1
+    assert ["--no-think" in row["error"] for row in output()] == [True, True]
+    assert (await batch(*asking, *flag)).exit_code == 0
+    assert [row["response"] for row in output()] == [answer_to(f"row {n}", 4) for n in range(2)]
+    assert "options changed" in (await batch(*asking, "--think")).stderr
+
+
+@pytest.mark.parametrize("model", ["m", "embed", "piped"])
+async def test_a_row_longer_than_the_context_is_an_error(fleet, model):
+    a = await fleet.backend("m", "embed", context=50)
+    corral = await fleet.corral(a, pipelines={"piped": {"steps": [{"name": "s", "model": "m"}]}})
+    Path("in.csv").write_text("Text\nshort\n" + "long " * 60)
+    assert (await batch("--url", corral.url, "--model", model)).exit_code == 1
+    assert ["num_ctx" in row["error"] for row in output()] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "written"),
+    [("utf-8-sig", "utf-8-sig"), ("utf-8", "utf-8"), ("cp1252", "utf-8-sig"), ("utf-16", "utf-16")],
+)
+async def test_the_inputs_dialect_can_be_kept(fleet, encoding, written):
+    a = await fleet.backend()
+    Path("in.csv").write_bytes("id;text\n1;café\n".encode(encoding))
+    done = await batch("--backend", a.url, "--keep-dialect")
+    expected = f"id;text;response;error\r\n1;café;{answer_to('café')};\r\n"
+    assert Path("out.csv").read_bytes() == expected.encode(written)
+    assert ("read as cp1252" in done.stderr) == (encoding == "cp1252")
+    refused = await batch("--backend", a.url, "--keep-dialect", "--output", "out.xlsx")
+    assert "CSV or TSV" in refused.stderr

@@ -9,7 +9,7 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from simulator.answers import CONTINUABLE
+from simulator.answers import CHATTING
 from simulator.processes import ROOT
 from tests.support.waiting import eventually
 
@@ -68,7 +68,7 @@ async def test_a_damaged_or_newer_file_is_reported_and_left_alone(fleet, spoil, 
     assert Path("store.db").read_bytes() == before
 
 
-@pytest.mark.parametrize("path", CONTINUABLE)
+@pytest.mark.parametrize("path", CHATTING)
 @pytest.mark.parametrize("stream", [True, False])
 async def test_a_turn_that_cannot_be_stored_is_no_success(fleet, path, stream):
     Path("file").touch()
@@ -87,7 +87,7 @@ async def test_every_turn_that_a_client_saw_finish_survives_kills(fleet, process
         with suppress(aiohttp.ClientError):
             while True:
                 name, text = f"c{chance.randrange(20)}", f"turn {next(numbers)}"
-                headers, path = {"X-Corral-Conversation": name}, chance.choice(CONTINUABLE)
+                headers, path = {"X-Corral-Conversation": name}, chance.choice(CHATTING)
                 answer = (
                     await corral.chat(text, path, headers, stream=chance.random() < 0.7)
                 ).answer

@@ -4,7 +4,7 @@ from urllib.parse import quote
 import pytest
 from aiohttp import web
 
-from simulator.answers import CONTINUABLE, body_for
+from simulator.answers import CHATTING, body_for
 from simulator.inference import Sabotage
 from simulator.language import answer_to
 from tests.support.processes import run_corral
@@ -33,8 +33,8 @@ async def corral(fleet, a):
 
 
 @pytest.mark.parametrize("stream", [True, False])
-@pytest.mark.parametrize("first", CONTINUABLE)
-@pytest.mark.parametrize("second", CONTINUABLE)
+@pytest.mark.parametrize("first", CHATTING)
+@pytest.mark.parametrize("second", CHATTING)
 async def test_a_later_turn_needs_only_its_message_on_any_route(corral, a, first, second, stream):
     opening = body_for(first, "one", stream=stream, limit=3, system="Be brief")
     if "messages" in opening:

@@ -30,7 +30,7 @@ def test_spellings(text, key):
         "smol@sha256:ab",
         "x:local:cloud",
         "é",
-        "a" * 81,
+        "a" * 97,
         "a\nb",
     ],
 )

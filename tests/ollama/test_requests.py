@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from app.errors import ApiError
 from app.ollama.requests import LoadOptions, Request, read_request
-from app.ollama.routes import OPENAI_MODEL, ROUTES, TRANSCRIBE, Kind, find_route
+from app.ollama.routes import OPENAI_MODEL, ROUTES, Kind, find_route
 
 FORM = (
     b'--x\r\nContent-Disposition: form-data; name="file"; filename="a.wav"\r\n\r\nRIFF\r\n'
@@ -37,7 +37,9 @@ VALUES = st.recursive(
 )
 WITH_A_MODEL = [r for r in ROUTES if r.kind in (Kind.GENERATE, Kind.EMBED, Kind.SHOW)]
 RELAYED = st.sampled_from(WITH_A_MODEL)
-NAMED_IN_JSON = st.sampled_from([r for r in WITH_A_MODEL if r not in (TRANSCRIBE, OPENAI_MODEL)])
+NAMED_IN_JSON = st.sampled_from(
+    [r for r in WITH_A_MODEL if not r.takes_form and r is not OPENAI_MODEL]
+)
 
 
 def read(body, path="/api/chat", query="", headers=None):

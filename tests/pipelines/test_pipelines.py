@@ -4,7 +4,7 @@ import json
 import pytest
 from aiohttp import web
 
-from simulator.answers import CONTINUABLE
+from simulator.answers import CHATTING
 from simulator.inference import Sabotage
 from simulator.language import answer_to
 from simulator.wire import Refusal
@@ -55,7 +55,7 @@ def run(fleet, one):
     return start
 
 
-@pytest.mark.parametrize("path", CONTINUABLE)
+@pytest.mark.parametrize("path", CHATTING)
 @pytest.mark.parametrize("stream", [True, False])
 async def test_it_answers_like_any_model_with_each_step_in_its_place(fleet, run, path, stream):
     cpu, gpu = await fleet.pair()

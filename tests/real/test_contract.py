@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from simulator.answers import CONTINUABLE, GENERATING, body_for
+from simulator.answers import CHATTING, GENERATING, body_for
 
 GREEDY = {"options": {"temperature": 0}}
 
@@ -127,7 +127,7 @@ async def test_each_dialect_has_its_own_error(ollama):
     assert set(anthropic) == {"type", "error", "request_id"}
 
 
-@pytest.mark.parametrize("path", CONTINUABLE)
+@pytest.mark.parametrize("path", CHATTING)
 async def test_a_rendered_prompt_generates_the_same_answer_raw(ollama, path):
     fields = {"model": "smol", "stream": False, "limit": 3, "temperature": 0, **GREEDY}
     plain = await ollama.chat("Count to ten", path, **fields)

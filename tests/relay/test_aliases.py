@@ -3,6 +3,8 @@ import asyncio
 import pytest
 from aiohttp import web
 
+from simulator.answers import GENERATING
+from simulator.language import CALL_A_TOOL
 from tests.support.waiting import eventually
 
 ALIAS = {"target": "big", "labels": ["gpu"], "fallback": ["absent", "small"]}
@@ -68,3 +70,61 @@ async def test_no_other_model_is_ever_substituted(fleet):
     reply = await corral.chat(model="big")
     assert (reply.status, b.log) == (503, [])
     assert "a is down" in reply.json["error"]
+
+
+async def test_a_pattern_catches_names_that_no_backend_has_and_is_not_listed(fleet):
+    a = await fleet.backend("coder", "claude-real")
+    corral = await fleet.corral(a, aliases={"claude-*": "coder"})
+    for name in ("Claude-Sonnet-4-5", "claude-real"):
+        assert (await corral.chat(path="/v1/messages", model=name)).answer.is_complete
+    assert [body["model"] for body in a.bodies("/v1/messages")] == ["coder", "claude-real"]
+    assert await corral.model_names() == ["claude-real:latest", "coder:latest"]
+    assert (await corral.chat(model="gpt")).status == 404
+
+
+async def test_an_aliass_defaults_yield_to_the_requests_own(fleet):
+    a = await fleet.backend()
+    long = {"target": "m", "options": {"num_ctx": 32768, "stop": ["\n"]}, "keep_alive": "1h"}
+    corral = await fleet.corral(a, aliases={"long": long})
+    await corral.chat(model="long")
+    await corral.chat(model="long", options={"num_ctx": 512}, keep_alive=5)
+    assert [(body["options"], body["keep_alive"]) for body in a.bodies()] == [
+        ({"num_ctx": 32768, "stop": ["\n"]}, 3600),
+        ({"num_ctx": 512, "stop": ["\n"]}, 5),
+    ]
+
+
+@pytest.mark.parametrize("path", GENERATING)
+@pytest.mark.parametrize("stream", [True, False])
+async def test_an_aliass_context_applies_in_every_dialect(fleet, path, stream):
+    a = await fleet.backend("think")
+    corral = await fleet.corral(
+        a, aliases={"long": {"target": "think", "options": {"num_ctx": 32768}}}
+    )
+    tools = [{"type": "function", "name": "f", "function": {"name": "f"}}]
+    direct, aliased = [
+        (await corral.chat(CALL_A_TOOL, path, model=model, stream=stream, tools=tools)).answer
+        for model in ("think", "long")
+    ]
+    assert (aliased.text, aliased.thought, aliased.is_complete) == (
+        direct.text,
+        direct.thought,
+        True,
+    )
+    assert aliased.calls == direct.calls
+    assert a.inference.machine.runners["think:latest"].context == 32768
+
+
+async def test_a_default_that_the_dialect_can_spell_needs_no_translation(fleet):
+    a = await fleet.backend()
+    corral = await fleet.corral(a, aliases={"calm": {"target": "m", "options": {"temperature": 0}}})
+    await corral.chat(path="/v1/responses", model="calm", unknown=1)
+    assert {"temperature": 0, "unknown": 1}.items() <= a.bodies("/v1/responses")[0].items()
+
+
+async def test_claude_codes_wish_for_thought_is_not_forced_on_a_model_without_it(fleet):
+    a = await fleet.backend()
+    corral = await fleet.corral(a, aliases={"claude-*": {"target": "m", "options": {"num_ctx": 9}}})
+    wishes = {"thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}}
+    await corral.chat(path="/v1/messages?beta=true", model="claude-opus", max_tokens=9, **wishes)
+    assert "think" not in a.bodies()[0]

@@ -110,8 +110,8 @@ async def test_a_request_that_kills_two_runners_is_not_given_a_third(fleet):
 
 async def test_a_model_that_does_not_fit_is_avoided_there_and_nothing_else_is(two):
     a, _, corral = two
-    a.refusal = Refusal(500, OUT_OF_MEMORY)
-    await corral.chat()
+    a.refusal = Refusal(500, a.spec.out_of_memory_message)
+    await corral.chats(5)
     a.refusal = None
     assert [(await corral.chat(model=model)).backend for model in "mn"] == ["b", "a"]
 

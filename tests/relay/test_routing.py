@@ -8,6 +8,7 @@ from aiohttp import web
 
 from simulator.answers import GENERATING
 from simulator.language import answer_to
+from simulator.spec import OLD
 from tests.support.waiting import eventually
 
 
@@ -166,6 +167,7 @@ async def test_the_priority_header_orders_the_queue(fleet):
     assert [each["messages"][0]["content"] for each in a.bodies()][1:] == ["HIGH", "normal", "low"]
 
 
+@pytest.mark.parametrize("versions", [[OLD]])
 async def test_a_probe_finds_the_slots_behind_replies_with_no_timings(fleet):
     a = await fleet.backend(slots=3, tokens_per_second=100, answer_tokens=20)
     corral = await fleet.corral(a)
@@ -174,6 +176,7 @@ async def test_a_probe_finds_the_slots_behind_replies_with_no_timings(fleet):
     assert (model["slots"], model["slots_source"]) == (3, "learned")
 
 
+@pytest.mark.parametrize("versions", [[OLD]])
 async def test_status_says_to_set_slots_when_they_cannot_be_told(fleet):
     a = await fleet.backend(slots=3, tokens_per_second=200)
     corral = await fleet.corral(a)

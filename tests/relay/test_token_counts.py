@@ -2,7 +2,7 @@
 
 import pytest
 
-from simulator.answers import CONTINUABLE, GENERATING
+from simulator.answers import CHATTING, GENERATING
 from simulator.inference import Sabotage
 from tests.support.waiting import eventually
 
@@ -11,7 +11,7 @@ async def made_by(corral, *names):
     return [await corral.metric("corral_tokens_total", backend=n, kind="completion") for n in names]
 
 
-@pytest.mark.parametrize("path", CONTINUABLE)
+@pytest.mark.parametrize("path", CHATTING)
 async def test_a_moved_answer(fleet, path):
     a, b = await fleet.pair()
     corral = await fleet.corral(a, b.entry(tier=1))

@@ -117,3 +117,16 @@ def test_a_request_sent_ahead_gives_way_when_its_fallback_is_due_and_has_room(de
     assert attempt.after(6) is None
     desk.finish(busy[2])
     assert isinstance(attempt.after(1), FallbackDue)
+
+
+@pytest.mark.parametrize("passes_probes", [True, False])
+def test_a_tool_call_may_be_as_silent_as_a_first_byte_while_probes_pass(desk, passes_probes):
+    (attempt := Watched(desk)).token()
+    attempt.progress.may_go_silent = True
+    assert attempt.after(1799) is None
+    if passes_probes:
+        assert attempt.after(2).status == 504
+        assert desk["a"].health.state(desk.now) == "up"
+    else:
+        desk.down("a")
+        assert attempt.after(0.5).fault is Fault.BROKEN

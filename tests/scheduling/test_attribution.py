@@ -13,9 +13,9 @@ def desk():
     return Desk(a=MANY, b=MANY)
 
 
-def call(desk, fault, fails_on, succeeds_on=None):
+def call(desk, fault, fails_on, succeeds_on=None, model="m"):
     """Returns the names of the backends that the call ejects."""
-    pending = [desk.fail(desk.ask(backend=name), fault) for name in fails_on]
+    pending = [desk.fail(desk.ask(model, backend=name), fault) for name in fails_on]
     winner = succeeds_on and desk.run(backend=succeeds_on).lease
     ejected = desk.scheduler.call_ended([*filter(None, pending)], winner, desk.now)
     return "".join(backend.name for backend in ejected)
@@ -24,7 +24,7 @@ def call(desk, fault, fails_on, succeeds_on=None):
 @pytest.mark.parametrize(
     ("fault", "fails_on", "succeeds_on", "ejects"),
     [
-        (Fault.UNEXPLAINED, "a", "b", "a"),
+        (Fault.UNEXPLAINED, "a", "b", ""),
         (Fault.BROKEN, "a", "b", "a"),
         (Fault.BROKEN, "aaaa", "b", "a"),
         (Fault.BROKEN, "a", None, "a"),
@@ -38,6 +38,14 @@ def call(desk, fault, fails_on, succeeds_on=None):
 )
 def test_the_third_call_ejects_only_a_backend_at_fault(desk, fault, fails_on, succeeds_on, ejects):
     assert [call(desk, fault, fails_on, succeeds_on) for _ in range(3)] == ["", "", ejects]
+
+
+@pytest.mark.parametrize("fault", [Fault.UNEXPLAINED, Fault.GARBAGE])
+def test_unknown_errors_eject_a_backend_only_if_none_of_its_models_works(desk, fault):
+    desk.run(model="n", backend="a")
+    assert [call(desk, fault, "a", "b") for _ in range(9)] == [""] * 9
+    assert [desk.ask().on, desk.ask().on, desk.ask("n").on] == ["b", "b", "a"]
+    assert [call(desk, fault, "a", "b", model) for model in "nmn"] == ["", "", "a"]
 
 
 def test_a_success_in_between_starts_the_count_again(desk):

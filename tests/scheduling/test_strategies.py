@@ -2,6 +2,7 @@ from collections import Counter
 
 import pytest
 
+from app.ollama.requests import LoadOptions
 from tests.support.scheduling import Desk, turns
 
 ONE, MANY = {"slots": 1}, {"slots": 100}
@@ -132,3 +133,21 @@ def test_fastest_waits_for_a_loaded_model_but_not_for_ever():
     assert second.is_waiting
     desk.wait(35)
     assert second.on == "b"
+
+
+@pytest.mark.parametrize(
+    ("version", "engine", "options", "reloads"),
+    [
+        ("0.40.0", "ggml", LoadOptions(None, (("shift", 0),)), True),
+        ("0.40.0", "ggml", LoadOptions(None, (("draft_num_predict", 4),)), True),
+        ("0.24.0", "ggml", LoadOptions(None, (("shift", 0),)), False),
+        ("0.40.0", "mlx", LoadOptions(8192, (("num_gpu", 1),)), False),
+        ("0.40.0", "mlx", LoadOptions(None, (("shift", 0),)), True),
+    ],
+)
+def test_which_options_reload_depends_on_the_server(version, engine, options, reloads):
+    desk = Desk(a={})
+    desk.scheduler.version_read(desk["a"], version, desk.now)
+    desk["a"].runners["m"].info.entry["runner"] = engine
+    desk.run()
+    assert desk["a"].runners["m"].is_loaded_for(options) != reloads

@@ -86,9 +86,14 @@ def test_other_spellings_give_the_same_settings(saved):
         ("clients: [{name: a}]", "needs a key or networks"),
         ("clients: [{name: a, key: secret}, {name: b, key: secret}]", "the same key"),
         ("allowed_origins: [example.com]", "needs a scheme"),
+        ("listen: https://localhost", "listen: https needs a certificate; set tls.cert"),
+        ("backends: [{url: a, ca: corral.yaml}]", "corral.yaml holds no certificate"),
+        ("extra_routes: [/api/delete]", "not for inference"),
+        ("extra_routes: [/v1/../api/me]", "is not a path"),
+        ("aliases: {a: {target: b, options: {num_ctxx: 1}}}", "did you mean num_ctx"),
         ("#" * 2**21, "at most 1 MiB"),
     ],
-    ids=range(23),
+    ids=range(28),
 )
 def test_a_mistake_names_its_place_and_fix(text, message):
     with pytest.raises(SettingsError) as error:
@@ -149,3 +154,19 @@ def test_a_mistake_in_dotenv_names_the_file_and_the_variable(line):
 def test_a_missing_file_is_an_error():
     with pytest.raises(SettingsError, match=r"absent\.yaml: cannot be read"):
         load_settings(Path("absent.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("written", "kept"),
+    [
+        ('"Prix\xa0: {{ input }} " \t', "Prix\xa0: {{ input }} "),
+        ("10\xa0km", "10\xa0km"),
+        ("|\n        Prix\xa0: \n\xa0\xa0\xa0\xa0\xa0\xa0\xa0\xa0 a\t\n", "Prix\xa0: \n a\t\n"),
+    ],
+    ids=["quoted", "plain", "block"],
+)
+def test_a_prompt_keeps_its_odd_spaces(written, kept):
+    text = (
+        f"pipelines:\n  p:\n    steps:\n    - name:\xa0s\n      model: m\n      prompt: {written}"
+    )
+    assert load(text).pipelines["p"].steps[0].prompt.source == kept

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 from contextlib import AsyncExitStack
+from itertools import cycle
 
 import pytest
 from aiohttp import web
@@ -12,7 +13,7 @@ from app.api.server import listen
 from app.main import Proxy
 from app.settings import Settings
 from simulator.server import SimulatedOllama
-from simulator.spec import Spec
+from simulator.spec import OLD, Spec
 from tests.support.client import Client
 from tests.support.waiting import eventually
 
@@ -87,12 +88,14 @@ class Corral(Client):
 
 
 class Fleet:
-    def __init__(self, stack):
+    def __init__(self, stack, versions):
+        self._versions = cycle(versions)
         self._stack = stack
         self._names = iter("abcdefghijklmnopqrstuvwxyz")
         self.corrals = []
 
     async def backend(self, *models, host="127.0.0.1", **spec):
+        spec.setdefault("version", next(self._versions))
         backend = Backend(Spec(list(models or ["m"]), **spec), keeps_log=True, host=host)
         backend.name = next(self._names)
         await backend.start()
@@ -123,11 +126,17 @@ class Fleet:
 
 
 @pytest.fixture
-async def fleet(caplog):
+def versions():
+    """Of the simulated backends, in turn."""
+    return [OLD]
+
+
+@pytest.fixture
+async def fleet(caplog, versions):
     """Every test that uses it also shows that nothing was left held, and that no bug was hit."""
     caplog.set_level(logging.INFO, "corral")
     async with AsyncExitStack() as stack:
-        fleet = Fleet(stack)
+        fleet = Fleet(stack, versions)
         yield fleet
         for corral in fleet.corrals:
             await corral.close()

@@ -39,3 +39,12 @@ def writer_for(path: Path) -> Writer:
     if path.suffix.lower() not in _WRITERS:
         raise BatchError(f"{path}: the output's name must end in one of {', '.join(_WRITERS)}")
     return _WRITERS[path.suffix.lower()]
+
+
+def writer_like(table: Table, path: Path) -> Writer:
+    """Writes with the input's separator and byte order mark."""
+    if table.dialect is None or path.suffix.lower() not in (".csv", ".tsv"):
+        raise BatchError("--keep-dialect needs both the input and the output to be CSV or TSV")
+    return partial(
+        delimited.write, delimiter=table.dialect.delimiter, encoding=table.dialect.encoding
+    )

@@ -1,5 +1,6 @@
 """CSV and TSV."""
 
+import codecs
 import csv
 import re
 from collections.abc import Generator, Iterable, Iterator
@@ -13,6 +14,7 @@ from app.batch.formats.text import checked_encoding
 from app.batch.table import (
     HEADER_WITHIN,
     BatchError,
+    Dialect,
     ReadOptions,
     Row,
     Table,
@@ -59,16 +61,35 @@ def read(path: Path, options: ReadOptions) -> Table:
             if filled(row.cells) or (width == 1 and row.cells == [""]):  # written as "", not blank
                 yield row
 
-    return measured(header, rows)
+    table = measured(header, rows)
+    table.dialect = Dialect(
+        style.delimiter.replace(_NO_DELIMITER, ","), _encoding_to_write(path, style)
+    )
+    return table
 
 
-def write(path: Path, columns: list[str], rows: Iterable[Answered], delimiter: str) -> None:
-    with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
+def write(
+    path: Path,
+    columns: list[str],
+    rows: Iterable[Answered],
+    delimiter: str,
+    encoding: str = "utf-8",
+) -> None:
+    with path.open("w", encoding=encoding, errors="replace", newline="") as file:
         writer = csv.writer(file, delimiter=delimiter)
         writer.writerow(columns)
         for row, response, error in rows:
             results = (_defuse(text_of(value)) for value in (response, error))
             writer.writerow([*map(text_of, row.cells), *results])
+
+
+def _encoding_to_write(path: Path, style: _Style) -> str:
+    """An answer may not fit a legacy encoding. Excel knows UTF-8 only by its mark."""
+    if style.encoding.lower().startswith("utf-16"):
+        return "utf-16"
+    with path.open("rb") as file:
+        is_marked = file.read(3) == codecs.BOM_UTF8
+    return "utf-8" if style.encoding == "utf-8-sig" and not is_marked else "utf-8-sig"
 
 
 def _defuse(text: str) -> str:

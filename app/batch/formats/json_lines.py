@@ -54,7 +54,11 @@ def write(path: Path, columns: list[str], rows: Iterable[Answered]) -> None:
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
         for row, response, error in rows:
             results = _dump(dict(zip(keys[-2:], (response, error), strict=True)))
-            source = row.source or _dump(dict(zip(keys, map(_json_value, row.cells), strict=False)))
+            cells = zip(keys, columns, map(_json_value, row.cells), strict=False)
+            # A sheet's empty margin is no column.
+            source = row.source or _dump(
+                {key: cell for key, name, cell in cells if name or cell not in (None, "")}
+            )
             opening = source[:-1].rstrip()
             file.write(f"{opening}{'' if opening == '{' else ', '}{results[1:]}\n")
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from secrets import token_hex
 from typing import Any, ClassVar, Self
 
 import msgspec
@@ -26,7 +27,7 @@ class Event(msgspec.Struct):
     tool_calls: Sequence[Any] = ()
     """As `/api/chat` spells them."""
     is_opaque: bool = False
-    """It has content that no field here can hold, such as an image."""
+    """It has content that no field here can hold, such as an image or part of a tool call."""
     finish_reason: str = ""
     usage: Usage | None = None
     is_last: bool = False
@@ -43,6 +44,8 @@ class Codec(ABC):
     streams_by_default: ClassVar[bool] = False
     token_endings: ClassVar[tuple[bytes, ...]] = ()
     """How a frame ends if it is neither an error nor the last, where its ending tells."""
+    has_last_frame: ClassVar[bool] = True
+    """If not, a stream is complete when its body ends."""
 
     @classmethod
     def frame(cls, value: object) -> bytes:
@@ -58,6 +61,11 @@ class Codec(ABC):
         """The last frame of a broken stream, in the form that makes the dialect's clients raise."""
         return cls.frame(cls.error(error, request_id))
 
+    @classmethod
+    def heartbeat(cls, model: str) -> bytes:
+        """A frame that adds nothing to an answer."""
+        return b": keep-alive\n\n"
+
     def decode(self, frame: bytes) -> Event:
         """Raises ReportedError for a frame that is an error, and InvalidReply for nonsense."""
         try:
@@ -70,8 +78,75 @@ class Codec(ABC):
         """May assume that the frame has its dialect's shape."""
 
 
-class ChatCodec(Codec):
-    """A codec that can also convert messages and write an answer."""
+class TextCodec(Codec):
+    """A codec that can also translate a request to Ollama's own API, and write an answer."""
+
+    option_names: ClassVar[Mapping[str, str]] = {}
+    """The fields of a request that are options to Ollama, and their names there."""
+    sampling_defaults: ClassVar[Mapping[str, float]] = {}
+    """What Ollama before 0.40.15 uses in this dialect, in place of the model's own defaults."""
+
+    @classmethod
+    def options(cls, fields: Fields) -> dict[str, Any]:
+        """The request's options, by Ollama's own names."""
+        names = cls.option_names.items()
+        options = {native: fields[name] for name, native in names if fields.get(name) is not None}
+        if isinstance(options.get("stop"), str):
+            options["stop"] = [options["stop"]]
+        return options
+
+    @classmethod
+    def option_fields(cls, options: Fields) -> dict[str, Any]:
+        """The fields that set these options, as far as the dialect can."""
+        names = {native: name for name, native in reversed([*cls.option_names.items()])}
+        return {names[native]: value for native, value in options.items() if native in names}
+
+    @classmethod
+    def native_request(cls, fields: Fields) -> dict[str, Any]:
+        """The same request for `/api/chat` or, if it has no `messages`, for `/api/generate`."""
+        try:
+            body = {
+                key: value
+                for key, value in cls._native_request(fields).items()
+                if value is not None
+            }
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise ApiError(400, "a message or a tool has an unknown shape") from None
+        stream = bool(fields.get("stream", cls.streams_by_default))
+        return body | {
+            "model": fields.get("model"),
+            "options": cls.options(fields),
+            "stream": stream,
+        }
+
+    @classmethod
+    @abstractmethod
+    def _native_request(cls, fields: Fields) -> dict[str, Any]:
+        """May assume that the request has its dialect's shape."""
+
+    @abstractmethod
+    def answering(self, fields: Fields, model: str = "", request_id: str = "") -> Self:
+        """Prepares to encode the answer to a request, under the name `model` if one is given."""
+
+    @abstractmethod
+    def encode(self, event: Event) -> bytes:
+        """The frames that follow those decoded or encoded so far."""
+
+    @abstractmethod
+    def encode_reply(self, event: Event) -> bytes:
+        """An answer that is not streamed."""
+
+    @abstractmethod
+    def start_again(self, has_thought: bool) -> bytes:
+        """The frames that set what has been sent apart from a second run of the request."""
+
+    @abstractmethod
+    def splice(self, frame: bytes) -> bytes:
+        """Rewrites a frame of that second run to follow on. The result must then be decoded."""
+
+
+class ChatCodec(TextCodec):
+    """A codec whose messages can be stored, and converted to another's."""
 
     @classmethod
     def messages(cls, fields: Fields) -> list[Message]:
@@ -90,35 +165,8 @@ class ChatCodec(Codec):
 
     @classmethod
     @abstractmethod
-    def options(cls, fields: Fields) -> dict[str, Any]:
-        """The request's options, by Ollama's own names."""
-
-    @classmethod
-    @abstractmethod
-    def option_fields(cls, options: Fields) -> dict[str, Any]:
-        """The fields that set these options, as far as the dialect can."""
-
-    @classmethod
-    @abstractmethod
     def format(cls, fields: Fields) -> object:
         """The request's wish for JSON, as the `format` of `/api/chat`."""
-
-    @classmethod
-    @abstractmethod
-    def native_fields(cls, fields: Fields) -> dict[str, Any]:
-        """The fields with which a native request would run the model as this request does."""
-
-    @abstractmethod
-    def answering(self, fields: Fields, model: str = "", request_id: str = "") -> Self:
-        """Prepares to encode the answer to a request, under the name `model` if one is given."""
-
-    @abstractmethod
-    def encode(self, event: Event) -> bytes:
-        """The frames that follow those decoded or encoded so far."""
-
-    @abstractmethod
-    def encode_reply(self, event: Event) -> bytes:
-        """An answer that is not streamed."""
 
     def decode_reply(self, body: bytes) -> Event:
         try:
@@ -135,6 +183,22 @@ def event_data(frame: bytes) -> bytes:
     if frame.startswith(b"data:"):
         return frame[5:].strip()
     return frame.partition(b"\ndata:")[2].strip()
+
+
+def named_event(value: Mapping[str, Any]) -> bytes:
+    return b"event: %s\n" % str(value["type"]).encode() + Codec.frame(value)
+
+
+def call_id(call: Mapping[str, Any]) -> str:
+    """Older servers give a tool call no ID, and these dialects need one."""
+    return str(call.get("id") or f"call_{token_hex(4)}")
+
+
+def think_for(effort: object) -> object:
+    """OpenAI's reasoning effort as Ollama's `think`."""
+    return {"none": False, "minimal": "low", "xhigh": "high", "": None}.get(
+        str(effort or ""), effort
+    )
 
 
 def text_in(value: object) -> str:

@@ -1,5 +1,6 @@
 """Ollama's own API: one JSON object on each line."""
 
+from datetime import UTC, datetime
 from typing import Any, Self
 
 from app.errors import ApiError
@@ -21,6 +22,7 @@ class NativeCodec(ChatCodec):
 
     def __init__(self) -> None:
         self._renamed: dict[str, str] = {}
+        self._model = ""
 
     @classmethod
     def frame(cls, value: object) -> bytes:
@@ -29,6 +31,11 @@ class NativeCodec(ChatCodec):
     @classmethod
     def error(cls, error: ApiError, request_id: str) -> dict[str, Any]:
         return {"error": str(error)}
+
+    @classmethod
+    def heartbeat(cls, model: str) -> bytes:
+        """Clients refuse a blank line, so this is a token with no text."""
+        return cls().encode(Event(native_fields=_envelope(model)))
 
     @classmethod
     def to_native(cls, message: Message) -> Message:
@@ -52,14 +59,12 @@ class NativeCodec(ChatCodec):
         return fields.get("format")
 
     @classmethod
-    def native_fields(cls, fields: Fields) -> dict[str, Any]:
-        kept = {
-            name: fields[name] for name in ("keep_alive", "shift", "truncate") if name in fields
-        }
-        return kept | {"options": cls.options(fields)}
+    def _native_request(cls, fields: Fields) -> dict[str, Any]:
+        return {"messages": [], **fields}
 
     def answering(self, fields: Fields, model: str = "", request_id: str = "") -> Self:
         self._renamed = {"model": model} if model else {}
+        self._model = fields.get("model", "")
         return self
 
     def encode(self, event: Event) -> bytes:
@@ -71,6 +76,14 @@ class NativeCodec(ChatCodec):
         if event.finish_reason:
             line["done_reason"] = event.finish_reason
         return encode(line | native_counts(event.usage) if event.usage else line)
+
+    def start_again(self, has_thought: bool) -> bytes:
+        return (
+            self.encode(Event(thinking="\n\n", native_fields=_envelope(self._model))) * has_thought
+        )
+
+    def splice(self, frame: bytes) -> bytes:
+        return frame
 
     def _content(self, event: Event) -> dict[str, Any]:
         original = (event.native_fields or {}).get("message") or {}
@@ -111,6 +124,10 @@ class GenerateCodec(NativeCodec):
             return [prompt]
         return [{"role": "system", "content": fields["system"]}, prompt]
 
+    @classmethod
+    def _native_request(cls, fields: Fields) -> dict[str, Any]:
+        return {**fields, "messages": None}
+
     def _content(self, event: Event) -> dict[str, Any]:
         message = native_message(event)
         del message["role"]
@@ -124,3 +141,7 @@ def native_message(event: Event) -> Message:
     if event.tool_calls:
         message["tool_calls"] = event.tool_calls
     return message
+
+
+def _envelope(model: str) -> dict[str, str]:
+    return {"model": model, "created_at": datetime.now(UTC).isoformat()}

@@ -1,30 +1,35 @@
-"""OpenAI's chat completions."""
+"""OpenAI's chat completions, and its older completions of a prompt."""
 
 import json
 from contextlib import suppress
 from datetime import UTC, datetime
+from types import MappingProxyType
 from typing import Any, Self
 
-from app.ollama.codecs.base import ChatCodec, Event, Fields, Message, event_data, text_in
+from app.ollama.codecs.base import ChatCodec, Event, Fields, Message, event_data, text_in, think_for
 from app.ollama.codecs.native import native_message
 from app.ollama.replies import ReportedError, Usage, read_line, v1_usage
 from app.ollama.wire import encode
 
-_OPTIONS = {"max_tokens": "num_predict"} | {
-    name: name
-    for name in ("temperature", "top_p", "seed", "stop", "frequency_penalty", "presence_penalty")
-}
-"""The fields of a request that are options to Ollama, and their names there."""
+_SAME_NAME = ("temperature", "top_p", "seed", "stop", "frequency_penalty", "presence_penalty")
 
 
 class OpenAICodec(ChatCodec):
     dialect = "openai"
     token_endings = (b'"finish_reason":null}]}\n\n',)
 
+    option_names = MappingProxyType(
+        {"max_tokens": "num_predict", "max_completion_tokens": "num_predict"}
+        | {name: name for name in _SAME_NAME}
+    )
+    sampling_defaults = MappingProxyType({"temperature": 1.0, "top_p": 1.0})
+    _chunk_kind, _reply_kind = "chat.completion.chunk", "chat.completion"
+
     def __init__(self) -> None:
         self._envelope: dict[str, Any] = {}
         """The answer's ID, model and time, which every chunk repeats."""
         self._wants_usage = False
+        self._tool_calls = 0
 
     @classmethod
     def to_native(cls, message: Message) -> Message:
@@ -59,17 +64,6 @@ class OpenAICodec(ChatCodec):
         return openai
 
     @classmethod
-    def options(cls, fields: Fields) -> dict[str, Any]:
-        options = {native: fields[name] for name, native in _OPTIONS.items() if name in fields}
-        if isinstance(options.get("stop"), str):
-            options["stop"] = [options["stop"]]
-        return options
-
-    @classmethod
-    def option_fields(cls, options: Fields) -> dict[str, Any]:
-        return {name: options[native] for name, native in _OPTIONS.items() if native in options}
-
-    @classmethod
     def format(cls, fields: Fields) -> object:
         if not isinstance(wish := fields.get("response_format"), dict):
             return fields.get("format")
@@ -78,8 +72,22 @@ class OpenAICodec(ChatCodec):
         return "json" if wish.get("type") == "json_object" else schema
 
     @classmethod
-    def native_fields(cls, fields: Fields) -> dict[str, Any]:
-        return {"options": {"temperature": 1.0, "top_p": 1.0} | cls.options(fields)}
+    def _native_request(cls, fields: Fields) -> dict[str, Any]:
+        messages = [*map(cls.to_native, cls.messages(fields))]
+        calls = (call for message in messages for call in message.get("tool_calls") or ())
+        names = {call.get("id"): call["function"]["name"] for call in calls}
+        for message in messages:
+            if message.get("role") == "tool":
+                message["tool_name"] = message.get("name") or names.get(
+                    message.get("tool_call_id"), ""
+                )
+        effort = fields.get("reasoning", {}).get("effort") or fields.get("reasoning_effort")
+        kept = {name: fields.get(name) for name in ("tools", "logprobs", "top_logprobs")}
+        return kept | {
+            "messages": messages,
+            "format": cls.format(fields),
+            "think": think_for(effort),
+        }
 
     def answering(self, fields: Fields, model: str = "", request_id: str = "") -> Self:
         wishes = fields.get("stream_options")
@@ -93,8 +101,17 @@ class OpenAICodec(ChatCodec):
             }
         return self
 
+    def start_again(self, has_thought: bool) -> bytes:
+        return self.encode(Event(thinking="\n\n")) * has_thought
+
+    def splice(self, frame: bytes) -> bytes:
+        data = event_data(frame)
+        if not data.startswith(b"{") or "id" not in self._envelope:
+            return frame
+        return self.frame(read_line(data) | {"id": self._envelope["id"]})
+
     def encode(self, event: Event) -> bytes:
-        envelope = self._envelope | {"object": "chat.completion.chunk"}
+        envelope = self._envelope | {"object": self._chunk_kind}
         frames = self.frame(envelope | {"choices": [self._choice("delta", event)]})
         if not event.is_last:
             return frames
@@ -103,12 +120,19 @@ class OpenAICodec(ChatCodec):
         return frames + b"data: [DONE]\n\n"
 
     def encode_reply(self, event: Event) -> bytes:
-        answer = {"object": "chat.completion", "choices": [self._choice("message", event)]}
+        answer = {"object": self._reply_kind, "choices": [self._choice("message", event)]}
         return encode(self._envelope | answer | {"usage": _counts(event.usage)})
 
     def _choice(self, key: str, event: Event) -> dict[str, Any]:
         message = self.from_native(native_message(event))
-        return {"index": 0, key: message, "finish_reason": event.finish_reason or None}
+        for call in message.get("tool_calls", ()):
+            call["index"], self._tool_calls = self._tool_calls, self._tool_calls + 1
+        reason = (
+            "tool_calls"
+            if self._tool_calls and event.finish_reason == "stop"
+            else event.finish_reason
+        )
+        return {"index": 0, key: message, "finish_reason": reason or None}
 
     def _decode(self, frame: bytes) -> Event:
         data = event_data(frame)
@@ -127,7 +151,7 @@ class OpenAICodec(ChatCodec):
             text_in(message.get("content") or choice.get("text")),
             text_in(message.get("reasoning")),
             finish_reason=text_in(choice.get("finish_reason")),
-            usage=v1_usage(value["usage"]) if value.get("usage") else None,
+            usage=v1_usage(value["usage"], value.get("timings")) if value.get("usage") else None,
         )
         if calls := message.get("tool_calls"):
             event.is_opaque = True  # unless they are whole, as Ollama's are
@@ -136,9 +160,25 @@ class OpenAICodec(ChatCodec):
         return event
 
 
+class CompletionsCodec(OpenAICodec):
+    _chunk_kind = _reply_kind = "text_completion"
+
+    @classmethod
+    def _native_request(cls, fields: Fields) -> dict[str, Any]:
+        logprobs = (
+            {"logprobs": True, "top_logprobs": fields["logprobs"]} if fields.get("logprobs") else {}
+        )
+        return {"prompt": fields.get("prompt", ""), "suffix": fields.get("suffix")} | logprobs
+
+    def _choice(self, key: str, event: Event) -> dict[str, Any]:
+        return {"text": event.text, "index": 0, "finish_reason": event.finish_reason or None}
+
+
 def _native_call(call: dict[str, Any]) -> dict[str, Any]:
     arguments = json.loads(call["function"].get("arguments") or "{}")
-    return call | {"function": call["function"] | {"arguments": arguments}}
+    return {key: value for key, value in call.items() if key != "index"} | {
+        "function": call["function"] | {"arguments": arguments}
+    }
 
 
 def _openai_call(call: dict[str, Any]) -> dict[str, Any]:

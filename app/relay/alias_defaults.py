@@ -1,0 +1,57 @@
+"""The link of the chain that gives a request its alias's `options` and `keep_alive`."""
+
+from dataclasses import replace
+from typing import Any
+
+from app.fleet.catalog import Catalog
+from app.ollama.codecs.base import TextCodec
+from app.ollama.codecs.native import NativeCodec
+from app.ollama.requests import Request, native_request, read_request
+from app.ollama.routes import Kind
+from app.relay.call import Call, Handler, Sink
+from app.relay.transcoding import TranscodingSink
+from app.settings.schema import AliasSettings
+
+
+class AliasDefaults:
+    def __init__(self, inner: Handler, catalog: Catalog):
+        self._inner = inner
+        self._catalog = catalog
+
+    async def run(self, call: Call, sink: Sink) -> None:
+        request, route = call.request, call.request.route
+        alias = self._catalog.alias_for(request)
+        has_defaults = alias and (alias.options or alias.keep_alive is not None)
+        if alias and has_defaults and not request.is_lookup and not request.uses_cloud:
+            if route.is_native:
+                request = request.overriding(_with_defaults(request.json().fields, alias))
+            elif route.kind is Kind.GENERATE and issubclass(route.codec, TextCodec):
+                request, sink = _apply_to_v1(call, sink, route.codec, alias)
+            # The fingerprint stays, since a conversation may have marked it.
+            request = replace(read_request(request, request.target), prompt=call.request.prompt)
+            call = replace(call, request=request)
+        await self._inner.run(call, sink)
+
+
+def _with_defaults(fields: dict[str, Any], alias: AliasSettings) -> dict[str, object]:
+    changes: dict[str, object] = {"options": alias.options | NativeCodec.options(fields)}
+    if alias.keep_alive is not None and "keep_alive" not in fields:
+        changes["keep_alive"] = alias.keep_alive
+    return changes
+
+
+def _apply_to_v1(
+    call: Call, sink: Sink, codec: type[TextCodec], alias: AliasSettings
+) -> tuple[Request, Sink]:
+    """These dialects cannot say `num_ctx` or `keep_alive`, so for those it is translated."""
+    request, fields = call.request, call.request.json().fields
+    asked = codec.options(fields)
+    lacking = {name: value for name, value in alias.options.items() if name not in asked}
+    changes = codec.option_fields(lacking)
+    if alias.keep_alive is None and len(changes) == len(lacking):
+        return request.overriding(changes) if changes else request, sink
+    body = codec.native_request(fields)
+    encoder = codec().answering(fields, alias.target, call.trace.context.id)
+    return native_request(body | _with_defaults(body, alias), request), TranscodingSink(
+        sink, encoder
+    )

@@ -1,0 +1,124 @@
+"""`/api/chat` and `/api/generate`. The other dialects build on the first, as Ollama's do."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from simulator.language import Token, render
+from simulator.spec import Spec
+from simulator.wire import dump
+
+ARGUMENTS = {"city": "Oslo"}
+
+
+@dataclass
+class Result:
+    tokens: list[Token]
+    reason: str = ""
+    """Empty if the repeat guard stopped it, and then it has no counts."""
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    durations: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def answer_tokens(self) -> int:
+        return len(self.tokens) if self.reason else 0
+
+    def of_kind(self, kind: str) -> list[str]:
+        return [token.text for token in self.tokens if token.kind == kind]
+
+    def said(self, kind: str = "text") -> str:
+        return "".join(self.of_kind(kind))
+
+    def joined(self) -> list[Token]:
+        """One token for each kind."""
+        return [Token(kind, self.said(kind)) for kind in dict(self.tokens)]
+
+
+class Chat:
+    content_type = "application/x-ndjson"
+    streams_by_default = True
+    can_render = True
+
+    def __init__(self, body: dict[str, Any], spec: Spec):
+        self.body = body
+        self.spec = spec
+        self.model = body["model"]
+        self.streams = bool(body.get("stream", self.streams_by_default))
+
+    def messages(self) -> list[dict[str, Any]]:
+        return list(self.body.get("messages") or ())
+
+    def prompt(self) -> str | None:
+        """None asks only for a load or an unload."""
+        if not (messages := self.messages()):
+            return None
+        tools = [
+            (each.get("function") or each).get("name", "") for each in self.body.get("tools") or ()
+        ]
+        return render(
+            messages, tools, "think" in self.model and self.may_think(), "open" in self.model
+        )
+
+    def may_think(self) -> bool:
+        return self.body.get("think") is not False
+
+    def limit(self) -> int | None:
+        limit: int | None = (self.body.get("options") or {}).get("num_predict")
+        return limit
+
+    def opening(self) -> bytes:
+        return b""
+
+    def token(self, token: Token) -> bytes:
+        return dump(self.saying(Result([token])) | {"done": False}) + b"\n"
+
+    def closing(self, result: Result) -> bytes:
+        last = self.whole(result) | self.saying(Result([]))
+        return dump({key: value for key, value in last.items() if key != "thinking"}) + b"\n"
+
+    def error(self, message: str) -> bytes:
+        return dump({"error": message}) + b"\n"
+
+    def whole(self, result: Result) -> dict[str, Any]:
+        if not result.reason:
+            return self.saying(result) | {"done": False}
+        counts = {"prompt_eval_count": result.prompt_tokens, "eval_count": result.answer_tokens}
+        if self.spec.is_new:
+            counts["prompt_eval_cached_count"] = result.cached_tokens
+        return (
+            self.saying(result)
+            | {"done": True, "done_reason": result.reason}
+            | counts
+            | result.durations
+        )
+
+    def saying(self, result: Result) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": "assistant", "content": result.said()}
+        if thought := result.said("thought"):
+            message["thinking"] = thought
+        for name in result.of_kind("call"):
+            message["tool_calls"] = [
+                {"id": "call_1", "function": {"name": name, "arguments": ARGUMENTS}}
+            ]
+        return self._stamp() | {"message": message}
+
+    def _stamp(self) -> dict[str, Any]:
+        return {"model": self.model, "created_at": "2026-01-01T00:00:00.123456789Z"}
+
+
+class Generate(Chat):
+    def messages(self) -> list[dict[str, Any]]:
+        system = [{"role": "system", "content": text} for text in [self.body.get("system")] if text]
+        asked = {
+            "role": "user",
+            "content": self.body.get("prompt"),
+            "images": self.body.get("images"),
+        }
+        return [*system, asked] if asked["content"] else []
+
+    def prompt(self) -> str | None:
+        return (self.body.get("prompt") or None) if self.body.get("raw") else super().prompt()
+
+    def saying(self, result: Result) -> dict[str, Any]:
+        thought = {"thinking": text} if (text := result.said("thought")) else {}
+        return self._stamp() | {"response": result.said()} | thought
