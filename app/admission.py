@@ -1,11 +1,15 @@
 """The links of the chain that decide whether a client's call may go on."""
 
+import asyncio
+
 from app.access.limits import Limiter
 from app.ollama.requests import read_request, without_web_search
 from app.ollama.routes import Kind
 from app.relay.buffers import Buffers
 from app.relay.call import Call, Handler, Sink
 from app.settings import SettingsRef
+
+_SLOW_TO_READ = 2**20
 
 
 class Admission:
@@ -27,7 +31,7 @@ class Admission:
 
     async def _receive(self, call: Call, sink: Sink) -> None:
         assert call.inbound
-        with self._buffers.reserve() as reservation:
+        with self._buffers.reserve(is_request=True) as reservation:
             call.request.body = await call.inbound.read_body(reservation)
             await self._inner.run(call, sink)
 
@@ -42,8 +46,13 @@ class Authorization:
     async def run(self, call: Call, sink: Sink) -> None:
         assert call.inbound
         caller, request = call.inbound.caller, call.request
-        if request.name is None:
-            read_request(request, call.inbound.path, self._settings.current.limits.max_body)
+        reading = (request, call.inbound.path, self._settings.current.limits.max_body)
+        if request.name is None and (
+            len(request.body) > _SLOW_TO_READ or "content-encoding" in request.headers
+        ):
+            await asyncio.to_thread(read_request, *reading)  # so that streams get their turns
+        elif request.name is None:
+            read_request(*reading)
         if not request.is_lookup:
             caller.require_client()
         if request.key:

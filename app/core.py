@@ -5,10 +5,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
 from time import monotonic
 
+from app.embeddings.split import SplitEmbeddings
 from app.fleet.catalog import Catalog
 from app.fleet.concurrency import probe_concurrency
 from app.fleet.membership import Membership
 from app.fleet.monitor import REFRESH_TIMEOUT, Monitor
+from app.fleet.problems import ProblemLog, find_problems
 from app.relay.alias_defaults import AliasDefaults
 from app.relay.buffers import Buffers
 from app.relay.call import Handler
@@ -42,9 +44,10 @@ class Core:
         self.metrics = Metrics()
         self.reporter = Reporter(self.metrics)
         self._watchdog = Watchdog(self.scheduler, self.settings)
+        self.queue = LeaseQueue(self.scheduler, self.settings, confirm)
         relay = Relay(
             catalog=self.catalog,
-            queue=LeaseQueue(self.scheduler, self.settings, confirm),
+            queue=self.queue,
             scheduler=self.scheduler,
             watchdog=self._watchdog,
             monitor=self.monitor,
@@ -53,7 +56,8 @@ class Core:
             metrics=self.metrics,
             settings=self.settings,
         )
-        self.entry: Handler = AliasDefaults(relay, self.catalog)
+        splitting = SplitEmbeddings(relay, self.catalog, self.scheduler, self.buffers, self.metrics)
+        self.entry: Handler = AliasDefaults(splitting, self.catalog)
         """Takes any call for a model: a client's, a pipeline's or a batch's."""
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -82,6 +86,7 @@ class Core:
         try:
             self.keep_running(self._tick)
             self.keep_running(self.membership.keep_discovering)
+            self.keep_running(self._keep_logging_problems)
             await self.apply_settings()
             yield
         finally:
@@ -98,11 +103,20 @@ class Core:
         self.membership.apply()
         await self.monitor.settle(REFRESH_TIMEOUT)
 
+    async def _keep_logging_problems(self) -> None:
+        problems = ProblemLog()
+        while True:
+            await asyncio.sleep(self.settings.current.health.interval)
+            problems.update(find_problems(self.scheduler, bool, monotonic()))
+
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(_TICK)
             self._watchdog.inspect(monotonic())
-            self.scheduler.dispatch_all(monotonic())
+            self.scheduler.tick(monotonic())
+            for name in self.membership.take_departed():
+                self.reporter.flush()
+                self.metrics.forget(name)
             for runner in self.scheduler.take_due_probes():
                 driver = self.drivers.of(runner.backend)
                 self.spawn(probe_concurrency(runner, self.scheduler, driver))

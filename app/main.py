@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from app import __version__
 from app.access.limits import Limiter
 from app.admission import Admission, Authorization
+from app.api import descriptors
 from app.api.admin import admin_app, maintenance_routes, monitoring_routes
 from app.api.conversations import conversation_routes
 from app.api.inference import Inference
@@ -62,10 +63,10 @@ class Proxy:
 
         # The handler chain, from its last link to its first.
         chain: Handler = Unloads(core.entry, core.catalog)
-        steps = Steps(core.entry, core.client, core.reporter, core.settings)
+        steps = Steps(core.entry, core.client, core.reporter, core.buffers, core.settings)
         chain = pipelines = Pipelines(chain, steps, core.settings)
         chain = Authorization(chain, core.settings)
-        chain = Conversations(chain, self._store, core.buffers, core.settings)
+        chain = Conversations(chain, self._store, core.queue, core.buffers, core.settings)
         chain = Heartbeats(chain, core.settings)
         chain = Admission(chain, replica.limiter if replica else Limiter(), core.buffers)
         inference = Inference(chain)
@@ -149,6 +150,8 @@ async def serve(load: Callable[[], Settings]) -> None:
         raise SettingsError("a container has no local Ollama; name yours in CORRAL_BACKENDS")
     configure_logs(settings.log)
     _warn_of(settings)
+    if warning := descriptors.warning():
+        log.warning("%s", warning)
     listener, proxy, stop = listen(settings), Proxy(settings, load), asyncio.Event()
 
     async def reload() -> None:

@@ -1,16 +1,29 @@
 """Templates for pipelines and batches. The values put into them are never evaluated."""
 
+import asyncio
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import aclosing
 from functools import partial
+from io import StringIO
+from time import monotonic
 from typing import Any
 
 import jinja2
 from jinja2 import meta, nodes
+from jinja2.async_utils import auto_aiter
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
 _LONE_EXPRESSION = re.compile(r"\s*\{\{((?:(?!\}\}).)*)\}\}\s*", re.DOTALL)
+
+
+MAX_TEXT = 2**26
+_TURN = 0.002
+"""Seconds for which a render may keep the event loop."""
+_TURN_BEGAN = "turn began"  # no template can spell this name
 
 
 class TemplateError(ValueError):
@@ -36,9 +49,38 @@ class _Environment(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
 
+class _Pacing(NodeTransformer):
+    """Sends whatever a template loops over through `_paced`, so that a long render can be ended."""
+
+    def visit_For(self, node: nodes.For) -> nodes.Node:
+        self.generic_visit(node)
+        node.iter = nodes.Filter(node.iter, "paced", [], [], None, None, lineno=node.lineno)
+        return node
+
+    def visit_Filter(self, node: nodes.Filter) -> nodes.Node:
+        self.generic_visit(node)
+        if node.node and node.name in ("map", "select", "reject", "selectattr", "rejectattr"):
+            node.node = nodes.Filter(node.node, "paced", [], [], None, None, lineno=node.lineno)
+        return node
+
+
+@jinja2.pass_context  # or Jinja would run it on constants while compiling
+async def _paced(context: Context, items: Any) -> AsyncIterator[Any]:
+    turn: list[float] = context[_TURN_BEGAN]
+    async for item in auto_aiter(items):
+        if monotonic() - turn[0] > _TURN:
+            await asyncio.sleep(0)
+            turn[0] = monotonic()
+        yield item
+
+
 _ENVIRONMENT = _Environment(
-    undefined=jinja2.StrictUndefined, finalize=as_text, keep_trailing_newline=True
+    undefined=jinja2.StrictUndefined,
+    finalize=as_text,
+    keep_trailing_newline=True,
+    enable_async=True,
 )
+_ENVIRONMENT.filters["paced"] = _paced
 _ENVIRONMENT.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
 
 
@@ -47,12 +89,10 @@ class Template:
         self.source = source
         try:
             self._tree = _ENVIRONMENT.parse(source)
-            self._template = _ENVIRONMENT.from_string(source)
+            self._template = _compile(source)
             self.variables = meta.find_undeclared_variables(self._tree)
             lone = _LONE_EXPRESSION.fullmatch(source)
-            self._expression = lone and _ENVIRONMENT.compile_expression(
-                lone[1].strip("-"), undefined_to_none=False
-            )
+            self._expression = lone and _compile("{% set result = (" + lone[1].strip("-+") + ") %}")
         except jinja2.TemplateSyntaxError as error:
             raise TemplateError(f"line {error.lineno} of the template: {error.message}") from None
 
@@ -79,17 +119,34 @@ class Template:
         uses = sum(map(is_variable, self._tree.find_all(nodes.Name)))
         return list(dict.fromkeys(fields)) if len(fields) == uses else None
 
-    def text(self, values: Mapping[str, object]) -> str:
+    async def text(self, values: Mapping[str, object]) -> str:
+        text = StringIO()
         try:
-            return self._template.render(values)
+            async with aclosing(self._template.generate_async(_timed(values))) as pieces:
+                async for piece in pieces:
+                    if text.tell() + text.write(piece) > MAX_TEXT:
+                        raise TemplateError(f"it gives over {MAX_TEXT:,} characters")
+            return text.getvalue()
         except Exception as error:  # an expression can raise anything
             raise TemplateError(str(error)) from None
 
-    def value(self, values: Mapping[str, object]) -> Any:
+    async def value(self, values: Mapping[str, object]) -> Any:
         """A template that is one `{{ expression }}` keeps its type. Any other gives text."""
         if not self._expression:
-            return self.text(values)
+            return await self.text(values)
         try:
-            return json.loads(json.dumps(self._expression(values), default=list, allow_nan=False))
+            result = vars(await self._expression.make_module_async(_timed(values)))["result"]
+            if isinstance(result, AsyncIterator):  # what `map` and `select` give
+                result = [item async for item in result]
+            return json.loads(json.dumps(result, default=list, allow_nan=False))
         except Exception as error:
             raise TemplateError(str(error)) from None
+
+
+def _compile(source: str) -> jinja2.Template:
+    tree = _Pacing().visit(_ENVIRONMENT.parse(source))
+    return _ENVIRONMENT.from_string(tree.set_environment(_ENVIRONMENT))
+
+
+def _timed(values: Mapping[str, object]) -> dict[str, object]:
+    return {**values, _TURN_BEGAN: [monotonic()]}

@@ -2,11 +2,13 @@
 
 import argparse
 import asyncio
+import json
 import signal
 import sys
 from collections import Counter
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from random import Random
+from typing import Any
 
 import aiohttp
 import psutil
@@ -14,28 +16,49 @@ import uvloop
 
 from bench.harness import scratch
 from bench.traffic import client
-from simulator.answers import CHATTING, GENERATING, Answer, body_for
-from simulator.language import answer_to, embed
+from simulator.answers import GENERATING, Answer, body_for
+from simulator.language import CALL_A_TOOL, answer_to, embed
 from simulator.processes import CorralProcess, SimulatedFleet, free_port
-from simulator.spec import Spec
+from simulator.spec import NEW, OLD, Spec
 
 _CLIENTS = 40
+_MODELS = ("m", "open", "think", "think-open")
+_OUTAGE_EVERY = 20
+_EXCUSES = {
+    "a tool call was delivered": "an answer that has a tool call",
+    "text with tools, on a template that closes the answer": "with tools, this model's template",
+    "JSON for format had begun": "with format cannot be continued",
+    "the finish reason was delivered": "its finish reason already",
+    "one token kept repeating": "kept repeating one token",
+}
+"""The streams that docs/faults.md says cannot be continued, and the error of each."""
 _FAULTS: dict[str, dict[str, object]] = {
     "unexplained errors": {"refusal": [500, "something new"]},
     "out of memory": {"refusal": [500, "model requires more system memory than is available"]},
     "busy": {"refusal": [503, "server busy, please try again."]},
     "cut connections": {"sabotage": ["cut", 4, 5]},
+    "cut answers": {"sabotage": ["cut", 9, 5]},
+    "hung runners": {"sabotage": ["stall", 0, 3]},
 }
-# One machine only: Corral gives up on a request that kills two runners, by design.
+# One machine only: Corral gives up on a request that spoils two runners, by design.
 _CRASHES: dict[str, dict[str, object]] = {
     "runner crashes": {"sabotage": ["crash", 4, 5]},
     "silent endings": {"sabotage": ["end", 4, 5]},
+    "garbage": {"sabotage": ["garbage", 0, 5]},
 }
 
 
 class Machine:
-    def __init__(self) -> None:
-        self._spec = Spec(["m", "embed"], slots=8, tokens_per_second=150, port=free_port())
+    def __init__(self, version: str) -> None:
+        self._spec = Spec(
+            [*_MODELS, "embed"],
+            slots=8,
+            tokens_per_second=200,
+            max_loaded=9,
+            version=version,
+            port=free_port(),
+        )
+        self.lock = asyncio.Lock()
         self.process = SimulatedFleet([self._spec])
         self.url = self.process.urls[0]
 
@@ -64,7 +87,7 @@ class Chaos:
         self.tally: Counter[str] = Counter()
         self.wrongs: list[str] = []
 
-    async def run(self, requests: int, victims: list[Machine]) -> None:
+    async def run(self, requests: int, machines: list[Machine]) -> None:
         numbers = iter(range(self._asked, self._asked + requests))
         self._asked += requests
 
@@ -74,9 +97,8 @@ class Chaos:
 
         async with client(self._corral.url) as session:
             traffic = asyncio.gather(*(keep_asking() for _ in range(_CLIENTS)))
-            await asyncio.gather(
-                traffic, *(self._torment(*each, traffic) for each in enumerate(victims))
-            )
+            torments = (self._torment(*each, traffic) for each in enumerate(machines[1:]))
+            await asyncio.gather(traffic, self._cut_the_power(machines, traffic), *torments)
 
     async def settle(self) -> tuple[float, int]:
         """Checks that nothing is still held. Returns resident megabytes and open descriptors."""
@@ -100,18 +122,33 @@ class Chaos:
                 self._next_faults[index] = [each for kind in shuffled for each in (kind, "killed")]
             await asyncio.sleep(random.uniform(1, 2.5))
             self.tally[f"fault: {(fault := self._next_faults[index].pop())}"] += 1
-            await machine.suffer(fault, random.uniform(0.2, 0.8))
+            async with machine.lock:
+                await machine.suffer(fault, random.uniform(0.2, 0.8))
+        async with machine.lock:
+            await machine.suffer("killed", 0)  # so that the next part starts with no fault
+
+    async def _cut_the_power(
+        self, machines: list[Machine], traffic: asyncio.Future[list[None]]
+    ) -> None:
+        while not (await asyncio.wait([traffic], timeout=_OUTAGE_EVERY))[0]:
+            async with AsyncExitStack() as locks:
+                for machine in machines:
+                    await locks.enter_async_context(machine.lock)
+                self.tally["fault: the whole fleet restarts"] += 1
+                await asyncio.gather(*(machine.suffer("killed", 1) for machine in machines))
 
     async def _ask(self, session: aiohttp.ClientSession, number: int) -> None:
         random, text = Random(f"{self._seed} {number}"), f"request {number}"
-        path, streams = (
-            random.choice([*CHATTING, *GENERATING, "/api/embed"]),
-            random.random() < 0.7,
-        )
-        extra = {"tools": [{"type": "function"}]} if random.random() < 0.1 else {}
-        body = body_for(path, text, stream=streams) | extra
+        path, extra = random.choice([*GENERATING, "/api/embed"]), dict[str, Any]()
+        if path not in ("/api/generate", "/v1/completions", "/api/embed") and random.random() < 0.2:
+            text += f": {CALL_A_TOOL}"
+            extra["tools"] = [{"type": "function", "name": "f", "function": {"name": "f"}}]
+        elif path == "/api/chat" and random.random() < 0.2:
+            extra["format"] = "json"
+        body = body_for(path, text, random.choice(_MODELS), random.random() < 0.7) | extra
+        texts = [f"{text}.{index}" for index in range(random.choice([1, 1, 1, 40]))]
         if path == "/api/embed":
-            body = {"model": "embed", "input": text}
+            body = {"model": "embed", "input": texts}
 
         patience, raw = random.uniform(0, 0.2) if random.random() < 0.1 else None, None
         with suppress(TimeoutError):
@@ -121,17 +158,16 @@ class Chaos:
             self.tally["hung up"] += 1
             return
         if path == "/api/embed":
-            is_exact, may_fail = (await response.json()).get("embeddings") == [embed(text)], False
+            is_exact, excuse = json.loads(raw).get("embeddings") == [*map(embed, texts)], None
         else:
-            answer = Answer(raw)
-            is_exact = answer.is_complete and answer.text == answer_to(text)
-            was_cut = bool(answer.error) and response.status == 200
-            is_unsafe = bool(extra) or path not in CHATTING
-            may_fail = was_cut and is_unsafe and answer_to(text).startswith(answer.text)
-        if is_exact or may_fail:
-            self.tally[
-                "exact answers" if is_exact else "errors on streams that may not continue"
-            ] += 1
+            answer, expected = Answer(raw), answer_to(text)
+            calls = ["f"] * ("tools" in extra)
+            is_exact = answer.is_complete and (answer.text, answer.calls) == (expected, calls)
+            is_sound = expected.startswith(answer.text.rstrip("G")) and answer.calls in ([], calls)
+            error = (answer.error or "") * (response.status == 200 and is_sound)
+            excuse = next((name for name, words in _EXCUSES.items() if words in error), None)
+        if is_exact or excuse:
+            self.tally[f"error: {excuse}" if excuse else "exact answers"] += 1
         else:
             self.wrongs.append(f"{text} on {path}: {response.status} {raw[-300:]!r}")
 
@@ -139,7 +175,7 @@ class Chaos:
 async def main(requests: int, seed: int) -> list[str]:
     """Returns what went wrong."""
     async with scratch() as (folder, stack):
-        machines = [Machine() for _ in range(3)]
+        machines = [Machine(version) for version in Random(seed).sample([OLD, NEW, NEW], 3)]
         for machine in machines:
             stack.callback(lambda machine=machine: machine.process.kill())  # type: ignore[misc]
         stack.callback(
@@ -147,7 +183,7 @@ async def main(requests: int, seed: int) -> list[str]:
         )
         chaos, footprints = Chaos(seed, corral), []
         for share in (requests // 4, requests - requests // 4):
-            await chaos.run(share, victims=machines[1:])
+            await chaos.run(share, machines)
             footprints.append(await chaos.settle())
         async with client(corral.url) as session, session.get("/metrics") as response:
             for line in (await response.text()).splitlines():

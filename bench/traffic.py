@@ -42,11 +42,17 @@ async def post(
 
 
 async def chat(
-    session: aiohttp.ClientSession, messages: list[Message], tokens: int, model: str = "m"
+    session: aiohttp.ClientSession,
+    messages: list[Message],
+    tokens: int,
+    model: str = "m",
+    stream: bool = True,
+    priority: str = "normal",
 ) -> Timed:
     body = {
         "model": model,
         "messages": messages,
+        "stream": stream,
         "options": {"num_predict": tokens, "temperature": 0},
     }
-    return await post(session, "/api/chat", body)
+    return await post(session, "/api/chat", body, headers={"X-Corral-Priority": priority})

@@ -51,9 +51,12 @@ class Inference:
         lengths = [len(language.tokenize(text)) for text in texts]
         if body.get("truncate") is False and max(lengths, default=0) > self._spec.context:
             raise Refusal(400, _TOO_LONG)
+        began, tokens = monotonic(), sum(lengths)
         await asyncio.sleep(self._spec.seconds_before_slot)
-        async with self.machine.runner(model, self._spec.context) as runner, runner.slot([]):
-            await _spend(tokens := sum(lengths), self._spec.prompt_tokens_per_second, monotonic())
+        async with self.machine.runner(model, self._spec.context) as runner:
+            loaded = monotonic()
+            async with runner.slot([]):
+                await _spend(tokens, self._spec.prompt_tokens_per_second, monotonic())
         vectors = [language.embed(text) for text in texts]
         if self.sabotage and self.sabotage.how == "garbage" and self._take_sabotage():
             vectors = [[0] * len(vector) for vector in vectors]
@@ -61,7 +64,8 @@ class Inference:
             return json_reply({"embedding": vectors[0] if vectors else []})
         if path == "/api/embed":
             reply = {"model": body["model"], "embeddings": vectors, "prompt_eval_count": tokens}
-            return json_reply(reply)
+            seconds = {"total_duration": monotonic() - began, "load_duration": loaded - began}
+            return json_reply(reply | _in_nanoseconds(seconds))
         packed = map(_in_base64, vectors) if body.get("encoding_format") == "base64" else vectors
         data = [{"object": "embedding", "embedding": v, "index": i} for i, v in enumerate(packed)]
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
@@ -118,7 +122,7 @@ class Inference:
             "prompt_eval_duration": answering - reading,
             "eval_duration": ended - answering,
         }
-        result.durations = {name: max(round(value * 1e9), 1) for name, value in seconds.items()}
+        result.durations = _in_nanoseconds(seconds)
         if response is None:
             return json_reply(dialect.whole(result))
         if result.reason:
@@ -185,6 +189,10 @@ async def _open(request: web.BaseRequest, dialect: Chat) -> web.StreamResponse:
     await response.prepare(request)
     await response.write(dialect.opening())
     return response
+
+
+def _in_nanoseconds(seconds: dict[str, float]) -> dict[str, int]:
+    return {name: max(round(value * 1e9), 1) for name, value in seconds.items()}
 
 
 def _in_base64(vector: list[float]) -> str:

@@ -36,6 +36,12 @@ class Process:
             self.signal(9)
         self.popen.__exit__(None, None, None)
 
+    def peak_megabytes(self) -> float:
+        return (
+            int(Path(f"/proc/{self.popen.pid}/status").read_text().split("VmHWM:")[1].split()[0])
+            / 1000
+        )
+
     def wait_for(self, url: str, timeout: float = 60) -> None:
         deadline = time.monotonic() + timeout
         while self.popen.poll() is None and time.monotonic() < deadline:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import AsyncIterator, Awaitable
+from io import BytesIO
 from math import inf
 from random import getrandbits
 from time import monotonic
@@ -67,15 +68,14 @@ class Exchange:
     async def read_body(self, reservation: Reservation) -> bytes:
         max_body = self.settings.limits.max_body
         size = int(self.headers.get("content-length", 0))
-        chunks, received = [], 0
+        body = BytesIO()  # joining chunks would hold it twice
         while self._has_more_body and size <= max_body:
-            chunks.append(await self._read_chunk())
-            received += len(chunks[-1])
-            size = max(size, received)
-            reservation.grow_to(min(received, max_body))
+            body.write(await self._read_chunk())
+            size = max(size, body.tell())
+            reservation.grow_to(min(body.tell(), max_body))
         if size > max_body:
             raise ApiError(413, f"the request is larger than {max_body:,} bytes (limits.max_body)")
-        return b"".join(chunks)
+        return body.getvalue()
 
     async def stream_body(self) -> AsyncIterator[bytes]:
         while self._has_more_body:

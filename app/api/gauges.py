@@ -17,6 +17,9 @@ _OF_FLEET: dict[str, tuple[str, Reading]] = {
     ),
     "warnings": ("Things that status asks an operator to look at.", lambda s: len(s["warnings"])),
 }
+_OF_PROBLEM: dict[str, tuple[str, Reading]] = {
+    "problem": ("1 while status warns of it.", lambda _: 1)
+}
 _OF_BACKEND: dict[str, tuple[str, Reading]] = {
     "backend_up": ("1 unless down or ejected.", lambda b: b["state"] == "up"),
     "backend_ejected": ("1 while ejected.", lambda b: b["state"] == "ejected"),
@@ -47,6 +50,8 @@ class StatusCollector(Collector):
             if model["loaded"] or model["loads"] or model["in_flight"] or model["tokens_per_second"]
         ]
         yield from _families(_OF_FLEET, [], [([], status)])
+        problems = {(each["backend"], each["kind"]) for each in status["problems"]}
+        yield from _families(_OF_PROBLEM, ["backend", "kind"], [([*each], {}) for each in problems])
         yield from _families(_OF_BACKEND, ["backend"], backends)
         yield from _families(_OF_MODEL, ["backend", "model"], models)
 

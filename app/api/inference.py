@@ -27,6 +27,7 @@ class Inference:
             headers.asked_labels(given),
             headers.asked_backend(given),
             conversation=given.get("x-corral-conversation", ""),
+            user=given.get("x-openwebui-user-id", "")[:128],
             inbound=exchange,
         )
         timer = _start_deadline(exchange)

@@ -8,8 +8,9 @@ from urllib.parse import quote
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app.api.cors import answer_preflight, check_host_and_origin
+from app.api.descriptors import most_requests
 from app.api.exchange import TEXT, Exchange
-from app.errors import ApiError
+from app.errors import ApiError, ErrorCode
 from app.ollama.routes import Kind, Route, find_route
 from app.relay.call import ClientGone
 from app.settings import SettingsRef
@@ -35,6 +36,7 @@ class ProxyApp:
         self._admin = admin
         self._reporter = reporter
         self._exchanges: set[Exchange] = set()
+        self._most_requests = most_requests()
         self.is_stopping = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -93,6 +95,10 @@ class ProxyApp:
         elif self.is_stopping:
             exchange.extra_headers.append((b"connection", b"close"))
             raise ApiError(503, "Corral is stopping; try again shortly")
+        elif len(self._exchanges) > self._most_requests:
+            exchange.extra_headers.append((b"connection", b"close"))
+            message = "Corral has too many connections for its limit on open files; try again"
+            raise ApiError(503, message, code=ErrorCode.QUEUE_FULL)
         elif route.kind is Kind.ACCOUNT:
             exchange.caller.require_known()
             raise ApiError(403, "this uses one machine's ollama.com account; do it on that machine")

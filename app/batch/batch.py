@@ -116,7 +116,7 @@ class Batch:
 
     async def _result(self, requests: RowRequests, sender: Sender, row: Row) -> tuple[Result, str]:
         try:
-            reply = await sender.send(requests.route, requests.body(row))
+            reply = await sender.send(requests.route, await requests.body(row))
             answer = requests.answer(reply.body)
         except (RowError, ApiError, ReportedError) as error:
             return Result(error=with_advice(str(error))), ""

@@ -69,8 +69,8 @@ class RowRequests:
         }
         self.route: Route = routes.EMBED if embeds else routes.CHAT
 
-    def body(self, row: Row) -> bytes:
-        job, text = self._job, self._text(row)
+    async def body(self, row: Row) -> bytes:
+        job, text = self._job, await self._text(row)
         body: dict[str, object] = {"model": job.model, "options": job.options}
         body["truncate"] = False  # otherwise a long row is judged by a part of it
         if self._embeds:
@@ -98,7 +98,7 @@ class RowRequests:
             raise RowError("the answer is not valid JSON; was it cut short?") from None
         return text
 
-    def _text(self, row: Row) -> str:
+    async def _text(self, row: Row) -> str:
         if row.problem:
             raise RowError(row.problem)
         cells = {name: row.cells[index] for name, index in self._indexes.items()}
@@ -110,6 +110,6 @@ class RowRequests:
             return text_of(*cells.values())
         values = {k: v if isinstance(v, dict | list) else text_of(v) for k, v in cells.items()}
         try:
-            return self._template.text({"row": values})
+            return await self._template.text({"row": values})
         except TemplateError as error:
             raise RowError(f"the prompt could not be filled in: {error}") from None

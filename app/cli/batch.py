@@ -109,7 +109,9 @@ async def _run(
     async with AsyncExitStack() as stack:
         if backends:
             configure_logs(LogSettings(level="warning"))
-            core = Core(load_settings(backends=backends))
+            settings = load_settings(backends=backends)
+            queue = settings.queue.model_copy(update={"outage_grace": 0})  # the batch itself waits
+            core = Core(settings.model_copy(update={"queue": queue}))
             await stack.enter_async_context(core.running())
             await work.run(LocalRelay(core.entry, lambda: fleet_status(core.scheduler)), progress)
         else:

@@ -15,15 +15,24 @@ Backends = Annotated[
     typer.Argument(metavar="[URL]...", help="Ollama servers. [default: 127.0.0.1:11434]"),
 ]
 Listen = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="[default: 127.0.0.1:11435]")]
+Strategy = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="least-inflight (the default), fastest or weighted."),
+]
 
 
-def serve(backends: Backends = None, config: Config = None, listen: Listen = None) -> None:
+def serve(
+    backends: Backends = None,
+    config: Config = None,
+    listen: Listen = None,
+    strategy: Strategy = None,
+) -> None:
     """Run the proxy."""
     from app import main
     from app.settings import SettingsError, load_settings
 
     try:
-        run_async(main.serve(partial(load_settings, config, backends or (), listen)))
+        run_async(main.serve(partial(load_settings, config, backends or (), listen, strategy)))
     except SettingsError as error:
         fail(error, 2)
 

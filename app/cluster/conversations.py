@@ -17,6 +17,8 @@ Hold = Callable[[ConversationKey], AbstractAsyncContextManager[Any]]
 
 
 class ClusterStore:
+    problem = ""  # status already says when the cluster's store is down
+
     def __init__(self, url: str, hold: Hold = nullcontext):
         self._redis = connect(url, _TIMEOUT)
         self._script = script(self._redis, "conversations.lua")

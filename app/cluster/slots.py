@@ -55,15 +55,19 @@ class SharedSlots:
             if not verdict.done():
                 verdict.set_result(is_ours)
 
-        limit = runner.slots.count + lease.is_ahead
         backend = runner.backend
-        claim = Claim(key_of(runner), limit, backend=backend.name, load_seen=lease.load_elsewhere)
+        claim = Claim(
+            key_of(runner), lease.limit, backend=backend.name, load_seen=lease.load_elsewhere
+        )
         self._sync.claim(claim, take)
         return bool(await verdict)
 
     def describe(self, state: ReplicaState) -> None:
         self._confirmed = {lease for lease in self._confirmed if lease in lease.backend.leases}
         held = Counter(f"backend:{lease.backend.name}" for lease in self._confirmed)
+        for backend in self._scheduler.pool.backends.values():  # a drain waits for pulls too
+            if unslotted := sum(lease.runner is None for lease in backend.leases):
+                held[f"backend:{backend.name}"] += unslotted
         held.update(key_of(lease.runner) for lease in self._confirmed if lease.runner)
         state.held |= held
         state.wants = self._wants = self._current_wants()
@@ -72,18 +76,24 @@ class SharedSlots:
     def react(self) -> None:
         sync, pool = self._sync, self._scheduler.pool
         held, reserved = sync.held_elsewhere(), Counter[str]()
+        wanted: dict[Runner, float] = {}
         for other in sync.others.values():
             if sync.now() - other.at < _WANTS_LAST:
                 reserved.update(
                     key for key, rank in other.wants.items() if self._is_behind(key, rank, other)
                 )
                 reserved.update(dict.fromkeys(other.probing, 10**6))
+                for key, (priority, _) in other.wants.items():
+                    if runner := runner_at(pool, key):
+                        wanted[runner] = min(priority, wanted.get(runner, priority))
 
         def by_runner(counts: Counter[str]) -> dict[Runner, int]:
             return {runner: n for key, n in counts.items() if (runner := runner_at(pool, key))}
 
         in_flight = {name: held[f"backend:{name}"] for name in pool.backends}
-        self._scheduler.load_shared(in_flight, by_runner(held), by_runner(reserved), monotonic())
+        self._scheduler.load_shared(
+            in_flight, by_runner(held), by_runner(reserved), wanted, monotonic()
+        )
         if self._current_wants() != self._wants:
             sync.notify()
 

@@ -54,7 +54,7 @@ class Archive:
             await asyncio.sleep(2 if self._problem else min(max_age / 2, _PRUNE_AT_LEAST_EVERY))
 
     def add_to_status(self, status: dict[str, Any]) -> None:
-        status["warnings"] += [self._problem] if self._problem else []
+        status["warnings"] += filter(None, [self._problem or self.store.problem])
 
     def _describe(self, head: Head) -> dict[str, Any]:
         backend = self._pool.backends.get(head.backend)

@@ -54,6 +54,9 @@ Stored = TypeVar("Stored", Head, Turn)
 class Store(Protocol):
     """Any method may raise StoreError."""
 
+    problem: str
+    """Why the last turn could not be stored, if nothing else would show that."""
+
     async def load(self, key: ConversationKey) -> tuple[Head, list[Turn]] | None: ...
 
     async def append(self, head: Head, turns: Sequence[Turn]) -> bool:

@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
@@ -19,6 +21,7 @@ from app.ollama.routes import Kind
 from app.relay.buffers import Buffers
 from app.relay.call import Call, Handler, Sink
 from app.relay.transcoding import TranscodingSink
+from app.relay.waiting import LeaseQueue
 from app.settings import SettingsRef
 
 MAX_ID = 256
@@ -29,9 +32,17 @@ def microseconds() -> int:
 
 
 class Conversations:
-    def __init__(self, inner: Handler, store: Store, buffers: Buffers, settings: SettingsRef):
+    def __init__(
+        self,
+        inner: Handler,
+        store: Store,
+        queue: LeaseQueue,
+        buffers: Buffers,
+        settings: SettingsRef,
+    ):
         self._inner = inner
         self._store = store
+        self._queue = queue
         self._buffers = buffers
         self._settings = settings
         self._locks: WeakValueDictionary[ConversationKey, asyncio.Lock] = WeakValueDictionary()
@@ -48,8 +59,15 @@ class Conversations:
         body = request.json(self._settings.current.limits.max_body, keeps_nulls=True)
         chat, model = Chat.read(request.route, body.fields), body.text("model")
         key = ConversationKey(call.inbound.caller.name or "", call.conversation)
-        async with self._locks.setdefault(key, asyncio.Lock()), self._store.hold(key):
+        if key in self._locks and self._locks[key].locked():
+            self._queue.refuse_if_full()
+        async with self._queue.waiting_for(self._turn(key), "the turn before it did not end"):
             await self._run_turn(key, chat, model, call, sink)
+
+    @asynccontextmanager
+    async def _turn(self, key: ConversationKey) -> AsyncIterator[None]:
+        async with self._locks.setdefault(key, asyncio.Lock()), self._store.hold(key):
+            yield
 
     async def _run_turn(
         self, key: ConversationKey, chat: Chat, model: str, call: Call, sink: Sink

@@ -17,6 +17,7 @@ from app.settings.schema import AliasSettings
 
 _RECHECK_AFTER = 0.5
 """A miss rereads listings older than this, in case the model has just been pulled."""
+_FEWEST_CHARACTERS_A_TOKEN = 2.5
 
 
 class Target(NamedTuple):
@@ -68,8 +69,12 @@ class Catalog:
         while self._monitor.first_probes and not self.is_available(wanted):
             await asyncio.wait(self._monitor.first_probes, return_when=asyncio.FIRST_COMPLETED)
         if request.route.path in self._pool.missing_routes:
-            return plan._replace(
+            plan = plan._replace(
                 targets=[self._barring_unfit(each, request) for each in plan.targets]
+            )
+        if self._pool.has_contexts and request.options.num_ctx is None:
+            plan = plan._replace(
+                targets=[self._avoiding_short(each, request) for each in plan.targets]
             )
         return plan
 
@@ -126,16 +131,24 @@ class Catalog:
         states = {
             backend.name: "draining" if backend.health.is_reachable else "down"
             for _, constraints in plan.targets
-            for runner in self._pool.holders.get(constraints.model or "", ())
-            if constraints.labels <= (backend := runner.backend).settings.labels
-            and constraints.backend in (None, backend.name)
-            and backend.name not in constraints.barred
-            and not self._pool.is_eligible(backend, constraints)
+            for backend in self.absent_holders(constraints)
         }
         if not states:
             return None
         model, out = plan.targets[0].model, ", ".join(map(" is ".join, states.items()))
         return ApiError(503, f"no backend that has model '{model}' is available: {out}")
+
+    def absent_holders(self, constraints: Constraints) -> list[Backend]:
+        """Those that could take the call if they were not down or draining."""
+        return [
+            backend
+            for runner in self._pool.holders.get(constraints.model or "", ())
+            if constraints.labels <= (backend := runner.backend).settings.labels
+            and constraints.backend in (None, backend.name)
+            and constraints.digest in (None, runner.info.digest)
+            and backend.name not in constraints.barred
+            and not self._pool.is_eligible(backend, constraints)
+        ]
 
     def none_up(self, is_private: bool = False) -> ApiError:
         if is_private:
@@ -156,6 +169,19 @@ class Catalog:
         if len(unfit) == len(runners):
             return target
         return target._replace(constraints=target.constraints._replace(barred=unfit))
+
+    def _avoiding_short(self, target: Target, request: Request) -> Target:
+        """Ollama silently cuts a prompt that is longer than its default context."""
+        model = target.constraints.model or ""
+        needed = min(
+            request.prompt.size / _FEWEST_CHARACTERS_A_TOKEN,
+            max(self._pool.contexts(model), default=0),
+        )
+        runners = self._pool.holders.get(model, ())
+        short = frozenset(
+            each.backend.name for each in runners if (each.default_context or needed) < needed
+        )
+        return target._replace(constraints=target.constraints._replace(tried=short))
 
     def _target(self, model: str, constraints: Constraints) -> Target:
         name = parse_name(model)

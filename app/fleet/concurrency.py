@@ -8,7 +8,6 @@ from app.ollama.replies import InvalidReply
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.slots import Span, most_at_once
 from app.scheduling.state import Runner
-from app.telemetry.logs import log
 from app.upstream.errors import UpstreamError
 from app.upstream.ollama import OllamaDriver
 
@@ -39,9 +38,6 @@ async def probe_concurrency(runner: Runner, scheduler: Scheduler, driver: Ollama
                     is_exact = most < len(spans)
     finally:
         scheduler.slots_probed(runner, most, is_exact, monotonic())
-    if not is_exact:
-        name = runner.backend.name
-        log.warning("cannot tell how many slots %s has for %s; set `slots`", name, runner.model)
 
 
 async def _falls_idle(runner: Runner) -> bool:

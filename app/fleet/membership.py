@@ -8,6 +8,7 @@ from typing import Any
 
 from app.fleet.monitor import Monitor
 from app.scheduling.scheduler import Scheduler
+from app.scheduling.state import Backend
 from app.settings import BackendSettings, SettingsRef
 from app.telemetry.logs import log
 
@@ -20,14 +21,22 @@ class Membership:
         self._monitor = monitor
         self._settings = settings
         self._addresses: dict[str, list[str]] = {}
+        self._departed: dict[str, Backend] = {}
         self._unresolved: set[str] = set()
 
     def apply(self) -> None:
         settings = self._settings.current
         backends = [each for listed in settings.backends for each in self._expand(listed)]
-        strategy = settings.routing.strategy
-        self._scheduler.configure(backends, strategy, settings.allow_cloud, monotonic())
+        self._departed |= self._scheduler.pool.backends
+        self._scheduler.configure(backends, settings.routing, settings.allow_cloud, monotonic())
         self._monitor.sync_with_pool()
+
+    def take_departed(self) -> list[str]:
+        """The names of the backends that have left, once their last requests have ended."""
+        names = self._scheduler.pool.backends
+        left = {name: each for name, each in self._departed.items() if name not in names}
+        self._departed = {name: each for name, each in left.items() if each.leases}
+        return [*left.keys() - self._departed.keys()]
 
     async def discover(self) -> None:
         hosts = {

@@ -47,6 +47,10 @@ class Monitor:
         if backend in self._checkers:
             self._checkers[backend][0].probe.request()
 
+    def list_loaded_now(self, backend: Backend) -> None:
+        if backend in self._checkers:
+            self._checkers[backend][0].ps.request()
+
     async def settle(self, at_most: float | None = None) -> None:
         if self.first_probes:
             await asyncio.wait(self.first_probes, timeout=at_most)

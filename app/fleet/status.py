@@ -4,9 +4,9 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+from app.fleet.problems import find_problems
 from app.scheduling.health import HealthState
 from app.scheduling.scheduler import Scheduler
-from app.scheduling.slots import SlotSource
 from app.scheduling.state import Backend, Runner
 
 
@@ -18,9 +18,10 @@ def fleet_status(scheduler: Scheduler, may_see: Callable[[str], bool] = bool) ->
         for lane in queue.lanes.values()
         for ticket in lane.tickets
     ]
+    problems = find_problems(scheduler, may_see, now)
     return {
-        "strategy": scheduler.strategy,
-        "queued": scheduler.queued,
+        "strategy": scheduler.routing.strategy,
+        "queued": scheduler.queued + scheduler.parked,
         "longest_wait_seconds": round(max(waits, default=0), 3),
         "queued_by_model": {
             model: len(queue) for model, queue in scheduler.queues.items() if may_see(model)
@@ -28,7 +29,8 @@ def fleet_status(scheduler: Scheduler, may_see: Callable[[str], bool] = bool) ->
         "backends": [
             _backend(backend, may_see, now) for backend in scheduler.pool.backends.values()
         ],
-        "warnings": _warnings(scheduler, may_see),
+        "problems": [each._asdict() for each in problems],
+        "warnings": [each.text for each in problems],
     }
 
 
@@ -67,39 +69,11 @@ def _runner(runner: Runner, now: float) -> dict[str, Any]:
         "loaded": runner.backend.health.is_reachable and runner.model in runner.backend.loaded,
         "avoided": now < runner.penalties.avoided_until,
         "in_flight": runner.in_flight,
+        "on_cpu": runner.is_on_cpu,
+        "context_length": runner.default_context,
         "slots": runner.slots.count,
         "slots_source": runner.slots.source,
         "tokens_per_second": round(1 / per_token, 1) if per_token else None,
         "loads": runner.loads,
         "affinity_hits": runner.cache_hits,
     }
-
-
-def _warnings(scheduler: Scheduler, may_see: Callable[[str], bool]) -> list[str]:
-    warnings = []
-    for model, runners in scheduler.pool.holders.items():
-        if not may_see(model):
-            continue
-        builds = {(runner.info.engine, runner.info.digest) for runner in runners}
-        if len(builds) > len(dict(builds)):
-            copies = ", ".join(f"{r.backend.name} has {r.info.digest[:12]}" for r in runners)
-            warnings.append(f"{model} has different digests: {copies}. A cut answer cannot move")
-        has_backlog = model in scheduler.queues
-        warnings += filter(None, (_slot_advice(runner, has_backlog) for runner in runners))
-    return warnings
-
-
-def _slot_advice(runner: Runner, has_backlog: bool) -> str | None:
-    name, slots = runner.backend.name, runner.slots
-    if slots.source is SlotSource.UNKNOWN:
-        return (
-            f"Corral cannot tell how many requests {name} runs at once for {runner.model}:"
-            " set its `slots` to its OLLAMA_NUM_PARALLEL"
-        )
-    is_auto = slots.source is not SlotSource.CONFIGURED
-    if is_auto and has_backlog and runner.needed_to_fill > slots.count + 1:
-        return (
-            f"{name} answers {runner.model} so quickly that some of its {slots.count} slots sit"
-            f" idle: for such work, set its `slots` to {runner.needed_to_fill}"
-        )
-    return None

@@ -6,10 +6,13 @@ A plain `json.loads(body)["model"]` can name a different model from the one that
 import io
 import json
 import re
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, NoReturn
 
+import msgspec
 import zstandard
 from python_multipart import FormParser
 from python_multipart.multipart import parse_options_header
@@ -20,6 +23,10 @@ from app.ollama.wire import encode
 MAX_VALUES = 1_000_000
 """Each value costs far more memory and time to decode than its bytes suggest."""
 _CONTENT = re.compile(r"[^\s,:]")
+_LARGE = 2**18
+_BULKY = ("messages", "images", "input", "prompt")
+_KEY = re.compile(rb'\s*[{,]\s*("(\w*)"\s*:\s*)')
+_END = re.compile(rb"\s*}\s*")
 _MAX_DECOMPRESSED = 20 * 2**20  # Ollama's own limit
 
 
@@ -30,27 +37,13 @@ class JsonBody:
         """`keeps_nulls` leaves the nulls in nested values, for those who will pass them on."""
         if len(body) > MAX_VALUES and sum(map(body.count, b",[{")) > MAX_VALUES:
             raise ApiError(413, f"the request has over {MAX_VALUES:,} commas and brackets")
-        self._text = body.decode(errors="replace").lstrip(" \t\r\n")
-        if not self._text:
-            raise ApiError(400, "missing request body")
-        outermost: list[tuple[str, Any]] = []
+        self._body = body
+        self._decoder = _KEEPING_NULLS if keeps_nulls else _DROPPING_NULLS
+        self._large = _split_members(body) if len(body) > _LARGE else None
 
-        def build_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-            nonlocal outermost
-            outermost = pairs  # the outermost object is the last to close
-            return {key: value for key, value in pairs if keeps_nulls or value is not None}
-
-        decoder = json.JSONDecoder(object_pairs_hook=build_object, parse_constant=_refuse_constant)
-        try:
-            value, _ = decoder.raw_decode(self._text)
-        except RecursionError:
-            raise ApiError(400, "the request's JSON is nested too deeply") from None
-        except ValueError as error:
-            raise ApiError(400, f"the request is not valid JSON: {error}") from None
-        if not isinstance(value, dict):
-            raise ApiError(400, "the request must be a JSON object")
-        self._pairs = [(fold(key), item) for key, item in outermost if item is not None]
-        self.fields: dict[str, Any] = dict(self._pairs)
+    @cached_property
+    def fields(self) -> dict[str, Any]:
+        return dict(self._pairs)
 
     def every(self, key: str) -> list[Any]:
         """All values given for a key, for checks that a repeated key must not slip past."""
@@ -64,15 +57,89 @@ class JsonBody:
 
     def overriding(self, changes: Mapping[str, object]) -> bytes:
         """The body with some fields replaced, and all others as the client wrote them."""
-        kept = [text for key, text in self._members() if fold(key) not in changes]
-        return "".join(["{", *(f"{text}," for text in kept)]).encode() + encode(changes)[1:]
+        members = self._members() if self._large is None else (each[:2] for each in self._large)
+        kept = (part for key, text in members if fold(key) not in changes for part in (text, b","))
+        return b"".join([b"{", *kept, encode(changes)[1:]])
 
-    def _members(self) -> Iterator[tuple[str, str]]:
-        text, decoder, end = self._text, json.JSONDecoder(), 1
+    @cached_property
+    def _pairs(self) -> list[tuple[str, Any]]:
+        pairs = (
+            _outermost_pairs(self._body, self._decoder)
+            if self._large is None
+            else [(key, self._decode_member(key, value)) for key, _, value in self._large]
+        )
+        return [(fold(key), value) for key, value in pairs if value is not None]
+
+    def _decode_member(self, key: str, value: msgspec.Raw) -> Any:
+        if key in _BULKY:
+            with suppress(ValueError, RecursionError):  # Go accepts more than msgspec does
+                decoded = msgspec.json.decode(value)
+                return decoded if self._decoder is _KEEPING_NULLS else _without_nulls(decoded)
+        return _outermost_pairs(b'{"":%s}' % value, self._decoder)[0][1]
+
+    def _members(self) -> Iterator[tuple[str, bytes | memoryview]]:
+        _outermost_pairs(self._body, self._decoder)  # raises if it is not valid
+        text, decoder = self._body.decode(errors="replace"), json.JSONDecoder()
+        end = text.index("{") + 1
         while text[start := _skip_punctuation(text, end)] != "}":
             key, end = decoder.raw_decode(text, start)
             _, end = decoder.raw_decode(text, _skip_punctuation(text, end))
-            yield key, text[start:end]
+            yield key, text[start:end].encode()
+
+
+class _Decoder(threading.local):
+    """Keeps the outermost object's pairs, in which a key may repeat."""
+
+    def __init__(self, keeps_nulls: bool):
+        self.pairs: list[tuple[str, Any]] = []
+        self._keeps_nulls = keeps_nulls
+        self.decode = json.JSONDecoder(
+            object_pairs_hook=self._build, parse_constant=_refuse_constant
+        ).raw_decode
+
+    def _build(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        self.pairs = pairs  # the outermost object is the last to close
+        return {key: value for key, value in pairs if value is not None or self._keeps_nulls}
+
+
+def _outermost_pairs(body: bytes, decoder: _Decoder) -> list[tuple[str, Any]]:
+    if not (text := body.decode(errors="replace").lstrip(" \t\r\n")):
+        raise ApiError(400, "missing request body")
+    try:
+        if not isinstance(decoder.decode(text)[0], dict):
+            raise ApiError(400, "the request must be a JSON object")
+        return decoder.pairs
+    except RecursionError:
+        raise ApiError(400, "the request's JSON is nested too deeply") from None
+    except ValueError as error:
+        raise ApiError(400, f"the request is not valid JSON: {error}") from None
+    finally:
+        decoder.pairs = []
+
+
+def _split_members(body: bytes) -> list[tuple[str, memoryview, msgspec.Raw]] | None:
+    """Each key with its whole member and its value, uncopied. None if the body is at all odd.
+
+    Decoding a large body as one text would take four bytes a character if it had one emoji.
+    """
+    try:
+        values = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+    except (ValueError, RecursionError):
+        return None
+    members, end = [], 0
+    for key, value in values.items():  # a repeated key makes this walk lose its place
+        found = _KEY.match(body, end)
+        if not found or found[2] != key.encode() or not body.startswith(value, found.end()):
+            return None
+        end = found.end() + len(value)
+        members.append((key, memoryview(body)[found.start(1) : end], value))
+    return members if _END.fullmatch(body, end) else None
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value
 
 
 def fold(key: str) -> str:
@@ -123,3 +190,6 @@ def _skip_punctuation(text: str, position: int) -> int:
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a JSON value")
+
+
+_KEEPING_NULLS, _DROPPING_NULLS = _Decoder(keeps_nulls=True), _Decoder(keeps_nulls=False)

@@ -4,15 +4,17 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from os.path import commonprefix
 
-from app.errors import REPEATED_ITSELF
+from app.errors import REPEATED_ITSELF, ApiError
 from app.ollama.codecs.base import TextCodec
 from app.ollama.codecs.native import NativeCodec
 from app.ollama.garbage import REPEAT_GUARD
 from app.ollama.inventory import is_at_least
 from app.ollama.replies import Usage
 from app.ollama.requests import Request, native_request
-from app.ollama.resume_prompts import Body, NotResumable, Rendered, resume
+from app.ollama.resume_prompts import Body, NotResumable, Rendered, images_in, resume
 from app.ollama.transcript import Transcript
+
+_CHEAP_TO_READ = 2**20
 
 Render = Callable[[Request], Awaitable[Rendered]]
 
@@ -140,3 +142,19 @@ class Continuation:
 
 
 Leg = Rerun | Continuation
+
+
+def is_sure_to_continue(request: Request, transcript: Transcript) -> bool:
+    """Whether Corral may cut it on purpose: no template can refuse it, and no reader would tell."""
+    transcript.flush()
+    if request.has_tools or transcript.has_thought or not transcript.pieces:
+        return False
+    if not isinstance(transcript.codec, TextCodec) or len(request.body) > _CHEAP_TO_READ:
+        return False
+    try:
+        body = transcript.codec.native_request(request.json().fields)
+        return not (
+            not_resumable_reason(request, transcript) or body.get("suffix") or images_in(body)
+        )
+    except ApiError:
+        return False

@@ -8,6 +8,9 @@ from app.ollama.transcript import Transcript
 REPEAT_GUARD = 30
 """Ollama 0.24 ends a stream, with no error, when one token repeats more often than this."""
 
+FEW_REPEATS = 3
+"""At the very start of an answer, this many are already suspicious."""
+
 _SHORT_REPLY = 8192
 _ONE_TOKEN = re.compile(
     rb'"(?:content|response|text|thinking|reasoning)": ?" ?([^" ]{1,32}?)(?: ?\1){2,} ?"'
@@ -30,4 +33,4 @@ def has_empty_vector(body: bytes) -> bool:
 def may_be_garbage(transcript: Transcript, is_suspect: bool) -> bool:
     """Whether a stream's first frames should be held back until it says something else."""
     is_one_token = not transcript.finished and transcript.repeats() == transcript.tokens
-    return is_one_token and transcript.tokens >= (1 if is_suspect else 3)
+    return is_one_token and transcript.tokens >= (1 if is_suspect else FEW_REPEATS)

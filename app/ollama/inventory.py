@@ -31,6 +31,11 @@ class ModelInfo:
         return str(details.get("runner") or self.entry.get("runner") or usual)
 
     @property
+    def is_on_gpu(self) -> bool | None:
+        """Of a loaded model. None if the server does not say."""
+        return bool(self.entry["size_vram"]) if "size_vram" in self.entry else None
+
+    @property
     def details(self) -> dict[str, Any]:
         return details if isinstance(details := self.entry.get("details"), dict) else {}
 

@@ -16,15 +16,19 @@ class Prompt(NamedTuple):
     """The prefixes that only this conversation has: never a system prompt alone."""
     is_dialogue: bool = False
     """The model has spoken in it before, so another turn is likely."""
+    is_streamed: bool = False
+    """Someone is watching the answer, unlike a chat application's request for a title."""
 
 
-def fingerprint(fields: Mapping[str, Any]) -> Prompt:
+def fingerprint(fields: Mapping[str, Any], is_streamed: bool = False) -> Prompt:
     preamble = _text_of(fields.get("system") or fields.get("instructions") or "")
     messages = fields.get("messages") or fields.get("input") or fields.get("prompt")
     if not isinstance(messages, list):
         messages = [{"role": "user", "content": messages}]
 
     prefix_hash, size = crc32(_bytes_of(preamble)), len(preamble)
+    if tools := fields.get("tools"):  # a coding agent's are most of its prompt
+        size += len(str(tools))
     prefixes = []
     is_dialogue = False
     for message in messages:
@@ -36,7 +40,17 @@ def fingerprint(fields: Mapping[str, Any]) -> Prompt:
 
     # Clients edit or decorate the last message, so a dialogue is also known without it.
     prefix_hashes = tuple(dict(prefixes[-2 if is_dialogue else -1 :]))
-    return Prompt(size, dict(prefixes[-_TURNS_KEPT:]), prefix_hashes, is_dialogue)
+    return Prompt(size, dict(prefixes[-_TURNS_KEPT:]), prefix_hashes, is_dialogue, is_streamed)
+
+
+def text_size(fields: Mapping[str, Any]) -> int:
+    """Of a request for vectors."""
+    texts = fields.get("input") or fields.get("prompt")
+    return sum(
+        len(each)
+        for each in (texts if isinstance(texts, list) else [texts])
+        if isinstance(each, str)
+    )
 
 
 def _text_of(value: object, depth: int = 4) -> str:

@@ -11,7 +11,7 @@ from app.ollama import routes
 from app.ollama.bodies import JsonBody, decompress, fold, form_field
 from app.ollama.inventory import is_at_least
 from app.ollama.names import ModelName, Source, is_cloud, parse_name
-from app.ollama.prompts import Prompt, fingerprint
+from app.ollama.prompts import Prompt, fingerprint, text_size
 from app.ollama.routes import Kind, Route
 from app.ollama.wire import encode
 
@@ -58,6 +58,7 @@ class Request:
     unloads: bool = False
     uses_cloud: bool = False
     has_tools: bool = False
+    streams: bool = False
 
     @property
     def key(self) -> str | None:
@@ -148,9 +149,12 @@ def _read_json(request: Request, body: JsonBody) -> None:
         request.model = request.model or body.text("name")
         return
 
-    request.prompt, request.has_tools = fingerprint(fields), bool(fields.get("tools"))
+    request.has_tools = bool(fields.get("tools"))
     if route.kind is Kind.EMBED:
-        request.prompt = Prompt(request.prompt.size)
+        request.prompt = Prompt(text_size(fields))
+    else:
+        request.streams = bool(fields.get("stream", route.codec.streams_by_default))
+        request.prompt = fingerprint(fields, request.streams)
 
     if not route.is_native:
         limits = (

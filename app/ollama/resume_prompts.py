@@ -37,7 +37,7 @@ async def resume(
 ) -> Resumption:
     """`body` is the request as `/api/chat` or `/api/generate` takes it."""
     is_raw = body.get("raw") and "messages" not in body
-    images = _images(body)
+    images = images_in(body)
     asked = Rendered(str(body.get("prompt", "")), len(images)) if is_raw else await render(body)
     prompt = asked.prompt
     is_past_thought = not is_raw and bool(thought or _ENDS_IN_THOUGHT.search(prompt[-64:]))
@@ -71,7 +71,7 @@ def _with_answer(body: Body, thought: str, text: str) -> Body:
         messages = [*body["messages"]]
     else:
         messages = [{"role": "system", "content": body["system"]}] if body.get("system") else []
-        messages.append({"role": "user", "content": body.get("prompt"), "images": _images(body)})
+        messages.append({"role": "user", "content": body.get("prompt"), "images": images_in(body)})
     begun = messages.pop() if messages and messages[-1].get("role") == "assistant" else {}
     answer = {"role": "assistant", "content": begun.get("content", "") + text}
     if thought := begun.get("thinking", "") + thought:
@@ -80,7 +80,7 @@ def _with_answer(body: Body, thought: str, text: str) -> Body:
     return kept | {"messages": [*messages, answer]}
 
 
-def _images(body: Body) -> list[str]:
+def images_in(body: Body) -> list[str]:
     return [image for each in body.get("messages", [body]) for image in each.get("images") or ()]
 
 

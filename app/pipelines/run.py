@@ -9,12 +9,13 @@ from app.errors import ApiError
 from app.ollama.chats import Chat, convert
 from app.ollama.codecs.native import NativeCodec
 from app.pipelines.answer import Answer
-from app.pipelines.steps import Context, Steps
+from app.pipelines.steps import Context, Steps, within_timeout
 from app.relay.call import Call
 from app.settings.pipelines import PipelineSettings, StepSettings
 
 MAX_ITEMS = 1000
 ITEMS_AT_ONCE = 64
+_SHARE_OF_BUFFERS = 0.25
 _FALSE = ("", "false", "no", "0")
 
 
@@ -71,13 +72,14 @@ class Run:
 
     async def _result_of(self, step: StepSettings, answer: Answer | None) -> Any:
         steps, context, values = self._steps, self._context, self._values
-        if step.when and not _is_true(steps.fill(step.when, values)):
+        if step.when and not _is_true(await within_timeout(step, steps.fill(step.when, values))):
             steps.report_skip(step, context)
             return "" if step.default is None else step.default
         if step.for_each is None:
             return await steps.run(step, context, values, answer)
 
-        items = steps.fill(step.for_each, values) or []  # a skipped step gives an empty text
+        # A skipped step gives an empty text.
+        items = await within_timeout(step, steps.fill(step.for_each, values)) or []
         if not isinstance(items, list):
             raise ApiError(502, f"for_each needs a list, and got a {type(items).__name__}")
         if len(items) > MAX_ITEMS:
@@ -90,7 +92,9 @@ class Run:
                     step, context, values | {"item": item, "index": index}
                 )
 
-        await _together(work_through() for _ in items[:ITEMS_AT_ONCE])
+        # Each item's request may hold a copy of all that the client sent, such as an image.
+        fitting = int(steps.buffers.limit * _SHARE_OF_BUFFERS) // len(context.call.request.body)
+        await _together(work_through() for _ in items[: min(ITEMS_AT_ONCE, fitting or 1)])
         return results
 
 

@@ -2,9 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from app.errors import REPEATED_ITSELF, ApiError
 from app.ollama import routes
@@ -15,6 +15,7 @@ from app.ollama.requests import Request, read_request
 from app.ollama.wire import encode
 from app.pipelines.answer import Answer
 from app.pipelines.services import call_service
+from app.relay.buffers import Buffers
 from app.relay.call import Call, Collector, Handler
 from app.settings import SettingsRef
 from app.settings.pipelines import StepSettings
@@ -23,6 +24,7 @@ from app.telemetry.results import Outcome
 from app.telemetry.trace import Trace
 from app.upstream.client import Client
 
+T = TypeVar("T")
 Values = Mapping[str, object]
 
 
@@ -38,10 +40,18 @@ class Context:
 
 
 class Steps:
-    def __init__(self, relay: Handler, client: Client, reporter: Reporter, settings: SettingsRef):
+    def __init__(
+        self,
+        relay: Handler,
+        client: Client,
+        reporter: Reporter,
+        buffers: Buffers,
+        settings: SettingsRef,
+    ):
         self._relay = relay
         self._client = client
         self._reporter = reporter
+        self.buffers = buffers
         self._settings = settings
 
     async def run(
@@ -52,7 +62,11 @@ class Steps:
         try:
             if step.url:
                 default = {"input": values["input"]}
-                body = default if step.body is None else self.fill(step.body, values)
+                body = (
+                    default
+                    if step.body is None
+                    else await within_timeout(step, self.fill(step.body, values))
+                )
                 connect = self._settings.current.timeouts.connect
                 result = await call_service(self._client, step, body, trace, connect)
             else:
@@ -70,16 +84,16 @@ class Steps:
     def report_skip(self, step: StepSettings, context: Context) -> None:
         self._reporter.report(context.call.trace.for_step(step.name).finish(0, Outcome.SKIPPED))
 
-    def fill(self, template: Any, values: Values, as_text: bool = False) -> Any:
+    async def fill(self, template: Any, values: Values, as_text: bool = False) -> Any:
         """`template` may be a structure with templates in it."""
         if isinstance(template, dict):
-            return {key: self.fill(item, values) for key, item in template.items()}
+            return {key: await self.fill(item, values) for key, item in template.items()}
         if isinstance(template, list):
-            return [self.fill(item, values) for item in template]
+            return [await self.fill(item, values) for item in template]
         if not hasattr(template, "variables"):
             return template
         try:
-            return template.text(values) if as_text else template.value(values)
+            return await (template.text if as_text else template.value)(values)
         except ValueError as error:
             raise ApiError(502, "a template could not be filled in", detail=str(error)) from None
 
@@ -92,7 +106,9 @@ class Steps:
         answer: Answer | None,
     ) -> Any:
         caller = context.call
-        body = encode(self._model_body(step, context, values, is_last=answer is not None))
+        body = encode(
+            await within_timeout(step, self._model_body(step, context, values, answer is not None))
+        )
         if step.backend and caller.backend not in (None, step.backend):
             raise ApiError(400, f"it runs on {step.backend}, which X-Corral-Backend rules out")
         call = Call(
@@ -102,17 +118,20 @@ class Steps:
             caller.priority,
             step.labels | caller.labels,
             step.backend or caller.backend,
+            user=caller.user,
             attempts=None if step.retries is None else step.retries + 1,
             attempt_timeout=step.timeout if step.retries else None,
-            first_queued_at=caller.trace.context.started if context.has_had_a_turn else None,
+            # The items of a long list take their turns like anyone's backlog.
+            first_queued_at=caller.trace.context.started
+            if context.has_had_a_turn and not step.for_each
+            else None,
         )
         if answer:
             answer.source = trace
-        try:
-            async with asyncio.timeout(step.timeout and step.timeout * (call.attempts or 1)):
-                await self._relay.run(call, answer or (collected := Collector()))
-        except TimeoutError:
-            raise ApiError(504, f"no answer within its timeout of {step.timeout:g}s") from None
+        with self.buffers.reserve() as reservation:
+            reservation.resize(len(body))
+            asking = self._relay.run(call, answer or (collected := Collector()))
+            await within_timeout(step, asking, call.attempts or 1)
         context.has_had_a_turn = True
         caller.trace.waited(trace.queue_seconds)
         if answer:
@@ -120,16 +139,21 @@ class Steps:
         caller.trace.degraded(*trace.degradations)
         return _result(step, collected)
 
-    def _model_body(
+    async def _model_body(
         self, step: StepSettings, context: Context, values: Values, is_last: bool
     ) -> dict[str, object]:
         messages = context.messages
         if step.prompt:
-            messages = [{"role": "user", "content": self.fill(step.prompt, values, as_text=True)}]
+            messages = [
+                {"role": "user", "content": await self.fill(step.prompt, values, as_text=True)}
+            ]
             if "input" in step.prompt.variables and (images := context.messages[-1].get("images")):
                 messages[0]["images"] = images
         if step.system:
-            system = {"role": "system", "content": self.fill(step.system, values, as_text=True)}
+            system = {
+                "role": "system",
+                "content": await self.fill(step.system, values, as_text=True),
+            }
             messages = [system, *messages]
         body: dict[str, object] = {"model": step.model, "messages": messages, "stream": False}
         body["options"] = step.options
@@ -143,6 +167,14 @@ class Steps:
             }
             body |= {"format": chat.format} if chat.format else {}
         return body | ({"format": step.format} if step.format else {})
+
+
+async def within_timeout(step: StepSettings, work: Awaitable[T], attempts: int = 1) -> T:
+    try:
+        async with asyncio.timeout(step.timeout and step.timeout * attempts):
+            return await work
+    except TimeoutError:
+        raise ApiError(504, f"no answer within its timeout of {step.timeout:g}s") from None
 
 
 def _result(step: StepSettings, reply: Collector) -> Any:

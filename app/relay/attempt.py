@@ -1,6 +1,7 @@
 """One try at a call, on one backend."""
 
 import asyncio
+from io import BytesIO
 from time import monotonic
 
 from app.errors import ApiError
@@ -64,6 +65,13 @@ class Attempt:
                 raise
             raise failure from error
 
+    def holds_copy_of_body(self, size: int) -> None:
+        self._reservation.resize(size)
+
+    @property
+    def has_streamed(self) -> bool:
+        return self._delivery.has_begun
+
     def result(self) -> AttemptResult:
         lease, fault = self._lease, self._fault
         return AttemptResult(
@@ -73,6 +81,7 @@ class Attempt:
             monotonic(),
             *self._tokens,
             fault.value if fault and fault is not Fault.CLIENT else "",
+            lease.why,
         )
 
     async def _start(self, request: Request) -> Reply:
@@ -143,19 +152,22 @@ class Attempt:
 
     async def _read_whole(self, response: Response) -> Reply:
         """Held until complete, so that it can be run again if it breaks."""
-        chunks, size = [], 0
+        body = BytesIO()
         while chunk := await response.read():
             self.progress.steps += 1
-            chunks.append(chunk)
-            if (size := size + len(chunk)) > MAX_REPLY:  # the request may well have asked for it
+            body.write(chunk)
+            if (size := body.tell()) > MAX_REPLY:  # the request may well have asked for it
                 message = f"the reply is over {MAX_REPLY >> 20} MiB; ask for less at once"
                 raise ApiError(502, message)
             self._reservation.grow_to(size - UNCOUNTED)
-        reply = Reply(response.status, relayed_headers(response.headers), b"".join(chunks))
+        reply = Reply(response.status, relayed_headers(response.headers), body.getvalue())
         if reply.status >= 400:
             message = error_text(reply.body)
             fault = self._driver.classify(reply.status, message)
-            raise Failure(fault, f"answered with status {reply.status}", message, reply)
+            cause = (
+                KEPT_REPEATING if fault is Fault.GARBAGE else f"answered with status {reply.status}"
+            )
+            raise Failure(fault, cause, message, reply)
         return reply
 
     async def _send(self, request: Request) -> Response:

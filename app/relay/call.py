@@ -1,6 +1,6 @@
 """The handler chain's interface: each link takes a call, and gives the answer to a sink."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -8,6 +8,7 @@ from app.access.callers import Caller
 from app.ollama.requests import Request
 from app.relay.buffers import Reservation
 from app.scheduling.demand import Priority
+from app.scheduling.state import Lease
 from app.telemetry.trace import Trace
 
 Headers = list[tuple[bytes, bytes]]
@@ -41,6 +42,11 @@ class Call:
     first_queued_at: float | None = None
     """If it carries on work that has already had its turn in the queue, when that work began."""
     conversation: str = ""
+    user: str = ""
+    digest: str | None = None
+    """Only backends that have this build of the model."""
+    choose_request: Callable[[Lease], Request] | None = None
+    """For a request whose content depends on the backend that it gets."""
     inbound: Inbound | None = None
     """None for the calls that Corral makes itself, which start at the relay."""
 

@@ -11,7 +11,7 @@ class Delivery:
     """Of the stream, if there is one."""
 
     def __init__(self, trace: Trace, sink: Sink):
-        self._trace = trace
+        self.trace = trace
         self.sink = sink
         self.has_begun = False
         """Until then, a failed attempt can start afresh."""
@@ -20,7 +20,7 @@ class Delivery:
 
     async def begin(self, headers: Headers, sent_at: float) -> None:
         self.has_begun, self.first_sent_at = True, sent_at
-        self._trace.answer_began()
+        self.trace.answer_began()
         await self.sink.begin(headers)
 
     async def finish(self, reply: Reply) -> None:
@@ -28,5 +28,5 @@ class Delivery:
             await self.sink.end(reply.body)
             return
         if reply.status == 200:
-            self._trace.answer_began()
+            self.trace.answer_began()
         await self.sink.reply(reply.status, reply.headers, reply.body)

@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from app.ollama.faults import Fault, lacks_route
+from app.ollama.replies import Usage
 from app.relay.call import Headers
+from app.scheduling.state import Lease
 
 # These describe the backend's connection or policy. Corral's own take their place.
 _NOT_RELAYED = (
@@ -51,6 +53,22 @@ class Failure(Exception):
 
 class FallbackDue(Exception):
     """It was waiting inside a busy Ollama when its `fallback_after` came."""
+
+
+class Displaced(Exception):
+    """The scheduler has stopped it, to run it later or on a faster backend."""
+
+    def __init__(self, is_too_slow: bool):
+        self.is_too_slow = is_too_slow
+
+
+class Overtaken(Exception):
+    """A copy on another backend has answered first."""
+
+    def __init__(self, reply: Reply, lease: Lease, usage: Usage):
+        self.reply = reply
+        self.lease = lease
+        self.usage = usage
 
 
 def relayed_headers(headers: Iterable[tuple[bytes, bytes]]) -> Headers:

@@ -1,5 +1,6 @@
 """The last link of the chain: plan, wait for a slot, attempt, and on failure go round again."""
 
+import asyncio
 from time import monotonic
 
 from app.fleet.catalog import Catalog
@@ -7,9 +8,10 @@ from app.fleet.monitor import Monitor
 from app.ollama.faults import Fault
 from app.relay.attempt import Attempt
 from app.relay.buffers import UNCOUNTED, Buffers
-from app.relay.call import Call, Sink
+from app.relay.call import Call, Collector, Sink
 from app.relay.delivery import Delivery
-from app.relay.outcomes import Failure, FallbackDue, Reply
+from app.relay.holder import AttemptHolder, Copy
+from app.relay.outcomes import Displaced, Failure, FallbackDue, Overtaken, Reply
 from app.relay.retries import RetryBudget, RetryState, TargetState
 from app.relay.waiting import LeaseQueue
 from app.relay.watchdog import Progress, Watchdog, log_ejection
@@ -19,6 +21,7 @@ from app.scheduling.state import Lease
 from app.settings import SettingsRef
 from app.telemetry.logs import log
 from app.telemetry.metrics import Metrics
+from app.telemetry.trace import Trace
 from app.upstream.drivers import Drivers
 from app.upstream.errors import Unreachable
 
@@ -70,24 +73,19 @@ class Relay:
         try:
             while found := await self._wait_for_slot(call, retries):
                 target, lease = found
-                attempt = self._begin_attempt(call, retries, delivery, target, lease)
                 try:
-                    reply = await attempt.run(call.request.for_model(target.model))
-                    winner = lease
+                    reply, winner = await self._attempt(
+                        call, retries, delivery, target, lease, pending
+                    )
                     return reply
                 except FallbackDue:
-                    scheduler.abandoned_while_ahead(lease)
                     call.trace.waited(waited := monotonic() - lease.granted)
                     retries.prefer_fallbacks(target, waited)
-                    continue
-                except Failure as error:
-                    failure = error
-                    pending += self._report_failure(call, lease, failure)
-                finally:
-                    self._watchdog.unwatch(attempt.progress)
-                    scheduler.release(lease, monotonic(), attempt.usage)
-                    call.trace.attempt_ended(attempt.result())
-                retries.attempt_failed(target, lease, failure, self._settings.current.retries)
+                except Displaced as displaced:
+                    self._count_displacement(lease, displaced)
+                    retries.displaced(target, lease, displaced.is_too_slow)
+                except Failure as failure:
+                    retries.attempt_failed(target, lease, failure, self._settings.current)
         finally:
             for backend in scheduler.call_ended(pending, winner, monotonic()) if pending else ():
                 log_ejection(backend, monotonic())
@@ -98,32 +96,112 @@ class Relay:
     ) -> tuple[TargetState, Lease] | None:
         demands, began = retries.demands(), monotonic()
         try:
-            lease = await self._queue.acquire([*demands], retries.plan.fallback_after)
+            lease, was_queued = await self._queue.acquire([*demands], retries.plan.fallback_after)
+            # A newcomer joins those who are already waiting out an outage.
+            retries.is_accepted |= (
+                was_queued or retries.plan.targets[0].constraints.model in self._scheduler.queues
+            )
+            grace = self._settings.current.queue.outage_grace
+            while not lease and (until := retries.outage_ends(grace)) > monotonic():
+                demands = retries.demands(waits_until=until)
+                lease, _ = await self._queue.acquire([*demands], fallback_after=0, since=began)
         finally:
             call.trace.waited(waited := monotonic() - began)
             retries.waited += waited
         return (demands[lease.demand], lease) if lease else None
 
-    def _begin_attempt(
-        self, call: Call, retries: RetryState, delivery: Delivery, target: TargetState, lease: Lease
-    ) -> Attempt:
-        model = target.constraints.model or ""
-        call.trace.model_resolved(model)
-        call.trace.routed(lease.backend.name, lease.why, target.model * target.is_fallback)
-        if target.is_fallback and not target.failures:
-            self._metrics.fallbacks.labels(model).inc()
-        if retries.attempts:
-            counter = self._metrics.continuations if delivery.has_begun else self._metrics.retries
-            counter.labels(model).inc()
-        retries.attempts += 1
-
+    async def _attempt(
+        self,
+        call: Call,
+        retries: RetryState,
+        delivery: Delivery,
+        target: TargetState,
+        lease: Lease,
+        pending: list[PendingFailure],
+    ) -> tuple[Reply, Lease]:
+        """Releases the lease however it ends. Returns the reply, and the lease that gave it."""
+        scheduler, holder = self._scheduler, None
+        self._note_routing(call, retries, delivery, target, lease)
         progress = Progress(lease, call.request.is_lookup, retries.targets, call.attempt_timeout)
         progress.may_go_silent = call.request.has_tools
         if retries.plan.fallback_after:
             progress.fallbacks, progress.fallback_due = retries.fallbacks_after(target, lease)
-        self._watchdog.watch(progress)
-        driver = self._drivers.of(lease.backend)
+        attempt = self._new_attempt(progress, delivery)
+        try:
+            request = (
+                call.choose_request(lease) if call.choose_request else call.request
+            ).for_model(target.model)
+            holder = AttemptHolder(
+                attempt, request, delivery, self._settings.current.retries.resume, self._start_copy
+            )
+            scheduler.attempt_began(lease, holder)
+            self._watchdog.watch(progress)
+            if len(request.body) > UNCOUNTED and request.body is not call.request.body:
+                attempt.holds_copy_of_body(len(request.body))
+            return await attempt.run(request), lease
+        except Overtaken as first:
+            scheduler.overtaken(lease, first.usage, monotonic())
+            call.trace.routed(first.lease.backend.name, "hedge", target.model * target.is_fallback)
+            return first.reply, first.lease
+        except FallbackDue:
+            scheduler.abandoned_while_ahead(lease)
+            raise
+        except Failure as failure:
+            pending += self._report_failure(call, lease, failure)
+            raise
+        except asyncio.CancelledError:
+            scheduler.caller_gave_up(lease, monotonic())
+            raise
+        finally:
+            if holder and holder.copy:
+                holder.copy.give_way()
+            self._watchdog.unwatch(progress)
+            scheduler.release(lease, monotonic(), attempt.usage)
+            call.trace.attempt_ended(attempt.result())
+            if lease.is_cold:  # to learn what had to make room for it
+                self._monitor.list_loaded_now(lease.backend)
+
+    def _new_attempt(self, progress: Progress, delivery: Delivery) -> Attempt:
+        driver = self._drivers.of(progress.lease.backend)
         return Attempt(progress, delivery, driver, self._scheduler, self._buffers)
+
+    def _start_copy(self, original: AttemptHolder, lease: Lease) -> Copy:
+        trace = original.delivery.trace
+        attempt = self._new_attempt(
+            Progress(lease, False, ()), Delivery(Trace(trace.context), Collector())
+        )
+
+        def release() -> None:
+            self._scheduler.release(lease, monotonic(), attempt.usage)
+            trace.attempt_ended(attempt.result())
+            self._metrics.hedges(trace.model, "won" if attempt.usage else "lost").inc()
+
+        copy = Copy(original, attempt, self._queue.confirm, release)
+        self._scheduler.attempt_began(lease, copy)
+        return copy
+
+    def _note_routing(
+        self, call: Call, retries: RetryState, delivery: Delivery, target: TargetState, lease: Lease
+    ) -> None:
+        model = target.constraints.model or ""
+        call.trace.model_resolved(model)
+        call.trace.routed(
+            lease.backend.name, retries.why or lease.why, target.model * target.is_fallback
+        )
+        if target.is_fallback and not target.failures and not retries.why:
+            self._metrics.fallbacks(model).inc()
+        if retries.attempts and not retries.why:
+            counter = self._metrics.continuations if delivery.has_begun else self._metrics.retries
+            counter(model).inc()
+        retries.attempts += 1
+
+    def _count_displacement(self, lease: Lease, displaced: Displaced) -> None:
+        model = lease.demand.constraints.model or ""
+        (
+            self._metrics.hedges(model, "moved")
+            if displaced.is_too_slow
+            else self._metrics.preemptions(model)
+        ).inc()
 
     def _report_failure(self, call: Call, lease: Lease, failure: Failure) -> list[PendingFailure]:
         """Returns it if only the call's end can tell whose fault it was."""
@@ -132,7 +210,7 @@ class Relay:
             self._scheduler.route_was_missing(backend, call.request.route.path)
         if failure.fault is Fault.CLIENT or failure.lacks_route:
             return []
-        self._metrics.failures.labels(backend.name, failure.fault.value).inc()
+        self._metrics.failures(backend.name, failure.fault.value).inc()
         log.debug("request %s: backend %s %s", call.trace.context.id, backend.name, failure.cause)
         if isinstance(failure.__cause__, Unreachable):
             if self._scheduler.connection_failed(backend, failure.cause, now):

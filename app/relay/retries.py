@@ -12,7 +12,9 @@ from app.relay.delivery import Delivery
 from app.relay.outcomes import Failure, Reply
 from app.scheduling.demand import Constraints, Demand
 from app.scheduling.state import Lease
+from app.settings import Settings
 from app.settings.schema import RetrySettings
+from app.upstream.errors import Unreachable
 
 _SAME_AGAIN = (
     Fault.MISSING,
@@ -26,6 +28,8 @@ _SAME_AGAIN = (
 _DEAD_BACKEND = (Fault.UNREACHABLE, Fault.BROKEN, Fault.FROZEN)
 _PASSED_ON = (Fault.CLIENT, Fault.MISSING, Fault.BUSY)
 """If no backend does better, the client is best told in Ollama's own words."""
+_MOST_REFUSALS = 10
+_MOST_DISPLACEMENTS = 3
 _MOST_CRASHES = 2
 """A request that crashes two runners, or gets garbage from both, is probably the cause."""
 
@@ -67,7 +71,10 @@ class TargetState:
         if fault in _SAME_AGAIN and not insists:
             self.bar(backend)
         else:
-            self.constraints = self.constraints._replace(tried=self.constraints.tried | {backend})
+            self.avoid(backend)
+
+    def avoid(self, backend: str) -> None:
+        self.constraints = self.constraints._replace(tried=self.constraints.tried | {backend})
 
     def bar(self, backend: str) -> None:
         self.constraints = self.constraints._replace(barred=self.constraints.barred | {backend})
@@ -91,11 +98,19 @@ class RetryState:
         """The models that are still worth an attempt, the preferred one first."""
         self.attempts = 0
         self.waited = 0.0
+        self.is_accepted = False
+        """It has been queued, or a backend died under it. Only such a call waits out an outage."""
+        self.why = ""
+        """Set while the scheduler, and not a failure, is the reason for another attempt."""
+        self._displacements = self._refusals = 0
+        if call.digest:
+            del self.targets[1:]
+            self.targets[0].constraints = self.targets[0].constraints._replace(digest=call.digest)
         self._has_free_move = True
         self._failure: Failure | None = None
         self._failed_on = ""
 
-    def demands(self) -> dict[Demand, TargetState]:
+    def demands(self, waits_until: float = 0) -> dict[Demand, TargetState]:
         call, request = self._call, self._call.request
         retried_since = call.trace.context.started if self.attempts else None
         return {
@@ -107,9 +122,32 @@ class RetryState:
                 request.max_tokens,
                 request.route.answers_in_tokens,
                 call.first_queued_at or retried_since,
+                call.user,
+                request.streams,
+                self._displacements < _MOST_DISPLACEMENTS,
+                waits_until,
             ): target
             for target in self.targets
         }
+
+    def outage_ends(self, grace: float) -> float:
+        """Until when to wait for a holder that is down or draining. Zero if there is none."""
+        if not self.is_accepted or self._call.request.is_lookup:
+            return 0
+        absent = (
+            each
+            for target in self.targets
+            for each in self._catalog.absent_holders(target.constraints)
+        )
+        return max((backend.out_since + grace for backend in absent), default=0)
+
+    def displaced(self, target: TargetState, lease: Lease, is_too_slow: bool) -> None:
+        self.is_accepted, self.why = True, "moved" if is_too_slow else "resumed"
+        self._displacements += not lease.is_ahead  # one that had not begun has lost nothing
+        if is_too_slow:
+            target.avoid(lease.backend.name)
+        if self._delivery.has_begun:
+            self._keep_to_weights(target, lease)
 
     def fallbacks_after(self, target: TargetState, lease: Lease) -> tuple[list[TargetState], float]:
         """The targets that follow this one, and when the first of them is due."""
@@ -124,10 +162,12 @@ class RetryState:
         self.waited += waited
 
     def attempt_failed(
-        self, target: TargetState, lease: Lease, failure: Failure, settings: RetrySettings
+        self, target: TargetState, lease: Lease, failure: Failure, settings: Settings
     ) -> None:
         """Raises ApiError if the call must end although a backend could still be asked."""
-        self._failure, self._failed_on = failure, lease.backend.name
+        self._failure, self._failed_on, self.why = failure, lease.backend.name, ""
+        is_refused = isinstance(failure.__cause__, Unreachable)
+        self.is_accepted |= failure.fault in (Fault.BROKEN, Fault.FROZEN, Fault.CRASH)
         if failure.fault is Fault.CLIENT:
             self.targets = []
             return
@@ -137,6 +177,11 @@ class RetryState:
                 each for each in self.targets if self._catalog.is_available(each.constraints)
             ]
             return
+        if (
+            is_refused and self._refusals < _MOST_REFUSALS
+        ):  # nor was it now, and the backend is down
+            self._refusals += 1
+            return
         target.failed_on(
             lease.backend.name,
             failure.fault,
@@ -144,12 +189,12 @@ class RetryState:
             self._delivery.has_begun,
         )
         if self._delivery.has_begun:
-            self._prepare_to_continue(target, lease, settings)
-        limit = self._call.attempts or settings.attempts
+            self._prepare_to_continue(target, lease, settings.retries)
+        limit = self._call.attempts or settings.retries.attempts
         self.targets = [each for each in self.targets if not each.is_spent(limit)]
         if not any(self._catalog.is_available(each.constraints) for each in self.targets):
-            self.targets = []
-        elif self._has_free_move and failure.fault in _DEAD_BACKEND:
+            return  # it waits if a holder may come back, and otherwise ends
+        if self._has_free_move and failure.fault in _DEAD_BACKEND:
             self._has_free_move = False
         elif not self._budget.spend(monotonic()):
             raise self._gave_up("too many requests are failing for this one to be retried")
@@ -157,7 +202,7 @@ class RetryState:
     def final_reply(self) -> Reply:
         """Once no target is left: a backend's own error, or else it raises Corral's."""
         catalog, plan, failure = self._catalog, self.plan, self._failure
-        if failure is None:
+        if failure is None or (self.why and not self._delivery.has_begun):
             raise catalog.explain(self._call.request, plan)
         if failure.fault is Fault.CLIENT and (self._delivery.has_begun or not failure.reply):
             raise ApiError(500, f"backend {self._failed_on} {failure.cause}", detail=failure.detail)
@@ -167,7 +212,7 @@ class RetryState:
             raise unavailable
         if failure.reply and failure.fault in _PASSED_ON:
             return failure.reply
-        if failure.fault is Fault.UNREACHABLE and not any(
+        if failure.fault in _DEAD_BACKEND and not any(
             catalog.is_available(target.constraints) for target in plan.targets
         ):
             raise catalog.explain(self._call.request, plan)
@@ -185,7 +230,11 @@ class RetryState:
             raise self._gave_up(reason)
         if self._failure and self._failure.fault is Fault.GARBAGE:
             raise self._gave_up(REPEATED_ITSELF)
-        if transcript.pieces:  # a thought alone can start again on any build of the model
+        self._keep_to_weights(target, lease)
+
+    def _keep_to_weights(self, target: TargetState, lease: Lease) -> None:
+        """A thought alone can start again on any build of the model."""
+        if lease.runner and self._delivery.transcript.pieces:
             target.constraints = target.constraints._replace(digest=lease.runner.info.digest)
         self.targets = [target]
 

@@ -82,7 +82,7 @@ class Stream:
                 progress.is_writing = False
                 progress.steps += 1
             if error:
-                raise error
+                raise Failure(Fault.GARBAGE, KEPT_REPEATING) if self._is_looping() else error
 
     async def _begin(self, frames: bytes) -> bytes:
         """Garbage that the client has not seen can still be replaced by a real answer."""
@@ -92,7 +92,9 @@ class Stream:
             self._held = frames
             return b""
         if frames or self._transcript.finished:
+            self._progress.is_writing = True
             await self._delivery.begin(relayed_headers(self._response.headers), lease.granted)
+            self._progress.is_writing = False
         return frames
 
     def _valid_frames(self, chunk: bytes) -> tuple[bytes, Exception | None]:
@@ -112,13 +114,17 @@ class Stream:
             return b"".join(valid), error
         return b"".join(valid), None if chunk else self._body_ended()
 
+    def _is_looping(self) -> bool:
+        """Most routes do not say that this is why Ollama stopped."""
+        return self._transcript.repeats() >= (
+            garbage.FEW_REPEATS if self._held else garbage.REPEAT_GUARD
+        )
+
     def _body_ended(self) -> Failure | None:
         transcript = self._transcript
         transcript.flush()
         transcript.finished |= not transcript.codec.has_last_frame
         if transcript.finished:
             return None
-        if self._held or transcript.repeats() >= garbage.REPEAT_GUARD:
-            return Failure(Fault.GARBAGE, KEPT_REPEATING)
         # On the /v1 routes this is how a runner's death looks, so it is no proof of a bad machine.
         return Failure(Fault.CRASH, "ended the stream before its final frame")

@@ -1,7 +1,8 @@
 """Waits in the scheduler's queue for the first of several models to have a slot."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from math import inf
 from time import monotonic
 
@@ -21,53 +22,93 @@ class LeaseQueue:
     def __init__(self, scheduler: Scheduler, settings: SettingsRef, confirm: Confirm | None):
         self._scheduler = scheduler
         self._settings = settings
-        self._confirm = confirm
+        self.confirm = confirm
 
     async def acquire(
-        self, demands: Sequence[Demand], fallback_after: float | None
-    ) -> Lease | None:
-        """None if no backend can take any of them."""
-        scheduler, limits, began = self._scheduler, self._settings.current.queue, monotonic()
-        while lease := await _wait(scheduler, demands, fallback_after, limits, began):
+        self, demands: Sequence[Demand], fallback_after: float | None, since: float | None = None
+    ) -> tuple[Lease | None, bool]:
+        """None if no backend can take any of them. Also says whether it had to wait."""
+        scheduler, limits, began = (
+            self._scheduler,
+            self._settings.current.queue,
+            since or monotonic(),
+        )
+        while lease := await _wait(
+            tickets := _Tickets(scheduler), demands, fallback_after, limits, began
+        ):
             is_ours = False
             try:
-                is_ours = self._confirm is None or await self._confirm(lease)
+                is_ours = self.confirm is None or await self.confirm(lease)
             finally:
                 if not is_ours:
                     scheduler.revoke(lease, monotonic())
             if is_ours:
-                return lease
+                break
             for demand in demands:  # another replica got there first, so back to the front
                 demand.keep_place(since=began)
-        return None
+        return lease, tickets.has_waited
+
+    @asynccontextmanager
+    async def waiting_for(
+        self, turn: AbstractAsyncContextManager[object], what: str
+    ) -> AsyncIterator[None]:
+        """Holds something other than a slot, and waits for it within the queue's limits."""
+        scheduler, limits = self._scheduler, self._settings.current.queue
+        async with AsyncExitStack() as stack:
+            try:
+                with scheduler.parking():
+                    async with asyncio.timeout(limits.timeout):
+                        await stack.enter_async_context(turn)
+            except TimeoutError:
+                raise _timed_out(what, limits) from None
+            yield
+
+    def refuse_if_full(self) -> None:
+        if (
+            self._scheduler.queued + self._scheduler.parked
+            >= self._settings.current.queue.max_requests
+        ):
+            raise _full()
+
+
+def _full() -> ApiError:
+    return ApiError(
+        503, "the queue is full (queue.max_requests); try again", code=ErrorCode.QUEUE_FULL
+    )
+
+
+def _timed_out(what: str, limits: QueueSettings) -> ApiError:
+    return ApiError(
+        504, f"{what} within {limits.timeout:g}s (queue.timeout)", code=ErrorCode.QUEUE_TIMEOUT
+    )
 
 
 async def _wait(
-    scheduler: Scheduler,
+    tickets: "_Tickets",
     demands: Sequence[Demand],
     fallback_after: float | None,
     limits: QueueSettings,
     began: float,
 ) -> Lease | None:
     """A demand joins when those before it have no backend left, or have waited `fallback_after`."""
-    tickets = _Tickets(scheduler)
-    now = monotonic()
+    scheduler, now = tickets.scheduler, monotonic()
     deadline, widen_at, joined = began + limits.timeout, began, 0
+    pause = inf if fallback_after is None else fallback_after
     try:
         while tickets.lease is None:
             if joined < len(demands) and (now >= widen_at or not tickets.waiting):
                 demand, joined = demands[joined], joined + 1
-                widen_at = min(now, widen_at) + (fallback_after or inf) if demands[joined:] else inf
+                widen_at = min(now, widen_at) + pause if demands[joined:] else inf
                 tickets.submit(demand, now)
-                is_newcomer = tickets.waiting == 1 and demand.first_queued_at is None
-                if is_newcomer and scheduler.queued > limits.max_requests:
-                    message = "the queue is full (queue.max_requests); try again"
-                    raise ApiError(503, message, code=ErrorCode.QUEUE_FULL)
+                is_newcomer = (
+                    tickets.waiting == 1 and not demand.first_queued_at and not demand.waits_until
+                )
+                if is_newcomer and scheduler.queued + scheduler.parked > limits.max_requests:
+                    raise _full()
             elif not tickets.waiting:
                 return None
             elif now >= deadline:
-                message = f"no slot came free within {limits.timeout:g}s (queue.timeout)"
-                raise ApiError(504, message, code=ErrorCode.QUEUE_TIMEOUT)
+                raise _timed_out("no slot came free", limits)
             else:
                 await tickets.changed(within=min(deadline, widen_at) - now)
                 now = monotonic()
@@ -81,25 +122,26 @@ async def _wait(
 
 class _Tickets:
     def __init__(self, scheduler: Scheduler):
-        self._scheduler = scheduler
+        self.scheduler = scheduler
         self._tickets: list[Ticket] = []
         self._changed: asyncio.Future[None] | None = None
         self.waiting = 0
+        self.has_waited = False
         self.lease: Lease | None = None
 
     def submit(self, demand: Demand, now: float) -> None:
         self.waiting += 1
         self._tickets.append(Ticket(demand, self._answer))
-        self._scheduler.submit(self._tickets[-1], now)
+        self.scheduler.submit(self._tickets[-1], now)
 
     def withdraw(self) -> None:
         while self._tickets:
-            self._scheduler.withdraw(self._tickets.pop())
+            self.scheduler.withdraw(self._tickets.pop())
         self.waiting = 0
 
     async def changed(self, within: float) -> None:
         loop = asyncio.get_running_loop()
-        self._changed = loop.create_future()
+        self._changed, self.has_waited = loop.create_future(), True
         timer = loop.call_later(within, self._wake)
         try:
             await self._changed

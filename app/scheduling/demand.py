@@ -15,7 +15,7 @@ class Priority(IntEnum):
 
 
 class Constraints(NamedTuple):
-    """Which backends may take a call. Calls with equal needs wait in the same lane."""
+    """Which backends may take a call. Calls that differ only in `options` share a lane."""
 
     model: str | None
     """None for a call that any backend can take."""
@@ -24,7 +24,7 @@ class Constraints(NamedTuple):
     digest: str | None = None
     """Set when continuing an answer, which needs the very same weights."""
     tried: frozenset[str] = frozenset()
-    """Used again only if there is no other."""
+    """Used only if there is no other."""
     barred: frozenset[str] = frozenset()
     options: LoadOptions = LoadOptions()
     takes_slot: bool = True
@@ -41,6 +41,12 @@ class Demand:
     """False for an embedding or an image."""
     first_queued_at: float | None = None
     """When its work began, if that has had its turn already. It does not go to the back again."""
+    user: str = ""
+    """The person behind it, where one client speaks for many."""
+    streams: bool = False
+    may_be_displaced: bool = True
+    waits_until: float = 0
+    """Until then it stays queued even while no backend can take it."""
 
     def keep_place(self, since: float) -> None:
         self.first_queued_at = self.first_queued_at or since

@@ -1,11 +1,12 @@
 """When a call would finish on a runner. What was never measured there is borrowed or guessed."""
 
-from app.scheduling.caches import LIVE_FOR, reuse_probability
+from app.scheduling.caches import LIVE_FOR
 from app.scheduling.demand import Demand
 from app.scheduling.state import Lease, Runner
 
 _GUESSED_PER_TOKEN = 0.02
 _GUESSED_PER_CHARACTER = 0.0005
+_LEAST_PER_CHARACTER = 0.00001
 _GUESSED_ANSWER_TOKENS = 200
 _GUESSED_LOAD_BYTES_PER_SECOND = 1e9
 
@@ -15,9 +16,13 @@ def run_time(runner: Runner, demand: Demand, cached_size: int) -> float:
     if not demand.generates:
         return reading
     fleet = runner.fleet_speed
-    tokens = fleet.answer_tokens.value or _GUESSED_ANSWER_TOKENS
     per_token = runner.speed.per_token.value or fleet.per_token.value or _GUESSED_PER_TOKEN
-    return reading + per_token * min(tokens, demand.max_tokens or tokens)
+    return reading + per_token * answer_tokens(runner, demand)
+
+
+def answer_tokens(runner: Runner, demand: Demand) -> float:
+    usual = runner.fleet_speed.answer_tokens.value or _GUESSED_ANSWER_TOKENS
+    return min(usual, demand.max_tokens or usual)
 
 
 def load_time(runner: Runner) -> float:
@@ -28,9 +33,13 @@ def load_time(runner: Runner) -> float:
 def time_to_a_slot(runner: Runner, now: float) -> float:
     if runner.in_flight < runner.slots.count:
         return 0
-    running = (_time_left(lease, now) for lease in runner.leases if not lease.is_ahead)
+    running = (time_left(lease, now) for lease in runner.leases if not lease.is_ahead)
     soonest = min(running, default=runner.speed.slot_time.value / 2)  # another replica has them all
-    return soonest + sum(_time_left(lease, now) for lease in runner.leases if lease.is_ahead)
+    return (
+        soonest
+        + sum(time_left(lease, now) for lease in runner.leases if lease.is_ahead)
+        / runner.slots.count
+    )
 
 
 def time_once_granted(runner: Runner, demand: Demand, now: float) -> float:
@@ -40,7 +49,7 @@ def time_once_granted(runner: Runner, demand: Demand, now: float) -> float:
         cached_size = runner.caches.cached_size(demand.prompt)
         seconds = run_time(runner, demand, cached_size)
         if not cached_size:
-            seconds += _cache_loss(runner, now)
+            seconds += cache_loss(runner, now)
         if backend.in_flight > runner.in_flight:
             seconds *= 2  # another model is competing for the same processor
         first = next(iter(runner.leases), None)
@@ -53,8 +62,8 @@ def time_once_granted(runner: Runner, demand: Demand, now: float) -> float:
     replaced = backend.runners.get(victim or runner.model)
     if replaced and (last_used := backend.memory.last_used(replaced.model)) is not None:
         if replaced.leases:
-            seconds += max(_time_left(lease, now) for lease in replaced.leases)
-        seconds += _cache_loss(replaced, now)
+            seconds += max(time_left(lease, now) for lease in replaced.leases)
+        seconds += cache_loss(replaced, now)
         if victim:
             seconds += _eviction_cost(replaced, now - last_used)
     return seconds
@@ -66,8 +75,8 @@ def _eviction_cost(runner: Runner, idle_for: float) -> float:
     return wanted * load_time(runner) * (2 if copies <= 1 else 0.5 / copies)
 
 
-def _time_left(lease: Lease, now: float) -> float:
-    if lease.runner is None:
+def time_left(lease: Lease, now: float) -> float:
+    if lease.runner is None or lease.is_leaving or lease.is_copy:
         return 0
     expected = run_time(lease.runner, lease.demand, lease.cached_size)
     if lease.is_cold:
@@ -77,10 +86,14 @@ def _time_left(lease: Lease, now: float) -> float:
     return max(expected - elapsed, elapsed / 4)
 
 
-def _cache_loss(runner: Runner, now: float) -> float:
-    displaced = runner.caches.displaced(now)
+def cache_loss(runner: Runner, now: float) -> float:
+    """The time that overwriting a cached prompt is expected to cost its next turn."""
+    if (displaced := runner.caches.displaced(now)) is None:
+        return 0
     return (
-        reuse_probability(displaced) * displaced.size * _per_character(runner) if displaced else 0
+        displaced.reuse_probability
+        * displaced.size
+        * max(_per_character(runner), _LEAST_PER_CHARACTER)
     )
 
 

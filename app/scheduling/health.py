@@ -99,6 +99,9 @@ class Penalties:
         self.pending_failures = 0
         """Failures here whose calls are still being tried elsewhere."""
         self.gave_garbage = False
+        self.is_hung = False
+        self.unanswered_since = 0.0
+        self._unanswered = 0
         self.strikes = 0
         """Failures since its last success that were its own fault."""
         self.last_success = -1.0
@@ -112,6 +115,16 @@ class Penalties:
             return True
         # One client's huge context must not keep everyone else off the model.
         return now < self.avoided_until and self._avoided_options in (options, LoadOptions())
+
+    def went_unanswered(self, asked: float) -> bool:
+        """Returns whether that has happened several times in a row."""
+        if not self._unanswered:
+            self.unanswered_since = asked
+        self._unanswered += 1
+        return self._unanswered >= FAILURES_TO_EJECT
+
+    def answered(self) -> None:
+        self._unanswered, self.is_hung = 0, False
 
     def cool_down(self, until: float) -> None:
         """One that refuses at once always looks free, and would use up the retry budget."""

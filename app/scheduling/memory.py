@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from app.ollama.inventory import ModelInfo
 from app.ollama.requests import LoadOptions
 
+_SHORTEST_KEEP_ALIVE = 60.0
+
 
 @dataclass(slots=True)
 class _LoadedModel:
@@ -37,8 +39,13 @@ class LoadedModels:
         self._models: dict[str, _LoadedModel] = {}
         """Least recently used first."""
         self._size = 0
-        self._room = 0
+        self.room = 0
         """The most bytes of models ever seen loaded together. No API tells the free memory."""
+        self.too_much: int | None = None
+        """The fewest bytes of models that have been seen not to fit together."""
+        self.last_load = 0.0
+        self._finished: dict[str, float] = {}
+        """When each model last answered, until a listing shows that it has gone."""
 
     def holds(self, model: str, options: LoadOptions) -> bool:
         loaded = self._models.get(model)
@@ -51,21 +58,31 @@ class LoadedModels:
 
     def victim(self, model: str, size: int) -> str | None:
         """The model that would probably have to go for this one to load."""
-        if model in self._models or self._size + size <= self._room:
+        if model in self._models or self._size + size <= self.room:
             return None
         return next(iter(self._models), None)
 
-    def use(self, model: str, size: int, options: LoadOptions, now: float) -> bool:
-        """Returns whether the model has to be loaded first."""
+    def use(
+        self, model: str, size: int, options: LoadOptions, now: float, evicts: bool = True
+    ) -> bool:
+        """Returns whether the model has to be loaded first. A busy model is not yet evicted."""
         loaded = self._models.get(model)
         if loaded and loaded.suits(options):
             loaded.used, loaded.options = now, loaded.options or options
             self._models[model] = self._models.pop(model)
             return False
-        if replaced := model if loaded else self.victim(model, size):
+        if replaced := model if loaded else evicts and self.victim(model, size):
             self._remove(replaced)
         self._add(model, _LoadedModel(size, now, options))
+        self.last_load = now
         return True
+
+    def answered(self, model: str, now: float) -> None:
+        self._finished[model] = now
+
+    def has_default_context(self, model: str) -> bool:
+        loaded = self._models.get(model)
+        return loaded is None or loaded.options is None or loaded.options.num_ctx is None
 
     def correct(
         self,
@@ -77,7 +94,8 @@ class LoadedModels:
     ) -> None:
         """Take in an `/api/ps` that was asked for at `asked`."""
         sizes = {model: installed.get(model, info).size for model, info in listing.items()}
-        self._room = max(self._room, sum(sizes.values()))
+        self.room = max(self.room, sum(sizes.values()))
+        self._note_evictions(sizes, installed, busy if is_loading else (), asked)
         if is_loading:
             return  # the listing still shows what is about to be replaced
         for model, loaded in list(self._models.items()):
@@ -91,8 +109,27 @@ class LoadedModels:
         self._models = dict(sorted(self._models.items(), key=lambda item: item[1].used))
 
     def clear(self) -> None:
+        self._finished.clear()
         for model in list(self._models):
             self._remove(model)
+
+    def _note_evictions(
+        self,
+        sizes: Mapping[str, int],
+        installed: Mapping[str, ModelInfo],
+        loading: Collection[str],
+        asked: float,
+    ) -> None:
+        """A model that has just answered, and has made way for another, did not fit beside it."""
+        if self.too_much and sum(sizes.values()) >= self.too_much:
+            self.too_much = None  # so it had been unloaded for some other reason
+        for model, finished in list(self._finished.items()):
+            others = {*sizes, *loading} - {model}
+            if others and model not in sizes and finished < asked:
+                del self._finished[model]
+                total = sum(installed[each].size for each in (model, *others) if each in installed)
+                if asked - finished < _SHORTEST_KEEP_ALIVE and total > self.room:
+                    self.too_much = min(total, self.too_much or total)
 
     def _add(self, model: str, loaded: _LoadedModel) -> _LoadedModel:
         self._models[model] = loaded

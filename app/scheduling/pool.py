@@ -18,6 +18,8 @@ class BackendPool:
         self.copies_loaded: Counter[str] = Counter()
         self.missing_routes: set[str] = set()
         """Those that any backend has ever lacked."""
+        self.has_contexts = False
+        """Some model has been seen with different default contexts on different backends."""
         self._allow_cloud = False
         self._fleet_speeds: defaultdict[str, SpeedStats] = defaultdict(SpeedStats)
 
@@ -83,6 +85,12 @@ class BackendPool:
             if rank == best_rank:
                 best.append(runner)
         return best
+
+    def contexts(self, model: str) -> set[int]:
+        """The default context lengths that its holders have been seen to use."""
+        return {
+            each.default_context for each in self.holders.get(model, ()) if each.default_context
+        }
 
     def eligible(self, constraints: Constraints, now: float) -> list[Backend]:
         if constraints.model:

@@ -4,7 +4,7 @@ Each one also serves the calls that the change lets through. Those that may chan
 health return whether they did, so that the caller can log it.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -14,14 +14,18 @@ from app.ollama.prompts import Prompt
 from app.ollama.replies import Usage
 from app.ollama.requests import LoadOptions
 from app.scheduling.attribution import UNCERTAIN, PendingFailure, attribute
-from app.scheduling.demand import Constraints, Demand
+from app.scheduling.demand import Constraints, Demand, Priority
 from app.scheduling.dispatcher import Dispatcher
+from app.scheduling.hedging import HedgeBudget, stragglers
+from app.scheduling.preemption import PATIENCE, victims
 from app.scheduling.slots import Span
-from app.scheduling.speed import learn_speed
-from app.scheduling.state import Backend, Lease, Runner
-from app.settings.schema import BackendSettings, HealthSettings
+from app.scheduling.speed import cached_size, learn_from_defeat, learn_speed
+from app.scheduling.state import Backend, Holder, Lease, Runner
+from app.settings.schema import BackendSettings, HealthSettings, RoutingSettings
 
 _MAINTENANCE = Demand(Constraints(None, takes_slot=False))
+_LEAST_PATIENCE = 0.25
+"""A caller who gives up sooner says nothing about the backend."""
 
 
 class Timings(NamedTuple):
@@ -42,22 +46,52 @@ class Scheduler(Dispatcher):
         self._probes_due: list[Runner] = []
         self._shared: set[Runner] = set()
         """Runners that other replicas use or wait for."""
+        self._urgent_elsewhere: Collection[Runner] = ()
+        self._hedges = HedgeBudget()
+        self.parked = 0
+        """Calls that wait for something other than a slot, and count against the queue's limit."""
 
     def is_frozen(self, backend: Backend, now: float) -> bool:
         """Failing probes is not enough: an overloaded machine does that, and still answers."""
         silent_for = now - backend.last_response_at
         return not backend.health.is_reachable and silent_for > self._timings.frozen_after
 
+    def tick(self, now: float) -> None:
+        """Call a few times a second, for what changes with time alone."""
+        self.dispatch_all(now)
+        strategy = self.routing.strategy
+        if self.routing.hedge and strategy != "weighted":
+            for lease, runner in stragglers(self.pool, self.queues, strategy == "fastest", now):
+                self._hurry(lease, runner, now)
+        for runner in self._urgent_elsewhere if self._low_leases and self.routing.preempt else ():
+            if now - runner.displaced_at > PATIENCE and (leases := victims([runner], 0, now)):
+                runner.displaced_at = now  # that replica's wish stays on record for a moment
+                self._displace(leases)
+
+    @contextmanager
+    def parking(self) -> Iterator[None]:
+        self.parked += 1
+        try:
+            yield
+        finally:
+            self.parked -= 1
+
     # What an operator did
 
     def configure(
-        self, backends: Sequence[BackendSettings], strategy: str, allow_cloud: bool, now: float
+        self,
+        backends: Sequence[BackendSettings],
+        routing: RoutingSettings,
+        allow_cloud: bool,
+        now: float,
     ) -> None:
-        self.strategy = strategy
+        self.routing = routing
         self.pool.configure(backends, allow_cloud)
         self.dispatch_all(now)
 
     def set_draining(self, backend: Backend, is_draining: bool, now: float) -> None:
+        if is_draining and not backend.is_draining and backend.health.is_reachable:
+            backend.out_since = now
         backend.is_draining = is_draining
         self.dispatch_all(now)
         self._notify()
@@ -68,9 +102,10 @@ class Scheduler(Dispatcher):
         backend.last_response_at = now
 
     def version_read(self, backend: Backend, version: str, now: float) -> None:
-        if not backend.health.is_reachable or version != backend.version:
-            backend.reset()
+        has_restarted = not backend.health.is_reachable or version != backend.version
         backend.version, backend.last_response_at = version, now
+        if has_restarted:
+            backend.reset()
 
     def probe_passed(self, backend: Backend, settings: HealthSettings, now: float) -> bool:
         if came_up := backend.health.probe_passed(settings, now):
@@ -81,6 +116,7 @@ class Scheduler(Dispatcher):
         self, backend: Backend, settings: HealthSettings, reason: str, now: float
     ) -> bool:
         if went_down := backend.health.probe_failed(settings, reason):
+            backend.out_since = now
             self.dispatch_all(now)
         if not backend.health.is_reachable:
             backend.memory.clear()  # its copies of models no longer count
@@ -93,7 +129,12 @@ class Scheduler(Dispatcher):
 
     def loaded_listed(self, backend: Backend, listing: dict[str, ModelInfo], asked: float) -> None:
         if backend in self.pool:
+            knew_before = bool(backend.memory.too_much)
             backend.update_loaded(listing, asked)
+            stuck = self.swaps.loaded_listed(backend, knew_before)
+            if self.routing.strategy != "weighted":
+                self._displace(each for each in stuck if each.holder and each.holder.can_stop())
+            self.pool.has_contexts |= any(len(self.pool.contexts(model)) > 1 for model in listing)
 
     def take_due_probes(self) -> list[Runner]:
         """The caller counts the slots of each, and then calls one of the next two methods."""
@@ -120,8 +161,18 @@ class Scheduler(Dispatcher):
         finally:
             self.release(lease, now)
 
+    def attempt_began(self, lease: Lease, holder: Holder) -> None:
+        lease.holder = holder
+
+    def work_chosen(self, lease: Lease, size: int) -> None:
+        """For a piece of a split call, whose size depends on the backend that it gets."""
+        lease.demand.prompt = Prompt(size)
+
     def reply_began(self, lease: Lease, now: float) -> None:
-        lease.first_byte_at = lease.first_byte_at or now
+        if not lease.first_byte_at:
+            lease.first_byte_at = now
+            if lease.runner:
+                lease.runner.penalties.answered()
 
     def chunk_received(self, lease: Lease, now: float) -> None:
         lease.chunks_received += 1
@@ -133,6 +184,7 @@ class Scheduler(Dispatcher):
 
     def connection_failed(self, backend: Backend, reason: str, now: float) -> bool:
         if went_down := backend.health.mark_down(reason):
+            backend.out_since = now
             self.dispatch_all(now)
         return went_down
 
@@ -177,6 +229,23 @@ class Scheduler(Dispatcher):
         cause = "passes probes but does not answer requests"
         return lease.backend.health.record_failure(cause, lease.granted, now)
 
+    def caller_gave_up(self, lease: Lease, now: float) -> None:
+        """That shows a hung runner if it keeps happening while its peers answer."""
+        runner, constraints = lease.runner, lease.demand.constraints
+        if not runner or lease.first_byte_at or lease.is_ahead or constraints.backend:
+            return
+        penalties = runner.penalties
+        if now - lease.granted < _LEAST_PATIENCE or not penalties.went_unanswered(lease.granted):
+            return
+        peers = (each.penalties for each in self.pool.holders.get(runner.model, ()))
+        if any(each.last_success > penalties.unanswered_since for each in peers):
+            penalties.is_hung = True
+            penalties.avoid(constraints.options, now)
+
+    def overtaken(self, lease: Lease, winner: Usage, now: float) -> None:
+        if lease.runner:
+            learn_from_defeat(lease.runner.speed, lease, winner, now)
+
     def abandoned_while_ahead(self, lease: Lease) -> None:
         if lease.runner:
             lease.runner.slots.trial_gave_no_sign()
@@ -194,21 +263,28 @@ class Scheduler(Dispatcher):
         if runner is None:
             return
         del runner.leases[lease]
+        lease.holder = None
+        self._copies.discard(lease)
+        self._low_leases -= lease.demand.priority is Priority.LOW
         runner.slots.stream_ended()
         backend.answer_tokens += usage.answer_tokens if usage else lease.chunks_received
-        # A backend in slow start has one limit for all its models.
-        freed = self._held_back if backend.health.slow_start_limit is None else self.queues.keys()
+        # In each of these cases it may have kept other models waiting too.
+        is_shared = (
+            backend.health.slow_start_limit or self.swaps.may_hold_back(now) or lease.is_copy
+        )
+        freed = self.queues.keys() if is_shared else self._held_back
         if usage:
             self._learn(runner, lease, usage, now)
         if self._observer:
             self._observer.changed()
             if usage:
                 self._observer.finished(lease, usage, now)
-        if runner.leases and (newest := next(reversed(runner.leases))).is_ahead:
-            newest.is_ahead, newest.started = False, now
+        ahead = [each for each in runner.leases if each.is_ahead]
+        if ahead and len(runner.leases) - len(ahead) < runner.slots.count:
+            ahead[0].is_ahead, ahead[0].started = False, now
         self._dispatch(runner.model, now)
-        for model in freed - {runner.model}:
-            self._dispatch(model, now)
+        if freed:
+            self._dispatch_each(freed - {runner.model}, now)
 
     # What other replicas reported
 
@@ -217,9 +293,14 @@ class Scheduler(Dispatcher):
         in_flight: Mapping[str, int],
         held: Mapping[Runner, int],
         reserved: Mapping[Runner, int],
+        wanted: Mapping[Runner, float],
         now: float,
     ) -> None:
-        """Their requests on each backend, and the slots that they hold or take next."""
+        """Their requests, the slots that they hold or take next, and how urgently they wait."""
+        self._urgent_elsewhere = [
+            each for each, priority in wanted.items() if priority < Priority.LOW
+        ]
+        self._stop_copies(each.backend for each in wanted)
         for name, backend in self.pool.backends.items():
             backend.load_elsewhere = in_flight.get(name, 0)
         former, self._shared = self._shared, {*held, *reserved}
@@ -250,10 +331,33 @@ class Scheduler(Dispatcher):
             lease.started = now - usage.prompt_seconds - usage.answer_seconds - usage.load_seconds
         runner.slots.learn(lease, usage, now, is_shared=self._observer is not None)
         learn_speed(runner.speed, runner.fleet_speed, lease, usage, now)
-        runner.caches.leave(lease.demand.prompt, runner.slots.count, now)
+        prompt, slots = lease.demand.prompt, runner.slots.count
+        if usage.cached_tokens is not None and not lease.is_cold:
+            found = cached_size(lease, usage)
+            runner.caches.correct(lease.cached_size, lease.newer_caches, found, prompt.size, slots)
+        runner.caches.leave(prompt, slots, now)
+        runner.backend.memory.answered(runner.model, now)
+        self._hedges.earn()
         if runner.model in self.queues and runner.slots.begin_probe():
             self.probing.add(runner)
             self._probes_due.append(runner)
+
+    def _hurry(self, lease: Lease, runner: Runner, now: float) -> None:
+        if not lease.holder or not self._hedges.spend():
+            return
+        lease.has_been_hurried = True
+        if lease.demand.streams:
+            if lease.runner and lease.chunks_received > 1:
+                lease.runner.speed.per_token.add(
+                    now - lease.first_byte_at, lease.chunks_received - 1
+                )
+                lease.runner.speed.measured_at = now
+            self._displace([lease], is_too_slow=True)
+            return
+        copy = self._grant(runner, lease.demand, "hedge", now)
+        copy.is_copy = True
+        self._copies.add(copy)
+        lease.holder.race(copy)
 
     def _end_probe(self, runner: Runner, now: float) -> None:
         self.probing.discard(runner)

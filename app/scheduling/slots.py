@@ -137,7 +137,8 @@ class SlotLearner:
         ahead_for = trial.started - trial.granted
         if usage.answer_seconds:
             began = now - usage.prompt_seconds - usage.answer_seconds
-            if ahead_for >= _TELLING_WAIT and began >= trial.started - _TELLING_WAIT / 5:
+            telling = min(_TELLING_WAIT, max(5 * usage.load_seconds, 2 * _MIN_OVERLAP))
+            if ahead_for >= telling and began >= trial.started - min(ahead_for, _TELLING_WAIT) / 5:
                 self._trial_waited()
             return
         margin = 2 * abs(trial.first_byte_at - trial.started)

@@ -7,6 +7,10 @@ _DECAY = 0.85
 """The weight that older measurements keep at each new one."""
 
 
+_LONGEST_ROUND_TRIP = 0.1
+"""More than this is a client that reads slowly."""
+
+
 class Ewma:
     """A moving average of a ratio, in which large samples weigh more than small ones."""
 
@@ -25,7 +29,16 @@ class Ewma:
 
 
 class SpeedStats:
-    __slots__ = ("answer_tokens", "load", "overhead", "per_character", "per_token", "slot_time")
+    __slots__ = (
+        "answer_tokens",
+        "busy_seconds",
+        "load",
+        "measured_at",
+        "overhead",
+        "per_character",
+        "per_token",
+        "slot_time",
+    )
 
     def __init__(self) -> None:
         self.per_token = Ewma()
@@ -35,28 +48,65 @@ class SpeedStats:
         """Seconds of a request spent before it takes a slot."""
         self.slot_time = Ewma()
         self.answer_tokens = Ewma()
+        self.measured_at = 0.0
+        self.busy_seconds = 0.0
+        """Spent answering, since an unmeasured backend was last tried."""
+
+    def is_known(self, generates: bool) -> bool:
+        return bool((self.per_token if generates else self.per_character).value)
 
 
 def learn_speed(
     here: SpeedStats, fleet: SpeedStats, request: Timeline, usage: Usage, now: float
 ) -> None:
     prompt_seconds, answer_seconds = usage.prompt_seconds, usage.answer_seconds
-    if answer_seconds:
-        (here.load if request.is_cold else here.overhead).add(usage.load_seconds)
-        if request.is_cold:
-            fleet.load.add(usage.load_seconds)
-    elif request.is_cold or request.is_ahead:
-        return  # with no timings in the reply, a load or a wait would pass for work
-    elif not request.demand.generates:
-        prompt_seconds = now - request.started
-    elif request.chunks_received > 1:
-        prompt_seconds = request.first_byte_at - request.started
-        answer_seconds = now - request.first_byte_at
-    else:
-        answer_seconds = now - request.started
+    is_preload = not request.demand.prompt.size and not usage.answer_tokens
+    if request.is_cold and (usage.load_seconds or is_preload):
+        for speed in () if request.shares_backend and fleet.load.value else (here, fleet):
+            speed.load.add(usage.load_seconds or now - request.granted)
+    elif usage.load_seconds and not request.shares_backend:
+        on_the_wire = min(max(now - request.granted - usage.total_seconds, 0), _LONGEST_ROUND_TRIP)
+        here.overhead.add(usage.load_seconds + on_the_wire)
+    elif (
+        answer_seconds
+        and not request.is_cold
+        and not (request.tested_slot_count or request.shares_backend)
+    ):
+        here.overhead.add(max(now - request.granted - prompt_seconds - answer_seconds, 1e-6))
 
-    here.slot_time.add(prompt_seconds + answer_seconds)
+    if not answer_seconds:
+        if (request.is_cold and not usage.load_seconds) or request.is_ahead or is_preload:
+            return  # with no timings in the reply, a load or a wait would pass for work
+        if not request.demand.generates:
+            prompt_seconds = now - max(request.started, request.granted + usage.load_seconds)
+        elif request.chunks_received > 1:
+            prompt_seconds = request.first_byte_at - request.started
+            answer_seconds = now - request.first_byte_at
+        else:
+            answer_seconds = now - request.started
+
+    here.measured_at = now
     fleet.answer_tokens.add(usage.answer_tokens)
+    fleet.busy_seconds += prompt_seconds + answer_seconds
+    unread = request.demand.prompt.size - cached_size(request, usage)
     for speed in (here, fleet):
+        speed.slot_time.add(prompt_seconds + answer_seconds)
         speed.per_token.add(answer_seconds, usage.answer_tokens)
-        speed.per_character.add(prompt_seconds, request.demand.prompt.size - request.cached_size)
+        speed.per_character.add(prompt_seconds, unread)
+
+
+def cached_size(request: Timeline, usage: Usage) -> int:
+    """In characters: what the reply says, or else what was expected."""
+    if usage.cached_tokens is None or not usage.prompt_tokens:
+        return request.cached_size
+    return request.demand.prompt.size * usage.cached_tokens // usage.prompt_tokens
+
+
+def learn_from_defeat(here: SpeedStats, loser: Timeline, winner: Usage, now: float) -> None:
+    """A backend whose every request is overtaken would otherwise never be measured."""
+    if not loser.is_ahead and not here.is_known(loser.demand.generates):
+        here.measured_at, seconds = now, now - loser.started
+        if loser.demand.generates:
+            here.per_token.add(seconds, winner.answer_tokens)
+        else:
+            here.per_character.add(seconds, loser.demand.prompt.size)

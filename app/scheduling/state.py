@@ -3,8 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass
 from math import ceil
+from typing import Protocol
 
-from app.ollama.inventory import ModelInfo
+from app.ollama.inventory import ModelInfo, is_at_least
 from app.ollama.names import matches
 from app.ollama.requests import LoadOptions
 from app.scheduling.caches import PromptCaches
@@ -17,6 +18,22 @@ from app.settings import BackendSettings
 
 _USUAL_OVERHEAD = 0.05
 _WORTHWHILE_GAIN = 0.1
+_MARGIN = 1.25
+"""Answers differ in length, so the average would leave a slot idle half of the time."""
+_MOST_AHEAD_FOR_A_SLOT = 3
+
+
+class Holder(Protocol):
+    """The attempt that holds a lease. None of these may block, or call the scheduler."""
+
+    def can_stop(self) -> bool:
+        """Whether it could start again, or go on, with no more than a delay for its client."""
+
+    def give_way(self, is_too_slow: bool = False) -> None:
+        """Stop, release the lease, and queue again."""
+
+    def race(self, copy: "Lease") -> None:
+        """Run the request on this lease as well, and keep the first answer."""
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -29,6 +46,13 @@ class Lease(Timeline):
     why: str
     load_elsewhere: int = 0
     """What other replicas were known to have on the backend when it was chosen."""
+    limit: int = 0
+    """The most requests that its runner may have, counting this one."""
+    holder: Holder | None = None
+    is_copy: bool = False
+    has_been_hurried: bool = False
+    is_leaving: bool = False
+    """Its holder has been told to give way."""
 
 
 class Backend:
@@ -39,6 +63,9 @@ class Backend:
         self.name = settings.name
         self.health = Health()
         self.is_draining = False
+        self.out_since = 0.0
+        """When it last went down or began to drain."""
+        self.has_gpu = False
         self.version = ""
         self.installed: dict[str, ModelInfo] | None = None
         """None until it has answered once. It is kept while the backend is down."""
@@ -70,6 +97,13 @@ class Backend:
         self.loaded = listing
         busy = {lease.demand.constraints.model or "" for lease in self.leases}
         is_loading = any(lease.is_cold and not lease.first_byte_at for lease in self.leases)
+        for model, info in listing.items():
+            self.has_gpu |= bool(info.is_on_gpu)
+            if runner := self.runners.get(model):
+                runner.was_listed(
+                    info,
+                    has_default_context=not is_loading and self.memory.has_default_context(model),
+                )
         self.memory.correct(listing, self.installed or {}, busy, is_loading, asked)
 
     def reset(self) -> None:
@@ -95,6 +129,9 @@ class Runner:
         """Slots that it is other replicas' turn to take."""
         self.slots = SlotLearner(backend.settings.slots)
         self.caches = PromptCaches()
+        self.default_context: int | None = None
+        self.is_on_cpu = False
+        self.displaced_at = 0.0
         self.penalties = Penalties()
         self.speed = SpeedStats()
         self.fleet_speed = fleet_speed
@@ -102,6 +139,7 @@ class Runner:
         """How far behind its share it is, under `weighted`."""
         self.loads = 0
         self.cache_hits = 0
+        self.reset()
 
     @property
     def in_flight(self) -> int:
@@ -115,25 +153,30 @@ class Runner:
         )
 
     def can_go_ahead(self, now: float) -> bool:
-        """Whether to send one request more than there are slots."""
-        taken = len(self.leases) + self.held_elsewhere + self.reserved
-        if taken != self.slots.count or not self._is_admitting:
+        """Whether to send it a request for which it has no free slot."""
+        if self.slots.source is SlotSource.CONFIGURED or not self._is_admitting:
             return False
-        source = self.slots.source
-        if source is not SlotSource.LEARNED:
-            return source is not SlotSource.CONFIGURED
-        # Ollama's work before the slot then overlaps another request's. Behind a long answer
-        # that gains next to nothing, and strands a request that another backend could take.
-        short = (self.speed.overhead.value or _USUAL_OVERHEAD) / _WORTHWHILE_GAIN
-        running_for = now - next(reversed(self.leases)).started if self.leases else 0
-        return max(self.speed.slot_time.value, running_for) < short
+        ahead = len(self.leases) + self.held_elsewhere + self.reserved - self.slots.count
+        if ahead == 0 and self.slots.source is not SlotSource.LEARNED:
+            return True  # a trial, which may reveal another slot
+        return 0 <= ahead < self.useful_ahead(now)
 
-    @property
-    def needed_to_fill(self) -> int:
-        """How many in flight would keep every slot busy, given Ollama's work before the slot."""
-        speed, count = self.speed, self.slots.count
-        extra = speed.overhead.value / speed.slot_time.value if speed.slot_time.value else 0
-        return count + ceil(count * min(extra, 1))
+    def useful_ahead(self, now: float) -> int:
+        """How many it takes to overlap the server's work before the slot with others' answers.
+
+        Behind a long answer that gains next to nothing, and each stands before the next request.
+        """
+        overhead, slot_time = (
+            self.speed.overhead.value or _USUAL_OVERHEAD,
+            self.speed.slot_time.value,
+        )
+        if not slot_time or overhead < _WORTHWHILE_GAIN * slot_time:
+            return 0
+        running_for = now - next(reversed(self.leases)).started if self.leases else 0
+        if overhead < _WORTHWHILE_GAIN * running_for:
+            return 0
+        for_each_slot = min(_MARGIN * overhead / slot_time, _MOST_AHEAD_FOR_A_SLOT)
+        return ceil(self.slots.count * for_each_slot) if self.speed.overhead.value else 1
 
     @property
     def _is_admitting(self) -> bool:
@@ -160,3 +203,12 @@ class Runner:
     def reset(self) -> None:
         self.slots.reset(self.backend.settings.slots)
         self.caches.clear()
+        version = self.backend.version
+        self.caches.expect_ram_cache(bool(version) and is_at_least(version, 0, 30))
+
+    def was_listed(self, loaded: ModelInfo, has_default_context: bool) -> None:
+        if has_default_context:
+            self.default_context = loaded.context_length
+        if self.is_on_cpu and loaded.is_on_gpu:
+            self.speed = SpeedStats()
+        self.is_on_cpu = loaded.is_on_gpu is False

@@ -17,7 +17,11 @@ class Timeline:
     """If it was sent ahead, the slot count at the time."""
     is_cold: bool = False
     """Its model has to be loaded first."""
+    shares_backend: bool = False
+    """Another model was busy there, so a load may have had to wait for room."""
     cached_size: int = 0
+    newer_caches: int = 0
+    """How many prompts the runner had cached since this one's last turn."""
     first_byte_at: float = 0
     chunks_received: int = 0
     """Reads that brought a fresh token, rather than a backlog of them."""

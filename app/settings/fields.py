@@ -77,9 +77,11 @@ def _check_extra_route(path: str) -> str:
 def parse_keep_alive(value: object) -> float:
     """Ollama takes zero to mean at once, and anything below it to mean for ever."""
     text = str(value).strip()
-    if re.fullmatch(r"0+[a-z]*", text):
-        return 0
-    return -parse_duration(text[1:]) if text.startswith("-") else parse_duration(text)
+    return -parse_duration(text[1:]) if text.startswith("-") else _duration_or_zero(text)
+
+
+def _duration_or_zero(value: object) -> float:
+    return 0 if re.fullmatch(r"0+[a-z]*", str(value).strip()) else parse_duration(value)
 
 
 def check_sha256(digest: str) -> str:
@@ -131,6 +133,7 @@ def repeated(values: Iterable[str]) -> str | None:
 
 
 Duration = Annotated[float, PlainValidator(parse_duration)]
+DurationOrZero = Annotated[float, PlainValidator(_duration_or_zero)]
 Size = Annotated[int, PlainValidator(parse_size)]
 Count = Annotated[int, Field(ge=1)]
 Name = Annotated[str, AfterValidator(check_name)]

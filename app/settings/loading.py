@@ -14,7 +14,10 @@ from app.settings.sources import Dotenv, Environment, Flag, Origin, YamlFile
 
 
 def load_settings(
-    config: Path | None = None, backends: Sequence[str] = (), listen: str | None = None
+    config: Path | None = None,
+    backends: Sequence[str] = (),
+    listen: str | None = None,
+    strategy: str | None = None,
 ) -> Settings:
     dotenv = Dotenv(Settings, ".env", dotenv_filtering="only_existing")
     named = os.environ.get("CORRAL_CONFIG") or dotenv.env_vars.get("corral_config") or ""
@@ -24,6 +27,8 @@ def load_settings(
     sources: list[Flag | Environment | YamlFile] = []
     if listen:
         sources.append(Flag("--listen", listen=listen))
+    if strategy:
+        sources.append(Flag("--strategy", routing={"strategy": strategy}))
     if backends:
         sources.append(Flag("the command line", backends=" ".join(backends)))
     sources += [Environment(Settings), dotenv]

@@ -25,6 +25,7 @@ from app.settings.fields import (
     AnyCase,
     Count,
     Duration,
+    DurationOrZero,
     ExtraRoute,
     Headers,
     Labels,
@@ -122,10 +123,15 @@ class RoutingSettings(Section):
         "least-inflight"
     )
 
+    split_embeddings: bool = True
+    hedge: bool = True
+    preempt: bool = True
+
 
 class QueueSettings(Section):
     max_requests: Annotated[int, Field(ge=0)] = 10_000
     timeout: Duration = 1800
+    outage_grace: DurationOrZero = 30
 
 
 class HealthSettings(Section):

@@ -3,12 +3,12 @@
 import json
 import logging
 import re
-import sys
 import time
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 from app.settings.schema import LogSettings
+from app.telemetry.log_writer import BackgroundHandler
 from app.telemetry.results import RequestResult
 
 log = logging.getLogger("corral")
@@ -18,7 +18,7 @@ _needs_quotes = re.compile(r"[^!#-<>-~]").search
 
 
 def configure_logs(settings: LogSettings) -> None:
-    handler = logging.StreamHandler(sys.stderr)
+    handler = BackgroundHandler()
     handler.setFormatter(_Formatter(as_json=settings.format == "json"))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     log.setLevel(settings.level.upper())

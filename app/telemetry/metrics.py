@@ -1,6 +1,8 @@
 """Counters and histograms. Gauges are read from the fleet's status at scrape time instead."""
 
+from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any, TypeVar
 
 from prometheus_client import (
     CollectorRegistry,
@@ -10,12 +12,17 @@ from prometheus_client import (
     ProcessCollector,
     disable_created_metrics,
 )
+from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
+from app.telemetry.log_writer import writer
 from app.telemetry.results import Outcome, RequestResult
 
 # The library's default buckets end at ten seconds, where a model's work may just be starting.
 _BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 1800)
+
+
+M = TypeVar("M", Counter, Histogram)
 
 
 class Metrics:
@@ -23,45 +30,63 @@ class Metrics:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
+        self._by_backend: list[tuple[Counter | Histogram, Any]] = []
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"corral_{name}", meaning, labels, registry=self.registry)
-
-        def histogram(name: str, meaning: str, *labels: str) -> Histogram:
-            return Histogram(
-                f"corral_{name}_seconds", meaning, labels, registry=self.registry, buckets=_BUCKETS
+        def counter(name: str, meaning: str, *labels: str) -> Callable[..., Counter]:
+            return self._children(
+                Counter(f"corral_{name}", meaning, labels, registry=self.registry), labels
             )
 
-        # labels() takes a lock and checks its arguments, so each child is looked up once.
-        self._requests = cache(
-            counter(
-                "requests", "Inference requests.", "backend", "model", "client", "outcome"
-            ).labels
+        def histogram(name: str, meaning: str, *labels: str) -> Callable[..., Histogram]:
+            name = f"corral_{name}_seconds"
+            return self._children(
+                Histogram(name, meaning, labels, registry=self.registry, buckets=_BUCKETS), labels
+            )
+
+        self._requests = counter(
+            "requests", "Inference requests.", "backend", "model", "client", "outcome"
         )
-        self._tokens = cache(
-            counter("tokens", "Tokens used.", "backend", "model", "client", "kind").labels
+        self._tokens = counter("tokens", "Tokens used.", "backend", "model", "client", "kind")
+        self._first_token = histogram(
+            "time_to_first_token", "From arrival to the first byte.", "backend", "model"
         )
-        self._first_token = cache(
-            histogram(
-                "time_to_first_token", "From arrival to the first byte.", "backend", "model"
-            ).labels
+        self._duration = histogram(
+            "request_duration", "From arrival to the end.", "backend", "model"
         )
-        self._duration = cache(
-            histogram("request_duration", "From arrival to the end.", "backend", "model").labels
-        )
-        self._queue_wait = cache(histogram("queue_wait", "Time spent queued.", "model").labels)
-        self._steps = cache(
-            histogram(
-                "pipeline_step", "A step's time.", "pipeline", "step", "backend", "outcome"
-            ).labels
+        self._queue_wait = histogram("queue_wait", "Time spent queued.", "model")
+        self._steps = histogram(
+            "pipeline_step", "A step's time.", "pipeline", "step", "backend", "outcome"
         )
         self.failures = counter("failed_attempts", "Attempts that failed.", "backend", "fault")
         self.retries = counter("retries", "Calls started again after a failure.", "model")
         self.continuations = counter("continuations", "Cut streams carried on.", "model")
+        self.preemptions = counter("preemptions", "Low-priority attempts that gave way.", "model")
+        self.hedges = counter(
+            "hedges", "Slow requests that a faster backend took on.", "model", "outcome"
+        )
+        self.split_calls = counter(
+            "split_calls", "Embedding calls shared between backends.", "model"
+        )
+        self._choices = counter("choices", "Attempts, by why their backend was chosen.", "why")
         self.fallbacks = counter("fallbacks", "Calls given to a fallback model.", "model")
 
     def snapshot(self) -> Collector:
-        return _Snapshot(list(self.registry.collect()))
+        dropped = CounterMetricFamily(
+            "corral_log_lines_dropped", "Lines that nobody read in time.", writer.lines_dropped
+        )
+        return _Snapshot([*self.registry.collect(), dropped])
+
+    def forget(self, backend: str) -> None:
+        """Removes the series of one that has left the fleet."""
+        for metric, children in self._by_backend:
+            metric.remove_by_labels({"backend": backend})
+            children.cache_clear()
+
+    def _children(self, metric: M, labels: Sequence[str]) -> Callable[..., M]:
+        children = cache(metric.labels)  # labels() takes a lock and checks its arguments
+        if "backend" in labels:
+            self._by_backend.append((metric, children))
+        return children
 
     def count_step(self, result: RequestResult) -> None:
         pipeline, step = result.context.pipeline, result.context.step
@@ -74,6 +99,7 @@ class Metrics:
             return
         self._queue_wait(model).observe(result.queue_seconds)
         for each in result.attempts:
+            self._choices(each.why).inc()
             if each.prompt_tokens:
                 self._tokens(each.backend, each.model, client, "prompt").inc(each.prompt_tokens)
             if each.answer_tokens:

@@ -47,6 +47,7 @@ class AttemptResult(Struct, frozen=True):
     answer_tokens: int = 0
     fault: str = ""
     """Empty unless it failed for a reason other than the request's own mistake."""
+    why: str = ""
 
 
 class RequestResult(Struct, frozen=True):

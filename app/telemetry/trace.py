@@ -57,6 +57,9 @@ class Trace:
     def attempt_ended(self, result: AttemptResult) -> None:
         self._attempts += (result,)
 
+    def absorb(self, part: "Trace") -> None:
+        self._attempts += part._attempts
+
     def finish(self, status: int, outcome: Outcome | None = None, error: str = "") -> RequestResult:
         return RequestResult(
             self.context,

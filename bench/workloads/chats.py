@@ -1,6 +1,7 @@
 """Long conversations with pauses. Does each turn find its prompt cache?"""
 
 import asyncio
+from dataclasses import replace
 from functools import partial
 from random import Random
 from statistics import mean
@@ -8,7 +9,7 @@ from statistics import mean
 from bench.balancers import CORRALS, PEERS, TUNED
 from bench.harness import Bench
 from bench.traffic import chat, client, said
-from simulator.spec import Spec
+from simulator.spec import NEW, OLD, Spec
 
 _MACHINE = Spec(tokens_per_second=100, prompt_tokens_per_second=2000, answer_tokens=1000)
 
@@ -34,13 +35,19 @@ async def later_first_tokens(
 
 async def run(bench: Bench) -> None:
     random = Random(bench.seed)
-    for name, conversations, backends in (("chats", 5, 6), ("chats, 3 on 3", 3, 3)):
+    for name, conversations, backends, version in (
+        ("chats", 5, 6, OLD),
+        ("chats, 3 on 3", 3, 3, OLD),
+        ("chats, Ollama 0.40", 5, 6, NEW),
+    ):
         openings = [
             " ".join(f"w{random.randrange(1000)}" for _ in range(3000))
             for _ in range(conversations)
         ]
         work = partial(later_first_tokens, openings=openings, turns=10, seed=bench.seed)
-        waits = await bench.side_by_side([*CORRALS, *PEERS, TUNED], [_MACHINE] * backends, work)
+        waits = await bench.side_by_side(
+            [*CORRALS, *PEERS, TUNED], [replace(_MACHINE, version=version)] * backends, work
+        )
         for contender, wait in waits.items():
             bench.report(name, contender, wait, "s to first token")
         for corral in CORRALS if "nginx" in waits else ():

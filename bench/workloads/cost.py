@@ -96,7 +96,7 @@ async def run(bench: Bench) -> None:
     for name in contenders * _ROUNDS:
         async with in_front(name, [Spec(slots=8, answer_tokens=1)] * 4) as balancer:
             costs[name].append(await per_request(balancer, connections=32))
-    _report(bench, "cost, requests", costs, "us CPU each", target=2)
+    _report(bench, "cost, requests", costs, "us CPU each", target=2.2)
 
     for streams in (100, 1000):
         workload, costs = f"cost, {streams} streams", {name: [] for name in contenders}

@@ -36,6 +36,7 @@ async def run(bench: Bench) -> None:
             # A long wait leaves time for few chats, so the median can hide it.
             bench.report(f"{name}, worst", contender, max(samples[contender]), "s to first token")
         for corral in CORRALS if "nginx" in waits else ():
-            bench.report(
-                name, f"nginx over {corral}", waits["nginx"] / waits[corral], "x", at_least=20
-            )
+            # On unequal machines nginx's median only shows that it leaves the fast one idle.
+            judge = max if "unequal" in name else median
+            ratio = judge(samples["nginx"]) / judge(samples[corral])
+            bench.report(name, f"nginx over {corral}", ratio, "x", at_least=20)

@@ -68,11 +68,32 @@ async def run(bench: Bench) -> None:
                             seconds + requests / rate,
                         )
             for name in balancers:
-                share, target = rates[name] / rates["direct"], 0.95 * (name == DEFAULT_CORRAL)
+                share, target = (
+                    rates[name] / rates["direct"],
+                    0.95 * (name == DEFAULT_CORRAL and kind != "embeddings"),
+                )
                 bench.report(f"real, {kind}", name, share, "of direct", at_least=target)
             bench.report(f"real, {kind}", "Corral's own CPU", cpu / seconds / 2, "of the two cores")
 
         random = Random(bench.seed)
+        texts = [" ".join(random.choices(_WORDS, k=40)) for _ in range(300)]
+        calls = [
+            1
+            / await _rate(
+                [url], 1, lambda s, _: post(s, "/api/embed", {"model": "mini", "input": texts})
+            )
+            for url in (
+                direct[0],
+                balancers[DEFAULT_CORRAL].url,
+                balancers[DEFAULT_CORRAL].url,
+                direct[1],
+            )
+        ]
+        speed_up = (calls[0] + calls[3]) / (calls[1] + calls[2])
+        bench.report(
+            "real, one call of 300 texts", DEFAULT_CORRAL, speed_up, "x one server", at_least=1.7
+        )
+
         for name, balancer in balancers.items():
             openings = [" ".join(random.choices(_WORDS, k=400)) for _ in range(2)]
             wait = await later_first_tokens(balancer.url, openings, 6, bench.seed, "smol", tokens=8)

@@ -8,6 +8,8 @@ from contextlib import suppress
 import aiohttp
 import pytest
 
+from simulator.inference import Sabotage
+from simulator.language import answer_to, embed
 from simulator.processes import ROOT
 from tests.support.processes import run_corral
 from tests.support.waiting import eventually
@@ -186,3 +188,41 @@ async def test_one_request_after_another_never_meets_a_concurrency_limit(fleet, 
     two = await replicas(2, (await fleet.backend()).entry(), clients=clients)
     options = {"use_mmap": False, "num_gpu": 1}
     assert {(await replica.chat(options=options)).status for replica in two * 40} == {200}
+
+
+async def test_low_work_on_one_replica_gives_way_to_a_chat_on_another(fleet, replicas):
+    a = await fleet.backend()
+    first, second = await replicas(2, a.entry(slots=1))
+    a.inference.sabotage = Sabotage("stall", after_tokens=4)
+    low = asyncio.ensure_future(first.chat("bulk", headers={"X-Corral-Priority": "low"}))
+    await eventually(lambda: a.in_flight)
+    assert (await second.chat()).answer.is_complete
+    assert (await low).answer.text == answer_to("bulk")
+    assert await first.metric("corral_preemptions_total") == 1
+
+
+async def test_split_calls_on_two_replicas_keep_to_the_hard_caps(fleet, replicas):
+    a, b = await fleet.pair("embed", prompt_tokens_per_second=3000)
+    two = await replicas(2, a.entry(slots=1), b.entry(slots=1))
+    texts = [f"text number {n}" for n in range(100)]
+    replies = await asyncio.gather(
+        *(each.post("/api/embed", {"model": "embed", "input": texts}) for each in two)
+    )
+    assert [reply.json["embeddings"] for reply in replies] == [[*map(embed, texts)]] * 2
+    assert (a.most_in_flight, b.most_in_flight) == (1, 1)
+
+
+async def test_a_copy_on_one_replica_gives_way_to_a_request_on_another(fleet, replicas):
+    a, b = await fleet.pair()
+    first, second = await replicas(2, a.entry(slots=1), b.entry(slots=1))
+    await first.post("/api/generate", {"model": "m"}, {"X-Corral-Backend": "a"})
+    await first.chat(headers={"X-Corral-Backend": "b"})
+    gate, b.inference.sabotage = a.hold(), Sabotage("stall", after_tokens=0)
+    slow = asyncio.ensure_future(first.chat(stream=False))
+    await eventually(lambda: b.in_flight)
+    assert (await second.chat(headers={"X-Corral-Backend": "b"})).answer.is_complete
+    gate.set()
+    assert ((await slow).backend, await first.metric("corral_hedges_total", outcome="lost")) == (
+        "a",
+        1,
+    )

@@ -32,7 +32,7 @@ async def test_a_file_in_format_1_opens_whole_and_can_be_carried_on(fleet):
 async def test_the_store_is_for_its_owner_alone(fleet, tmp_path):
     await (await fleet.corral(await fleet.backend())).chat(headers=ID)
     files = list((tmp_path / "data" / "corral").iterdir())
-    assert len(files) == 3
+    assert len(files) == 4
     assert {file.stat().st_mode & 0o777 for file in files} == {0o600}
 
 

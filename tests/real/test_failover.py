@@ -4,10 +4,12 @@ import asyncio
 import os
 from subprocess import DEVNULL, PIPE
 
+import anthropic
 import ollama
 import openai
 import pytest
 
+from simulator.answers import Answer
 from tests.support.processes import program
 
 STORY = "Write a very long story about a dragon."
@@ -86,3 +88,50 @@ async def test_the_cli(real_corral, record_failure):
     assert await cli.wait() == 0
     assert_whole_story(text)
     assert await real_corral.metric("corral_tokens_total", kind="completion") == LENGTH
+
+
+async def test_the_anthropic_client(real_corral, record_failure):
+    async with (
+        anthropic.AsyncAnthropic(base_url=real_corral.url, api_key="unused") as client,
+        client.messages.stream(
+            model="smol", messages=MESSAGES, max_tokens=LENGTH, extra_body={"temperature": 0}
+        ) as stream,
+    ):
+        for _ in range(5):
+            await anext(stream.text_stream)
+        record_failure()
+        message = await stream.get_final_message()
+    (block,) = message.content
+    assert_whole_story(block.text)
+    assert (message.stop_reason, message.usage.output_tokens) == ("max_tokens", LENGTH)
+
+
+async def test_the_responses_client(real_corral, record_failure):
+    asked = {"model": "smol", "input": STORY, "max_output_tokens": LENGTH, "temperature": 0}
+    async with (
+        openai.AsyncOpenAI(base_url=f"{real_corral.url}/v1", api_key="unused") as client,
+        client.responses.stream(**asked) as stream,
+    ):
+        async for event in stream:
+            if event.sequence_number == 8:
+                record_failure()
+        response = await stream.get_final_response()
+    assert_whole_story(response.output_text)
+    assert (len(response.output), response.usage.output_tokens) == (1, LENGTH)
+
+
+@pytest.mark.parametrize(
+    "path", ["/api/chat", "/v1/chat/completions", "/v1/messages", "/v1/responses"]
+)
+@pytest.mark.parametrize("record_failure", ["kill"], indirect=True)
+async def test_a_thought_starts_again(real_corral, record_failure, path):
+    """With Qwen's template, this model thinks for as long as it may."""
+    recipe = {"from": "smol", "renderer": "qwen3.5", "parser": "qwen3.5", "stream": False}
+    assert (await real_corral.post("/api/create", {"model": "thinker"} | recipe)).status == 200
+    greedy = {"temperature": 0, "options": {"temperature": 0}}
+    async with real_corral.stream(STORY, path, model="thinker", limit=30, **greedy) as response:
+        beginning = b"".join([await response.content.readline() for _ in range(15)])
+        record_failure()
+        answer = Answer(beginning + await response.read())
+    assert (answer.is_complete, answer.text) == (True, "")
+    assert answer.thought.count(answer.thought[:8]) >= 2

@@ -4,6 +4,7 @@ import asyncio
 import csv
 from pathlib import Path
 
+import pytest
 from aiohttp import web
 
 from tests.support.processes import run_corral
@@ -87,3 +88,35 @@ async def test_a_pipeline_runs_through_the_cli_with_each_step_on_its_own_machine
             await corral.metric("corral_pipeline_step_seconds_count", step=step, backend=backend)
             == 1
         )
+
+
+async def test_a_split_call_gives_the_vectors_of_one_server(own_real, fleet):
+    servers = [await own_real(mini="mini-embed") for _ in range(2)]
+    corral = await fleet.corral(*(server.url for server in servers))
+    body = {"model": "mini", "input": [f"Sentence number {n}" for n in range(40)]}
+    split, alone = [
+        (await each.post("/api/embed", body)).json
+        for each in (corral, fleet.client(servers[0].url))
+    ]
+    assert split["prompt_eval_count"] == alone["prompt_eval_count"]
+    for vector, expected in zip(split["embeddings"], alone["embeddings"], strict=True):
+        assert vector == pytest.approx(expected, abs=1e-5)
+    assert all(each["models"][0]["loads"] for each in (await corral.status())["backends"])
+
+
+async def test_a_row_longer_than_the_context_is_refused(real_corral):
+    Path("in.csv").write_text("Text\nshort\n" + "long " * 400)
+    asking = (
+        "--model",
+        "smol",
+        "--column",
+        "Text",
+        "--output",
+        "out.csv",
+        "--url",
+        real_corral.url,
+    )
+    done = await run_corral(
+        "batch", "in.csv", *asking, "--option", "num_ctx=256", "--option", "num_predict=2"
+    )
+    assert (done.returncode, "row 2:" in done.stdout, "num_ctx" in done.stdout) == (1, True, True)

@@ -237,7 +237,9 @@ async def test_real_clients_assemble_one_message(fleet, after):
 
 @pytest.mark.parametrize("b_spec", [{"weights": "other"}, {"version": "0.9.0"}])
 async def test_neither_other_weights_nor_an_old_server_continue_an_answer(fleet, b_spec):
-    a, b, corral = await cut_fleet(fleet, "stall", **b_spec)
+    a, b, corral = await cut_fleet(
+        fleet, "stall", settings={"queue": {"outage_grace": 0}}, **b_spec
+    )
     async with corral.stream() as response:
         await a.kill()
         assert "no backend could continue" in Answer(await response.read()).error

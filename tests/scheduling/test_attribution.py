@@ -72,3 +72,20 @@ def test_a_runner_is_passed_over_while_three_of_its_failures_await_a_verdict(des
     assert {desk.ask().on for _ in range(4)} == {"b"}
     desk.scheduler.call_ended(pending[:1], None, desk.now)
     assert desk.ask().on == "a"
+
+
+@pytest.mark.parametrize(
+    ("peer_answers", "pinned", "is_avoided"),
+    [(True, False, True), (False, False, False), (True, True, False)],
+)
+def test_callers_who_give_up_count_only_while_a_peer_answers(peer_answers, pinned, is_avoided):
+    desk = Desk(a=MANY, b=MANY | {"tier": 1})
+    for _ in range(3):
+        asked = desk.ask(backend="a" if pinned else None)
+        desk.wait(1)
+        desk.scheduler.caller_gave_up(asked.lease, desk.now)
+        desk.scheduler.release(asked.lease, desk.now)
+        if peer_answers:
+            desk.run(backend="b")
+    assert desk.ask().on == ("b" if is_avoided else "a")
+    assert desk["a"].health.state(desk.now) == "up"

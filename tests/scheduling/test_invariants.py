@@ -1,6 +1,6 @@
 """Random arrivals, completions, cancellations and outages."""
 
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
@@ -31,7 +31,8 @@ class Scheduling(RuleBasedStateMachine):
 
     @property
     def running(self):
-        return [each for each in self.calls if each.lease]
+        copies = [each.copy for each in self.calls if each.copy]
+        return [each for each in self.calls + copies if each.lease]
 
     @property
     def waiting(self):
@@ -45,10 +46,40 @@ class Scheduling(RuleBasedStateMachine):
         labels=st.frozensets(st.just("gpu")),
         backend=st.none() | NAME,
         num_ctx=st.sampled_from([None, 8192]),
+        user=st.sampled_from(["", "ann", "bob"]),
+        streams=st.booleans(),
         messages=st.sampled_from([[], turns("x" * 9000), turns("x" * 9000, "y", "z")]),
     )
     def arrive(self, count, **asking):
-        self.calls += [self.desk.ask(**asking) for _ in range(count)]
+        self.calls += [self.ask(asking) for _ in range(count)]
+        self.give_way()
+
+    def ask(self, asking, displacements=0):
+        asked = self.desk.ask(**asking, may_be_displaced=displacements < 3)
+        asked.asking, asked.displacements = asking, displacements
+        return asked
+
+    def forget(self, asked):
+        """Ends a call's other lease, as the relay does when either of them has answered."""
+        for call in [each for each in self.calls if asked in (each, each.copy)]:
+            self.calls.remove(call)
+            for other in {call, call.copy} - {asked, None}:
+                self.desk.scheduler.release(other.lease, self.desk.now)
+
+    def give_way(self):
+        while asked := next((each for each in self.running if each.is_told_to_stop), None):
+            if asked.lease.is_copy:
+                next(each for each in self.calls if each.copy is asked).copy = None
+                self.desk.scheduler.release(asked.lease, self.desk.now)
+            else:
+                self.forget(asked)
+                self.desk.scheduler.release(asked.lease, self.desk.now)
+                self.calls.append(self.ask(asked.asking, asked.displacements + 1))
+
+    @rule(seconds=st.sampled_from([0.5, 3, 30]))
+    def pass_time(self, seconds):
+        self.desk.wait(seconds)
+        self.give_way()
 
     @precondition(lambda self: self.running)
     @rule(
@@ -56,8 +87,8 @@ class Scheduling(RuleBasedStateMachine):
     )
     def end(self, pick, seconds, how):
         asked = self.running[pick % len(self.running)]
-        self.calls.remove(asked)
-        self.desk.wait(seconds)
+        self.desk.now += seconds
+        self.forget(asked)
         if how == "failed":
             asked.lease.backend.health.record_failure("fails", asked.lease.granted, self.desk.now)
             self.desk.scheduler.release(asked.lease, self.desk.now)
@@ -66,6 +97,7 @@ class Scheduling(RuleBasedStateMachine):
             self.desk.finish(asked, seconds if how else None)
         for runner in self.desk.scheduler.take_due_probes():
             self.desk.scheduler.slots_probed(runner, 2, True, self.desk.now)
+        self.pass_time(0)
 
     @precondition(lambda self: self.waiting)
     @rule(pick=PICK)
@@ -78,12 +110,19 @@ class Scheduling(RuleBasedStateMachine):
     def change(self, name, is_up, is_draining):
         self.desk[name].is_draining = is_draining and is_up
         self.desk.up(name) if is_up else self.desk.down(name)
+        self.give_way()
 
     @invariant()
     def counts_match_the_calls(self):
         assert self.desk.scheduler.queued == len(self.waiting)
         for name in self.backends:
             assert set(self.desk[name].leases) == {c.lease for c in self.running if c.on == name}
+
+    @invariant()
+    def no_copy_keeps_a_call_waiting(self):
+        for asked in self.waiting:
+            candidates = self.desk.pool.candidates(asked.ticket.demand.constraints, self.desk.now)
+            assert not any(lease.is_copy for each in candidates for lease in each.leases)
 
     @invariant()
     def no_configured_slot_count_is_exceeded(self):
@@ -93,7 +132,12 @@ class Scheduling(RuleBasedStateMachine):
 
     @invariant()
     def least_inflight_leaves_no_call_beside_an_eligible_backend(self):
-        for asked in self.waiting if self.desk.scheduler.strategy == "least-inflight" else ():
+        scheduler = self.desk.scheduler
+        is_plain = (
+            scheduler.routing.strategy == "least-inflight"
+            and not scheduler.swaps.may_hold_back(self.desk.now)
+        )
+        for asked in self.waiting if is_plain else ():
             constraints = asked.ticket.demand.constraints
             for name, given in self.backends.items():
                 backend = self.desk[name]
@@ -109,9 +153,7 @@ class Scheduling(RuleBasedStateMachine):
                     assert self.in_flight(name, constraints.model) >= slots
 
     def in_flight(self, name, model):
-        return sum(
-            c.on == name and c.ticket.demand.constraints.model == model for c in self.running
-        )
+        return sum(c.on == name and c.lease.runner.model == model for c in self.running)
 
     def teardown(self):
         """Nothing starves and nothing leaks: once the work is done, all is empty."""
@@ -124,4 +166,6 @@ class Scheduling(RuleBasedStateMachine):
 
 
 TestScheduling = Scheduling.TestCase
-TestScheduling.settings = settings(max_examples=120, stateful_step_count=40)
+TestScheduling.settings = settings(
+    max_examples=120, stateful_step_count=40, phases=[Phase.generate]
+)  # shrinking takes minutes

@@ -1,6 +1,5 @@
 import pytest
 
-from app.fleet.status import fleet_status
 from app.ollama.replies import Usage
 from tests.support.scheduling import Desk
 
@@ -42,21 +41,27 @@ def test_overlapping_replies_reveal_the_count_and_then_long_answers_get_none_ahe
     assert len(desk["a"].leases) == true_slots
 
 
-def test_short_answers_keep_one_ahead(desk):
-    serve(desk, 1, seconds=0.3, rounds=10)
-    assert desk.slots("a") == (1, "learned")
-    assert len(desk["a"].leases) == 2
+@pytest.mark.parametrize(
+    ("slots", "seconds", "work_first", "ahead"),
+    [
+        (4, 0.08, 0.05, 4),
+        (1, 0.3, 0.05, 1),
+        (1, 0.01, 0.05, 3),
+        (4, 5, 0.05, 0),
+        (1, 0.15, 0.001, 0),
+    ],
+)
+def test_as_many_go_ahead_as_the_work_before_the_slot_needs(
+    desk, slots, seconds, work_first, ahead
+):
+    desk.scheduler.slots_probed(desk["a"].runners["m"], slots, True, desk.now)
+    desk.run(seconds, load_seconds=work_first)
+    assert sum(bool(desk.ask().lease) for _ in range(20)) == slots + ahead
 
 
-@pytest.mark.parametrize(("slots", "seconds", "advised"), [(4, 0.08, 7), (4, 5, 0), (1, 0.01, 0)])
-def test_status_says_when_one_ahead_cannot_fill_the_slots(desk, slots, seconds, advised):
-    desk["a"].runners["m"].slots.saw_at_once(slots)
-    desk.run(seconds, load_seconds=0.05)
-    assert fleet_status(desk.scheduler)["warnings"] == [], "there is no backlog"
-    for _ in range(9):
-        desk.ask()
-    warnings = fleet_status(desk.scheduler)["warnings"]
-    assert [int(each.split()[-1]) for each in warnings] == [advised] * bool(advised)
+def test_trials_end_even_when_answers_are_short(desk):
+    serve(desk, 1, seconds=0.15, rounds=10)
+    assert (desk.slots("a"), len(desk["a"].leases)) == ((1, "learned"), 1)
 
 
 def test_replies_that_are_read_late_do_not_look_simultaneous(desk):

@@ -7,7 +7,7 @@ from app.ollama.requests import LoadOptions
 from app.scheduling.demand import Constraints, Demand, Priority
 from app.scheduling.queue import Ticket
 from app.scheduling.scheduler import Scheduler
-from app.settings.schema import BackendSettings, HealthSettings
+from app.settings.schema import BackendSettings, HealthSettings, RoutingSettings
 
 
 def listing(*models, context=None):
@@ -21,11 +21,25 @@ def turns(*texts, system=None):
 
 class Asked:
     lease = None
-    was_refused = False
+    was_refused = is_told_to_stop = False
+    is_stoppable = True
+    copy = None
+
+    def can_stop(self):
+        return self.is_stoppable
+
+    def give_way(self, is_too_slow=False):
+        self.is_told_to_stop = True
+
+    def race(self, lease):
+        self.copy = Asked()
+        self.copy.answer(lease)
 
     def answer(self, lease):
         assert self.is_waiting, "answered twice"
         self.lease, self.was_refused = lease, lease is None
+        if lease:
+            lease.holder = self
 
     @property
     def is_waiting(self):
@@ -39,12 +53,17 @@ class Asked:
 class Desk:
     """Each keyword is a backend, with its settings. All have the models `m` and `n`."""
 
-    def __init__(self, strategy="least-inflight", **backends):
+    def __init__(self, strategy="least-inflight", routing=None, **backends):
         self.now = 1000.0
         self.scheduler = Scheduler()
         self.pool = self.scheduler.pool
         entries = [BackendSettings(name=name, url=name, **more) for name, more in backends.items()]
-        self.scheduler.configure(entries, strategy, allow_cloud=False, now=self.now)
+        self.scheduler.configure(
+            entries,
+            RoutingSettings(strategy=strategy, **routing or {}),
+            allow_cloud=False,
+            now=self.now,
+        )
         for name, backend in self.pool.backends.items():
             self.scheduler.installed_listed(backend, listing("m", "n"), self.now)
             self.up(name)
@@ -69,16 +88,28 @@ class Desk:
 
     def wait(self, seconds):
         self.now += seconds
-        self.scheduler.dispatch_all(self.now)
+        self.scheduler.tick(self.now)
 
     def ask(
         self, model="m", client="", priority="normal", messages=(), num_ctx=None, **constraints
     ):
         first_queued_at = constraints.pop("first_queued_at", None)
+        wishes = {
+            name: constraints.pop(name)
+            for name in ("user", "streams", "may_be_displaced")
+            if name in constraints
+        }
         constraints = Constraints(model, options=LoadOptions(num_ctx), **constraints)
-        prompt = fingerprint({"messages": list(messages), "prompt": "hi"})
+        prompt = fingerprint(
+            {"messages": list(messages), "prompt": "hi"}, wishes.get("streams", False)
+        )
         demand = Demand(
-            constraints, client, Priority[priority.upper()], prompt, first_queued_at=first_queued_at
+            constraints,
+            client,
+            Priority[priority.upper()],
+            prompt,
+            first_queued_at=first_queued_at,
+            **wishes,
         )
         asked = Asked()
         asked.ticket = Ticket(demand, asked.answer)

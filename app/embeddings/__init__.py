@@ -1,0 +1,1 @@
+"""Shares one large call for vectors between backends."""

@@ -1,0 +1,91 @@
+"""What is wrong with the fleet, in words that an operator can act on."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from app.scheduling.scheduler import Scheduler
+from app.scheduling.slots import SlotSource
+from app.scheduling.state import Runner
+from app.telemetry.logs import log
+
+
+class Problem(NamedTuple):
+    kind: str
+    """A metric label."""
+    backend: str
+    """Empty if it is the whole fleet's."""
+    text: str
+
+
+def find_problems(
+    scheduler: Scheduler, may_see: Callable[[str], bool], now: float
+) -> list[Problem]:
+    problems: list[Problem] = []
+    for model, runners in scheduler.pool.holders.items():
+        if may_see(model):
+            problems += _of_model(model, runners)
+            for runner in (each for each in runners if each.backend.health.is_reachable):
+                problems += _of_runner(runner, runners)
+    if scheduler.routing.strategy == "least-inflight" and (
+        lost := scheduler.lost_time.if_clear(now)
+    ):
+        saving = f"about {lost[0]:.0f}s lately, {lost[1]:.0%} of the time that answers took"
+        problems.append(Problem("strategy", "", f"`--strategy fastest` would have saved {saving}"))
+    return problems
+
+
+class ProblemLog:
+    """Logs each problem once, when it appears."""
+
+    def __init__(self) -> None:
+        self._known: set[tuple[str, ...]] = set()
+
+    def update(self, problems: Sequence[Problem]) -> None:
+        current = {each if each.backend else (each.kind,): each for each in problems}
+        for key in current.keys() - self._known:
+            log.warning("%s", current[key].text)
+        self._known = set(current)
+
+
+def _of_model(model: str, runners: Sequence[Runner]) -> Iterator[Problem]:
+    builds = {(runner.info.engine, runner.info.digest) for runner in runners}
+    if len(builds) > len(dict(builds)):
+        copies = ", ".join(f"{each.backend.name} has {each.info.digest[:12]}" for each in runners)
+        yield Problem(
+            "digests", "", f"{model} has different digests: {copies}. A cut answer cannot move"
+        )
+    known = [runner for runner in runners if runner.default_context]
+    if len({runner.default_context for runner in known}) > 1:
+        contexts = ", ".join(f"{each.backend.name} has {each.default_context:,}" for each in known)
+        advice = "Long prompts go to the larger; set OLLAMA_CONTEXT_LENGTH alike on each"
+        yield Problem(
+            "contexts", "", f"the default contexts of {model} differ: {contexts}. {advice}"
+        )
+
+
+def _of_runner(runner: Runner, peers: Sequence[Runner]) -> Iterator[Problem]:
+    name, model = runner.backend.name, runner.model
+    if runner.penalties.is_hung:
+        yield Problem(
+            "hung", name, f"{name} answers probes, but no request for {model}; restart its Ollama"
+        )
+    if runner.penalties.gave_garbage and runner.penalties.strikes:
+        yield Problem(
+            "garbage",
+            name,
+            f"{name} gives garbage for {model}, where others answer; restart its Ollama",
+        )
+    if (
+        runner.is_on_cpu
+        and model in runner.backend.loaded
+        and any(each.backend.has_gpu for each in peers)
+    ):
+        advice = "if it has a GPU, check its driver and free memory, and restart its Ollama"
+        yield Problem("cpu", name, f"{name} is running {model} on its CPU; {advice}")
+    if runner.slots.source is SlotSource.UNKNOWN:
+        advice = "set its `slots` to its OLLAMA_NUM_PARALLEL"
+        yield Problem(
+            "slots",
+            name,
+            f"Corral cannot tell how many requests {name} runs at once for {model}: {advice}",
+        )

@@ -1,0 +1,32 @@
+"""Estimates how much sooner `fastest` would have answered the traffic that the default served."""
+
+from app.scheduling.state import Runner
+from app.scheduling.strategies import PickContext, finish_times
+
+_HALF_LIFE = 600.0
+_WORTH_FORECASTING = 0.2
+"""Seconds in a slot. For shorter answers the forecast would be a noticeable part of the cost."""
+_CLEAR_SECONDS, _CLEAR_SHARE = 10.0, 0.3
+
+
+class LostTime:
+    def __init__(self) -> None:
+        self._lost = self._total = self._updated = 0.0
+
+    def note(self, context: PickContext, chosen: Runner, queued: int) -> None:
+        if len(context.candidates) > 1 and chosen.fleet_speed.slot_time.value > _WORTH_FORECASTING:
+            finishes = finish_times(context._replace(queued_before=queued))
+            if chosen in finishes:
+                self._decay(context.now)
+                self._lost += finishes[chosen] - min(finishes.values())
+                self._total += finishes[chosen]
+
+    def if_clear(self, now: float) -> tuple[float, float] | None:
+        """The seconds lost lately, and their share of all the time that answers took."""
+        lost = self._lost * 0.5 ** ((now - self._updated) / _HALF_LIFE)
+        is_clear = lost > _CLEAR_SECONDS and self._lost > _CLEAR_SHARE * self._total
+        return (lost, self._lost / self._total) if is_clear else None
+
+    def _decay(self, now: float) -> None:
+        factor, self._updated = 0.5 ** ((now - self._updated) / _HALF_LIFE), now
+        self._lost, self._total = self._lost * factor, self._total * factor

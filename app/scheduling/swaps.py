@@ -1,0 +1,136 @@
+"""Serves models that do not fit on a backend together in runs, so that it loads each seldom.
+
+No API tells what fits. A backend is taken to fit anything until it is seen to unload one model for
+another. Finding that out wastes a load, so the fleet makes one such trial at a time.
+"""
+
+from collections.abc import Iterable, Mapping
+from math import inf
+
+from app.scheduling import forecast
+from app.scheduling.pool import BackendPool
+from app.scheduling.queue import ModelQueue
+from app.scheduling.state import Backend, Lease, Runner
+
+_LOADS_A_RUN = 12
+"""A run may keep a backlog waiting for this many load times, and a few calls for one."""
+_FEW = 2
+_LONGEST_RUN = 120.0
+_LOADS_A_TRIAL = 4
+
+
+class Swaps:
+    def __init__(self, pool: BackendPool, queues: Mapping[str, ModelQueue]):
+        self._pool = pool
+        self._queues = queues
+        self._too_much: int | None = None
+        """The least that any backend has been seen not to fit."""
+        self._trial: Runner | None = None
+        self._trial_ends = 0.0
+
+    def may_hold_back(self, now: float) -> bool:
+        return bool(self._too_much) or now < self._trial_ends
+
+    def load_began(self, runner: Runner, now: float) -> None:
+        if now >= self._trial_ends and _is_unproven(runner):
+            self._trial, self._trial_ends = (
+                runner,
+                now + _LOADS_A_TRIAL * forecast.load_time(runner),
+            )
+
+    def loaded_listed(self, backend: Backend, knew_before: bool) -> list[Lease]:
+        """Returns the requests that wait inside it for a swap that has only now been foreseen."""
+        if self._trial and self._trial.backend is backend and self._trial.model in backend.loaded:
+            self._trial, self._trial_ends = None, 0
+        if knew_before or not (too_much := backend.memory.too_much):
+            return []
+        self._too_much = min(too_much, self._too_much or too_much)
+        waiting = (each for each in backend.leases if each.runner and not each.first_byte_at)
+        return [
+            each
+            for each in waiting
+            if each.runner and each.runner.model not in backend.loaded and rivals(each.runner)
+        ]
+
+    def must_wait(self, runner: Runner, now: float) -> bool:
+        if not runner.backend.memory.too_much:
+            return self._should_spare_a_trial(runner, now)
+        if rivals(runner):
+            return True
+        if runner.backend.memory.last_used(runner.model) is None:
+            return self._ends_before_a_load(runner)
+        return any(self._is_due(other, runner, now) for other in self.waiting_rivals(runner))
+
+    def waiting_rivals(self, runner: Runner) -> list[Runner]:
+        backend, too_much = runner.backend, runner.backend.memory.too_much
+        others = (backend.runners.get(model) for model in self._queues if model != runner.model)
+        return [each for each in others if each and too_much and _size([runner, each]) >= too_much]
+
+    def running(self, model: str) -> list[Runner]:
+        return [each for each in self._pool.holders.get(model, ()) if each.in_flight]
+
+    def _should_spare_a_trial(self, runner: Runner, now: float) -> bool:
+        """A model that is being served, or has a backlog, can wait for the verdict and heed it."""
+        if runner.leases or not _is_unproven(runner):
+            return False
+        if self.running(runner.model):
+            patience = _LONGEST_RUN
+        elif len(self._queues.get(runner.model, ())) > _FEW:
+            patience = min(_LOADS_A_RUN * forecast.load_time(runner), _LONGEST_RUN)
+        else:
+            return False
+        is_likely_too_much = _size([runner, *_busy(runner)]) >= (self._too_much or inf)
+        return now < self._trial_ends or (
+            is_likely_too_much and now - runner.backend.memory.last_load < patience
+        )
+
+    def _ends_before_a_load(self, runner: Runner) -> bool:
+        """Whether the backlog would be gone before this copy could answer any of it."""
+        timed = [each for each in self.running(runner.model) if each.speed.slot_time.value]
+        if not timed or not runner.backend.memory.victim(runner.model, runner.info.size):
+            return False
+        queue = self._queues.get(runner.model)
+        rate = sum(each.slots.count / each.speed.slot_time.value for each in timed)
+        return (len(queue or ()) + 1) / rate < forecast.load_time(runner) and all(
+            each.backend.health.is_reachable for each in timed
+        )
+
+    def _is_due(self, other: Runner, resident: Runner, now: float) -> bool:
+        """Whether the resident model's run should end for the other's."""
+        if self.running(other.model):
+            return False
+        queue, own = self._queues[other.model], self._queues.get(resident.model)
+        loads = _LOADS_A_RUN if len(queue) > _FEW else 1
+        patience = min(loads * forecast.load_time(other), _LONGEST_RUN)
+        for lane in queue.lanes.values():
+            waited = now - max(lane.served, resident.backend.memory.last_load)
+            is_urgent = own is not None and lane.priority < own.best_priority
+            if (is_urgent or waited > patience) and other in self._pool.candidates(
+                lane.constraints, now
+            ):
+                return True
+        return False
+
+
+def rivals(runner: Runner) -> set[Runner]:
+    """The busy models that would have to stop for this one to run."""
+    too_much = runner.backend.memory.too_much
+    return (
+        busy
+        if too_much and (busy := _busy(runner)) and _size([runner, *busy]) >= too_much
+        else set()
+    )
+
+
+def _is_unproven(runner: Runner) -> bool:
+    """Whether it would run beside models with which the backend has never been seen to hold it."""
+    busy = _busy(runner) if len(runner.backend.leases) > len(runner.leases) else set()
+    return bool(busy) and _size([runner, *busy]) > runner.backend.memory.room
+
+
+def _busy(runner: Runner) -> set[Runner]:
+    return {lease.runner for lease in runner.backend.leases if lease.runner} - {runner}
+
+
+def _size(runners: Iterable[Runner]) -> int:
+    return sum(each.info.size for each in runners)

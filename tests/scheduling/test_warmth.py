@@ -1,0 +1,163 @@
+"""Prompt caches, loaded models, and models that do not fit together."""
+
+from collections import Counter
+
+import pytest
+
+from app.fleet.problems import find_problems
+from app.ollama.replies import Usage
+from tests.support.scheduling import Desk, turns
+
+ONE = {"slots": 1}
+
+
+def session(name, turn=0):
+    return turns(name * 9000, *(f"reply or question {n}" for n in range(2 * turn)))
+
+
+def newer(strategy="least-inflight", **backends):
+    desk = Desk(strategy, **backends)
+    for name in backends:
+        desk.scheduler.version_read(desk[name], "0.40.0", desk.now)
+        desk.loaded(name, "m")
+    return desk
+
+
+def test_a_newer_backend_is_believed_to_keep_many_prompts_until_a_reply_says_otherwise():
+    desk = newer(a=ONE)
+    for name in "uvwx":
+        desk.run(messages=session(name))
+    sequel = desk.ask(messages=session("v", 1))
+    assert sequel.lease.cached_size == 9000
+    desk.scheduler.release(sequel.lease, desk.now, Usage(3000, 10, cached_tokens=4))
+    caches = desk["a"].runners["m"].caches
+    assert [bool(desk.run(messages=session(name, 2)).lease.cached_size) for name in "vu"] == [
+        True,
+        False,
+    ]
+    assert caches.displaced(desk.now)
+
+
+@pytest.mark.parametrize(("client", "bound"), [("", 16), ("another", 2)])
+def test_a_free_backend_takes_a_call_that_it_has_cached_within_a_bound(client, bound):
+    desk = newer(a=ONE)
+    running, overtakings = desk.ask(messages=session("x")), 0
+    cold = desk.ask(client=client, messages=session("y"))
+    while not cold.lease:
+        sequel = desk.ask(messages=session("x", 1))
+        desk.finish(running)
+        running, overtakings = sequel, overtakings + bool(sequel.lease)
+    assert overtakings == bound
+
+
+def test_a_cached_call_never_overtakes_a_more_urgent_one():
+    desk = newer(a=ONE)
+    running = desk.ask(messages=session("x"))
+    waiting = {"cached": desk.ask(messages=session("x", 1)), "high": desk.ask(priority="high")}
+    assert desk.order_served(running, **waiting) == ["high", "cached"]
+
+
+def test_fastest_waits_for_a_cache_when_that_is_sooner():
+    desk = newer("fastest", a=ONE, b=ONE)
+    desk.run(0.2, prompt_seconds=3, messages=session("x"), backend="a")
+    desk.run(0.2, prompt_seconds=3, messages=session("y"), backend="b")
+    running, sequel = desk.ask(backend="a"), desk.ask(messages=session("x", 1))
+    assert sequel.is_waiting
+    desk.finish(running)
+    assert sequel.on == "a"
+
+
+@pytest.mark.parametrize("is_streamed", [True, False])
+def test_requests_for_a_title_and_tags_stay_off_the_chats_cache(is_streamed):
+    desk = Desk(a=ONE, b=ONE)
+    for name in "ab":
+        desk.loaded(name, "m")
+    chat = desk.run(messages=session("x"), streams=is_streamed)
+    assert chat.on not in {desk.run(messages=session(task)).on for task in "tuv"}
+    assert desk.ask(messages=session("x", 1)).lease.why == "cached"
+
+
+@pytest.mark.parametrize("strategy", ["least-inflight", "fastest"])
+def test_unrelated_prompts_stay_where_a_preload_went(strategy):
+    desk = Desk(strategy, a=ONE, b=ONE, c=ONE)
+    first = desk.run(0.5, load_seconds=5)
+    assert {desk.run(0.5, messages=session(name), streams=True).on for name in "uvwx"} == {first.on}
+
+
+def test_fastest_measures_the_others_before_it_settles_on_a_slow_one():
+    desk, used = Desk("fastest", a=ONE, b=ONE, c=ONE), Counter()
+    for _ in range(24):
+        asked = desk.ask()
+        desk.wait(seconds := 20 if asked.on == "a" else 1)
+        desk.finish(asked, seconds, load_seconds=0.5 * asked.lease.is_cold)
+        used[asked.on] += 1
+    assert used["a"] == 1
+
+
+def test_status_says_when_fastest_would_do_clearly_better():
+    desk = Desk(routing={"hedge": False}, a=ONE, b=ONE)
+    assert find_problems(desk.scheduler, bool, desk.now) == []
+    for _ in range(6):
+        pair = [desk.ask(), desk.ask()]
+        desk.wait(20)
+        for asked in pair:
+            desk.finish(asked, 20 if asked.on == "a" else 1)
+    (problem,) = find_problems(desk.scheduler, bool, desk.now)
+    assert "`--strategy fastest` would have saved about" in problem.text
+
+
+@pytest.fixture
+def small():
+    """One backend, which has been seen to unload `n` for `m`."""
+    desk = Desk(a=ONE)
+    desk.run(model="n", load_seconds=2)
+    desk.run(model="m", load_seconds=2)
+    desk.wait(0.1)
+    desk.loaded("a", "m")
+    return desk
+
+
+@pytest.mark.parametrize(("waiting", "longest_run"), [(30, 24), (1, 2)])
+def test_models_that_do_not_fit_together_take_turns_in_bounded_runs(small, waiting, longest_run):
+    calls = [small.ask(model) for model in "m" * 40 + "n" * waiting]
+    order = ""
+    while running := [each for each in calls if each.lease in small["a"].leases]:
+        (asked,) = running
+        order += asked.lease.runner.model
+        small.wait(1 + 2 * asked.lease.is_cold)
+        small.finish(asked, 1, load_seconds=2 * asked.lease.is_cold)
+    assert len(order) == len(calls)
+    assert longest_run - 2 <= order.index("n") <= longest_run + 1
+    assert order.count("mn") <= 2
+
+
+def test_a_chat_displaces_the_low_run_of_a_model_that_does_not_fit_beside_its_own(small):
+    low, backlog = small.ask(priority="low"), small.ask(priority="low")
+    chat = small.ask("n")
+    small.wait(1.1)
+    assert low.is_told_to_stop
+    small.scheduler.release(low.lease, small.now)
+    assert (chat.on, backlog.on) == ("a", None)
+
+
+def test_models_that_are_later_seen_together_run_together(small):
+    small.loaded("a", "m", "n")
+    assert [small.ask(model).on for model in "mn"] == ["a", "a"]
+
+
+def test_a_clients_users_take_turns_within_its_share():
+    desk = Desk(a=ONE)
+    running = desk.ask(client="other")
+    waiting = {f"ann{n}": desk.ask(client="webui", user="ann") for n in range(3)}
+    waiting |= {f"other{n}": desk.ask(client="other") for n in range(3)}
+    waiting |= {name: desk.ask(client="webui", user=name) for name in ("bob", "cy")}
+    order = desk.order_served(running, **waiting)
+    assert [each for each in order if "other" not in each] == ["ann0", "bob", "cy", "ann1", "ann2"]
+    assert [index for index, each in enumerate(order) if "other" in each] == [1, 3, 5]
+
+
+def test_calls_that_differ_only_in_their_context_share_a_lane():
+    desk = Desk(a=ONE)
+    for context in range(1, 50):
+        desk.ask(num_ctx=context)
+    assert len(desk.scheduler.queues["m"].lanes) == 1
