@@ -23,7 +23,7 @@ from simulator.spec import NEW, OLD, Spec
 
 _CLIENTS = 40
 _MODELS = ("m", "open", "think", "think-open")
-_OUTAGE_EVERY = 20
+_OUTAGE_EVERY = 10
 _EXCUSES = {
     "a tool call was delivered": "an answer that has a tool call",
     "text with tools, on a template that closes the answer": "with tools, this model's template",
@@ -73,9 +73,9 @@ class Machine:
             self.process.signal(signal.SIGCONT)
         else:
             async with client(self.url) as session:
-                await session.post("/simulator/fault", json=(_FAULTS | _CRASHES)[fault])
+                (await session.post("/simulator/fault", json=(_FAULTS | _CRASHES)[fault])).close()
                 await asyncio.sleep(seconds)
-                await session.post("/simulator/fault", json={})
+                (await session.post("/simulator/fault", json={})).close()
 
 
 class Chaos:

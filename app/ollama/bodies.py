@@ -35,7 +35,7 @@ class JsonBody:
 
     def __init__(self, body: bytes, keeps_nulls: bool = False):
         """`keeps_nulls` leaves the nulls in nested values, for those who will pass them on."""
-        if len(body) > MAX_VALUES and sum(map(body.count, b",[{")) > MAX_VALUES:
+        if len(body) > MAX_VALUES and _has_too_many_values(body):
             raise ApiError(413, f"the request has over {MAX_VALUES:,} commas and brackets")
         self._body = body
         self._decoder = _KEEPING_NULLS if keeps_nulls else _DROPPING_NULLS
@@ -115,6 +115,12 @@ def _outermost_pairs(body: bytes, decoder: _Decoder) -> list[tuple[str, Any]]:
         raise ApiError(400, f"the request is not valid JSON: {error}") from None
     finally:
         decoder.pairs = []
+
+
+def _has_too_many_values(body: bytes) -> bool:
+    """In slices, since `in` passes over an image far faster than `count` does."""
+    slices = (body[start : start + _LARGE] for start in range(0, len(body), _LARGE))
+    return sum(each.count(mark) for each in slices for mark in b",[{" if mark in each) > MAX_VALUES
 
 
 def _split_members(body: bytes) -> list[tuple[str, memoryview, msgspec.Raw]] | None:

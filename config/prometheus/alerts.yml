@@ -28,3 +28,18 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations: {summary: A replica cannot reach the cluster's store.}
+      - alert: CorralBackendHung
+        expr: max by (backend) (corral_problem{kind="hung"}) == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.backend }} answers probes, but no request. Restart its Ollama."}
+      - alert: CorralBackendGivesGarbage
+        expr: max by (backend) (corral_problem{kind="garbage"}) == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.backend }} gives garbage where others answer. Restart its Ollama."}
+      - alert: CorralBackendOnCpu
+        expr: max by (backend) (corral_problem{kind="cpu"}) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.backend }} is running on its CPU. Check its GPU driver and memory."}
