@@ -2,7 +2,7 @@
 name: corral
 
 x-ollama: &ollama
-  image: ollama/ollama:0.24.0
+  image: ollama/ollama:${OLLAMA_VERSION:-latest}
   restart: unless-stopped
 
 services:

@@ -1,8 +1,9 @@
 """The links of the chain that decide whether a client's call may go on."""
 
 import asyncio
+from contextlib import nullcontext
 
-from app.access.limits import Limiter
+from app.access.limits import Limiter, Subject
 from app.ollama.requests import read_request, without_web_search
 from app.ollama.routes import Kind
 from app.relay.buffers import Buffers
@@ -25,9 +26,15 @@ class Admission:
         client = call.inbound.caller.client
         if client is None or call.request.route.kind is Kind.SHOW:
             await self._receive(call, sink)
-        else:
-            async with self._limiter.admit(client):
-                await self._receive(call, sink)
+            return
+        user = call.trace.context.user
+        own = (
+            self._limiter.admit(Subject(client.name, user, client.per_user))
+            if user
+            else nullcontext()
+        )
+        async with own, self._limiter.admit(Subject(client.name, "", client)):
+            await self._receive(call, sink)
 
     async def _receive(self, call: Call, sink: Sink) -> None:
         assert call.inbound

@@ -11,6 +11,7 @@ class ErrorCode(StrEnum):
     QUEUE_FULL = "queue_full"
     QUEUE_TIMEOUT = "queue_timeout"
     BUFFERS_FULL = "buffers_full"
+    QUOTA_SPENT = "quota_spent"
 
 
 class ApiError(Exception):

@@ -6,22 +6,30 @@ import os
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from starlette.types import ASGIApp
 
 from app import __version__
+from app.access.keys import Keyring
 from app.access.limits import Limiter
 from app.admission import Admission, Authorization
 from app.api import descriptors
 from app.api.admin import admin_app, maintenance_routes, monitoring_routes
 from app.api.conversations import conversation_routes
 from app.api.inference import Inference
+from app.api.keys import key_routes
 from app.api.listings import Listings
 from app.api.models import Models
 from app.api.proxy_app import ProxyApp, RouteHandler
 from app.api.server import Server, listen
 from app.api.status import Status
+from app.api.sync import sync_routes
+from app.api.usage import usage_routes
 from app.conversations.archive import Archive
 from app.conversations.sqlite import SqliteStore
 from app.conversations.store import Store
@@ -38,12 +46,23 @@ from app.relay.heartbeats import Heartbeats
 from app.relay.unloads import Unloads
 from app.scheduling.scheduler import Scheduler, Timings
 from app.settings import Settings, SettingsError
+from app.settings.certificates import server_context
+from app.state.sqlite import SqliteState
+from app.state.store import StateStore
+from app.sync.copier import Copier
+from app.sync.fleet_changes import FleetChanges
+from app.sync.keep_loaded import KeepLoaded
+from app.sync.missed import MissedLog
+from app.sync.syncer import Syncer
 from app.telemetry.logs import configure_logs, log
+from app.usage.ledger import Ledger
+from app.usage.quotas import Quotas
+from app.usage.stream_counts import StreamCounts
 
 if TYPE_CHECKING:
     from app.cluster.replica import Replica
 
-_NEED_RESTART = ("listen", "cluster.url", "conversations.path")
+_NEED_RESTART = ("listen", "cluster.url", "conversations.path", "state.path")
 
 
 class Proxy:
@@ -61,43 +80,96 @@ class Proxy:
         self._store: Store = replica.store if replica else SqliteStore(settings.conversations.file)
         self._archive = Archive(self._store, core.pool, core.settings)
 
+        state_file = settings.state.file
+        self._state = open_state(settings)
+        self._keyring = Keyring(
+            self._state, state_file.with_name(f"{state_file.name}-has-keys"), bool(replica)
+        )
+        self._ledger = Ledger(self._state, self._keyring, core.settings)
+        core.reporter.subscribe(self._ledger.record)
+        self._missed = MissedLog(self._state, scheduler)
+        self._blobs = Blobs(core.drivers, scheduler, core.settings)
+        changes = Changes(core.drivers, scheduler, core.monitor)
+        hold = partial(replica.limiter.hold, "sync") if replica else nullcontext
+        copier = Copier(scheduler, core.monitor, core.drivers, self._blobs, core.settings, hold)
+        self._changes = FleetChanges(changes, copier, self._missed)
+        self._syncer = Syncer(
+            core.pool, core.monitor, changes, self._changes, copier, self._missed, core.settings
+        )
+        unloads = Unloads(core.entry, core.catalog)
+        self._keep_loaded = KeepLoaded(unloads, scheduler, core.catalog, core.monitor, core.drivers)
+        self._tls = (
+            server_context(settings.tls.cert, settings.tls.key) if settings.tls.cert else None
+        )
+        self.app = ProxyApp(
+            core.settings, self._handlers(), self._admin_app(), core.reporter, self._keyring
+        )
+
+    def _handlers(self) -> dict[Kind, RouteHandler]:
+        core, replica = self.core, self._replica
         # The handler chain, from its last link to its first.
-        chain: Handler = Unloads(core.entry, core.catalog)
+        chain: Handler = StreamCounts(self._keep_loaded, self._ledger)
         steps = Steps(core.entry, core.client, core.reporter, core.buffers, core.settings)
         chain = pipelines = Pipelines(chain, steps, core.settings)
-        chain = Authorization(chain, core.settings)
+        chain = Authorization(Quotas(chain, self._ledger), core.settings)
         chain = Conversations(chain, self._store, core.queue, core.buffers, core.settings)
         chain = Heartbeats(chain, core.settings)
         chain = Admission(chain, replica.limiter if replica else Limiter(), core.buffers)
-        inference = Inference(chain)
 
-        contributors = [core.membership.add_to_status, self._archive.add_to_status]
-        contributors += [replica.sync.add_to_status] if replica else []
-        status = Status(scheduler, core.reporter, contributors)
-        admin = admin_app(
+        return dict.fromkeys(Kind, Inference(chain).handle) | {
+            Kind.LISTING: Listings(core.pool, core.monitor, core.catalog, pipelines).handle,
+            Kind.MANAGE: Models(
+                core.pool, core.monitor, self._changes, self._blobs, core.buffers
+            ).handle,
+        }
+
+    def _admin_app(self) -> ASGIApp:
+        core = self.core
+        contributors = [
+            core.membership.add_to_status,
+            self._archive.add_to_status,
+            self._add_state_to_status,
+            self._syncer.add_to_status,
+        ]
+        contributors += [self._replica.sync.add_to_status] if self._replica else []
+        status = Status(core.scheduler, core.reporter, contributors)
+        return admin_app(
             monitoring_routes(core.scheduler, core.catalog, status, core.metrics, core.reporter),
             maintenance_routes(core.scheduler, self.reload),
             conversation_routes(self._archive),
+            usage_routes(self._state, self._ledger),
+            sync_routes(self._syncer, core.pool),
+            key_routes(self._keyring, core.settings),
         )
-        changes = Changes(core.drivers, scheduler, core.monitor)
-        blobs = Blobs(core.drivers, scheduler, core.settings)
-        handlers: dict[Kind, RouteHandler] = dict.fromkeys(Kind, inference.handle) | {
-            Kind.LISTING: Listings(core.pool, core.monitor, core.catalog, pipelines).handle,
-            Kind.MANAGE: Models(core.pool, core.monitor, changes, blobs, core.buffers).handle,
-        }
-        self.app = ProxyApp(core.settings, handlers, admin, core.reporter)
+
+    def _add_state_to_status(self, status: dict[str, Any]) -> None:
+        if problem := self._keyring.problem or self._ledger.problem:
+            status["warnings"].append(problem)
 
     @asynccontextmanager
     async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
         """Leaving the block stops the proxy cleanly."""
-        server = Server(self.app)
+        server = Server(self.app, self._tls)
         async with AsyncExitStack() as stack:
-            stack.push_async_callback(self._store.close)
+            for close in (
+                self._store.close,
+                self._state.close,
+                self._ledger.save,
+                self._keyring.save_uses,
+            ):
+                stack.push_async_callback(close)
             if self._replica:
                 stack.push_async_callback(self._replica.sync.close)
+            await self._missed.refresh()  # before any stale model can be used
             await stack.enter_async_context(self.core.running())
             if self._replica:
                 self.core.keep_running(self._replica.sync.run)
+            await self._keyring.read()
+            await self._ledger.save()  # which reads what has been spent today
+            self.core.keep_running(self._keyring.keep_reading)
+            self.core.keep_running(self._ledger.keep_saving)
+            self.core.keep_running(self._syncer.keep_in_step)
+            self.core.keep_running(self._keep_loaded.keep_loading)
             self.core.keep_running(self._archive.keep_pruning)
             self.core.keep_running(self.app.watch_uploads)
             serving = asyncio.create_task(server.serve([listener]))
@@ -121,11 +193,16 @@ class Proxy:
                 for name in _NEED_RESTART
                 if attrgetter(name)(settings) != attrgetter(name)(self._first)
             ]
+            if self._tls and settings.tls.cert:
+                server_context(settings.tls.cert, settings.tls.key, self._tls)
+            elif self._tls or settings.tls.cert:
+                stale.append("tls")
             if settings.log != self.core.settings.current.log:
                 configure_logs(settings.log)
             # The Host check depends on where Corral really listens.
             self.core.settings.current = settings.model_copy(update={"listen": self._first.listen})
             await self.core.apply_settings(wait_for_dns=10)  # the old backends serve meanwhile
+            await self._ledger.save()  # a new quota needs what has been spent today
         log.info("settings reloaded%s", "".join(f"; {name} needs a restart" for name in stale))
         _warn_of(settings)
         return {"needs_restart": stale, "warnings": settings.warnings}
@@ -134,6 +211,14 @@ class Proxy:
 def _warn_of(settings: Settings) -> None:
     for warning in settings.warnings:
         log.warning("%s", warning)
+
+
+def open_state(settings: Settings) -> StateStore:
+    if settings.cluster.url is None:
+        return SqliteState(settings.state.file)
+    from app.cluster.state import ClusterState  # it needs an optional package
+
+    return ClusterState(settings.cluster.url)
 
 
 def _join_cluster(url: str | None, scheduler: Scheduler) -> "Replica | None":
@@ -165,7 +250,8 @@ async def serve(load: Callable[[], Settings]) -> None:
     async with proxy.serving(listener):
         gc.freeze()  # what exists by now lives for ever, and need not be scanned again and again
         gc.set_threshold(20_000, 20, 50)  # requests leave no cycles to collect
-        address = settings.listen.url.rpartition(":")[0] + f":{listener.getsockname()[1]}"
+        scheme = "https" if settings.tls.cert else "http"
+        address = replace(settings.listen, scheme=scheme, port=listener.getsockname()[1]).url
         log.info(
             "Corral %s is listening on %s; status at %s/corral/", __version__, address, address
         )

@@ -67,7 +67,8 @@ class SimulatedFleet(Process):
 class CorralProcess(Process):
     def __init__(self, folder: Path, settings: Mapping[str, object], wait_for: str = "/readyz"):
         listen = str(settings.get("listen") or f"127.0.0.1:{free_port()}")
-        self.url = f"http://{listen}"
+        listen = f"127.0.0.1:{listen}" if listen.isdigit() else listen
+        self.url = f"{'https' if settings.get('tls') else 'http'}://{listen}"
         self.config = folder / f"corral-{listen.rpartition(':')[2]}.yaml"
         self.log = self.config.with_suffix(".log")
         self.config.write_text(json.dumps({**settings, "listen": listen}))

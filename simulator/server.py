@@ -15,7 +15,7 @@ from simulator.wire import Refusal, json_reply, read_json
 
 Intercept = Callable[[web.BaseRequest], Awaitable[web.StreamResponse | None]]
 
-_CHANGES = ("/api/pull", "/api/create", "/api/copy", "/api/delete")
+_CHANGES = ("/api/pull", "/api/create", "/api/copy", "/api/delete", "/api/push")
 _POSTED = (*BY_PATH, *EMBEDDING_PATHS, *_CHANGES, "/api/show", "/simulator/fault")
 
 

@@ -13,6 +13,7 @@ from app.settings import Settings, load_settings, schema
 from app.settings.fields import Section
 from app.settings.pipelines import PipelineSettings, StepSettings
 from simulator.processes import ROOT
+from tests.support.certificates import self_signed
 
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
 SOURCE = "".join(path.read_text() for path in (ROOT / "app").rglob("*.py"))
@@ -66,4 +67,6 @@ def test_links_lead_somewhere_and_settings_examples_load(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
     for example in re.findall(r"(?s)```yaml\n(.*?)```", PAGES[page]):
         Path("example.yaml").write_text(example)
+        if "server.crt" in example:
+            self_signed()
         assert load_settings(Path("example.yaml")) != Settings()

@@ -39,9 +39,10 @@ async def test_the_example_pipeline_runs(fleet):
 
 
 @pytest.mark.parametrize(
-    "files", [["docker-compose.yml"], ["docker-compose.yml", "docker-compose.cluster.yml"]]
+    "overrides", [[], ["docker-compose.cluster.yml"], ["docker-compose.nvidia.yml"]]
 )
-async def test_compose_accepts_the_files_and_they_fit_corrals_settings(files):
+async def test_compose_accepts_the_files_and_they_fit_corrals_settings(overrides):
+    files = ["docker-compose.yml", *overrides]
     options = [word for name in files for word in ("-f", ROOT / name)]
     done = await run(program("docker-compose"), *options, "config", "--format", "json")
     assert done.returncode == 0, done.stderr
@@ -49,6 +50,8 @@ async def test_compose_accepts_the_files_and_they_fit_corrals_settings(files):
         (compose := json.loads(done.stdout))["services"],
         compose["networks"]["default"],
     )
+    assert services["ollama-1"]["image"] == "ollama/ollama:latest"
+    assert ("deploy" in services["ollama-2"]) == ("docker-compose.nvidia.yml" in files)
     ports = [
         (p["host_ip"], p["published"]) for each in services.values() for p in each.get("ports", ())
     ]

@@ -9,6 +9,7 @@ from hmac import compare_digest
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
 
 from app.access.browsers import is_allowed_host, is_trusted_origin
+from app.access.keys import PREFIX, Keyring
 from app.errors import ApiError
 from app.ollama.names import matches
 from app.scheduling.demand import Priority
@@ -16,6 +17,7 @@ from app.settings import Settings
 from app.settings.fields import hash_key
 from app.settings.schema import ClientSettings
 
+_LONGEST_USER, _LONGEST_DUMMY = 200, 40
 _FORWARDING_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 
 
@@ -27,10 +29,18 @@ class Caller:
     _peer: str
     _headers: Mapping[str, str]
     _settings: Settings
+    needs_key: bool
+    """Callers must be known clients."""
 
     @property
     def name(self) -> str | None:
         return self.client.name if self.client else None
+
+    @property
+    def user(self) -> str:
+        """Believed only from a client that is set to name its users."""
+        header = self.client.user_header if self.client else None
+        return self._headers.get(header, "").strip()[:_LONGEST_USER] if header else ""
 
     @property
     def is_admin(self) -> bool:
@@ -38,7 +48,7 @@ class Caller:
 
     @property
     def is_unauthenticated(self) -> bool:
-        return self.client is None and bool(self._settings.clients) and not self.is_admin
+        return self.client is None and self.needs_key and not self.is_admin
 
     def require_known(self) -> None:
         """For what costs nothing, which an admin needs too: `ollama rm` begins with a show."""
@@ -46,7 +56,7 @@ class Caller:
             raise self._unknown()
 
     def require_client(self) -> None:
-        if self.client is None and self._settings.clients:
+        if self.client is None and self.needs_key:
             raise self._unknown()
 
     def require_admin(self) -> None:
@@ -69,11 +79,13 @@ class Caller:
 
     def _unknown(self) -> ApiError:
         if any(_offered_keys(self._headers)):
-            return ApiError(401, "this Corral does not know that API key")
+            return ApiError(401, "this Corral does not know that API key, or it has expired")
         return ApiError(401, "this Corral needs an API key, sent as a Bearer token or in x-api-key")
 
     def _why_not_admin(self) -> str:
         settings, headers = self._settings, self._headers
+        if self.client is None and self.needs_key and _offers_real_key(headers):
+            return "its key is not known"
         is_admin_client = self.client is not None and self.client.admin
         if self.has_key:
             return "" if is_admin_client else f"client {self.name} is not one"
@@ -99,18 +111,29 @@ class Caller:
         return ""
 
 
-def identify(peer: str, headers: Mapping[str, str], settings: Settings) -> Caller:
+def identify(
+    peer: str, headers: Mapping[str, str], settings: Settings, keyring: Keyring | None = None
+) -> Caller:
     address = peer
     if settings.trusted_proxies and "x-forwarded-for" in headers:
         # Each proxy appends its own peer. Whatever is left of the first stranger is hearsay.
         hops = headers["x-forwarded-for"].split(",")
         while hops and _within(address, settings.trusted_proxies):
             address = str(_parse(hops.pop().strip()[:64]) or "unknown")
-    client = _by_key(headers, settings.clients) if settings.clients else None
+    needs_key = bool(settings.clients or (keyring and keyring.is_in_use))
+    client = _by_key(headers, settings.clients, keyring) if needs_key else None
     has_key = client is not None
-    if settings.clients and not has_key:
+    # A key that was revoked must not fall back on its network's rights.
+    if settings.clients and not has_key and not _offers_real_key(headers):
         client = _by_network(address, settings.clients)
-    return Caller(address, client, has_key, peer, headers, settings)
+    return Caller(address, client, has_key, peer, headers, settings, needs_key)
+
+
+def _offers_real_key(headers: Mapping[str, str]) -> bool:
+    return any(
+        key.strip().startswith(PREFIX) and len(key) > _LONGEST_DUMMY
+        for key in _offered_keys(headers)
+    )
 
 
 def _offered_keys(headers: Mapping[str, str]) -> tuple[str, str]:
@@ -122,11 +145,15 @@ def _offered_keys(headers: Mapping[str, str]) -> tuple[str, str]:
     return key, headers.get("x-api-key", "")
 
 
-def _by_key(headers: Mapping[str, str], clients: Iterable[ClientSettings]) -> ClientSettings | None:
+def _by_key(
+    headers: Mapping[str, str], clients: Iterable[ClientSettings], keyring: Keyring | None
+) -> ClientSettings | None:
     for offered in (hash_key(key.strip()) for key in _offered_keys(headers) if key):
         known = [each for each in clients if compare_digest(each.key_hash or "", offered)]
         if known:
             return known[0]
+        if keyring and (stored := keyring.find(offered)):
+            return stored
     return None
 
 

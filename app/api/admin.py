@@ -19,11 +19,13 @@ from app.api.gauges import StatusCollector
 from app.api.status import Status
 from app.errors import ApiError
 from app.fleet.catalog import Catalog
+from app.ollama.bodies import JsonBody
 from app.scheduling.scheduler import Scheduler
 from app.telemetry.logs import log
 from app.telemetry.metrics import Metrics
 from app.telemetry.reporter import Reporter
 
+_MAX_BODY = 2**16
 _PAGE = Path(__file__).with_name("page")
 _PAGE_HEADERS = {
     "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
@@ -37,8 +39,17 @@ async def _known(request: Request) -> Caller:
     return caller
 
 
-async def _admin(request: Request) -> None:
+async def require_admin(request: Request) -> None:
     request.state.caller.require_admin()
+
+
+async def read_json(request: Request) -> dict[str, Any]:
+    """Whatever the content type, as Ollama reads a body. An empty one is an empty object."""
+    body = bytearray()
+    async for chunk in request.stream():
+        if len(body := body + chunk) > _MAX_BODY:
+            raise ApiError(413, f"the request is larger than {_MAX_BODY:,} bytes")
+    return JsonBody(bytes(body)).fields if body else {}
 
 
 KnownCaller = Annotated[Caller, Depends(_known)]
@@ -95,7 +106,9 @@ def monitoring_routes(
 def maintenance_routes(
     scheduler: Scheduler, reload: Callable[[], Awaitable[dict[str, list[str]]]]
 ) -> APIRouter:
-    router = APIRouter(prefix="/corral", tags=["Maintenance"], dependencies=[Depends(_admin)])
+    router = APIRouter(
+        prefix="/corral", tags=["Maintenance"], dependencies=[Depends(require_admin)]
+    )
 
     def set_draining(name: str, is_draining: bool) -> dict[str, Any]:
         backends = scheduler.pool.backends

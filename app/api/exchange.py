@@ -10,6 +10,8 @@ from time import monotonic
 from starlette.types import Message, Receive, Scope, Send
 
 from app.access.callers import identify
+from app.access.keys import Keyring
+from app.access.users import UserNames
 from app.api.protocol import GuardedProtocol
 from app.errors import ApiError
 from app.ollama.codecs.base import Codec
@@ -34,7 +36,15 @@ _is_usable_id = re.compile(r"[\w.:-]{1,128}", re.ASCII).fullmatch
 
 
 class Exchange:
-    def __init__(self, scope: Scope, receive: Receive, send: Send, settings: Settings):
+    def __init__(
+        self,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        settings: Settings,
+        keyring: Keyring,
+        users: UserNames,
+    ):
         self.scope = scope
         self.receive = receive
         self._send = send
@@ -44,14 +54,16 @@ class Exchange:
         self.query: str = scope["query_string"].decode(errors="ignore")
         self.headers = _read_headers(scope["headers"])
         peer = scope["client"][0] if scope.get("client") else "unknown"
-        self.caller = identify(peer, self.headers, settings)
+        self.caller = identify(peer, self.headers, settings, keyring)
 
         offered_id = self.headers.get("x-request-id", "")
         request_id = offered_id if _is_usable_id(offered_id) else f"{getrandbits(64):016x}"
         address, client = self.caller.address, self.caller.name or "anonymous"
+        if user := self.caller.user:
+            user = users.bounded(client, user)
         self.trace = Trace(
             RequestContext(
-                request_id, monotonic(), self.method, _loggable(self.path), address, client
+                request_id, monotonic(), self.method, _loggable(self.path), address, client, user
             )
         )
         self._status, self._error = 0, ""

@@ -19,15 +19,18 @@ class Inference:
         if route.kind in (Kind.GENERATE, Kind.EMBED):
             trace.accepted_as_inference()
         caller.require_known()
+        forwarded = headers.forwarded(given, trace.context.id)
+        if caller.client and caller.client.user_header:
+            forwarded.pop(caller.client.user_header, None)
         call = Call(
-            Request(route, b"", headers.forwarded(given, trace.context.id), exchange.query),
+            Request(route, b"", forwarded, exchange.query),
             trace,
             caller.name or caller.address,
             caller.priority(headers.asked_priority(given)),
             headers.asked_labels(given),
             headers.asked_backend(given),
             conversation=given.get("x-corral-conversation", ""),
-            user=given.get("x-openwebui-user-id", "")[:128],
+            user=trace.context.user or given.get("x-openwebui-user-id", "")[:128],
             inbound=exchange,
         )
         timer = _start_deadline(exchange)

@@ -7,17 +7,18 @@ from app.api.exchange import Exchange
 from app.errors import ApiError
 from app.fleet.blobs import Blobs
 from app.fleet.catalog import cloud_refusal
-from app.fleet.changes import Changes
 from app.fleet.monitor import Monitor
-from app.fleet.placement import Placement, among_reachable, place, select
+from app.fleet.placement import among_reachable, place, select
 from app.fleet.progress import Line
 from app.ollama.changes import read_change
 from app.ollama.codecs.native import NativeCodec
 from app.ollama.frames import NDJSON
 from app.ollama.routes import Route
 from app.relay.buffers import Buffers
+from app.relay.call import Headers
 from app.scheduling.pool import BackendPool
 from app.scheduling.state import Backend
+from app.sync.fleet_changes import FleetChanges
 from app.telemetry.logs import log
 
 _BLOB_PATH = re.compile(r"/api/blobs/sha256[:-][0-9a-fA-F]{64}")
@@ -25,7 +26,12 @@ _BLOB_PATH = re.compile(r"/api/blobs/sha256[:-][0-9a-fA-F]{64}")
 
 class Models:
     def __init__(
-        self, pool: BackendPool, monitor: Monitor, changes: Changes, blobs: Blobs, buffers: Buffers
+        self,
+        pool: BackendPool,
+        monitor: Monitor,
+        changes: FleetChanges,
+        blobs: Blobs,
+        buffers: Buffers,
     ):
         self._pool = pool
         self._monitor = monitor
@@ -60,7 +66,8 @@ class Models:
             raise cloud_refusal()
         await self._monitor.refresh_installed()
         placement = place(change, backends)
-        _announce(exchange, placement)
+        skipped = dict.fromkeys((each.name for each in placement.down), "is down")
+        exchange.trace.routed(",".join(backend.name for backend in placement.targets))
         streams = change.reports_progress and change.streams
 
         async def report(lines: list[Line]) -> None:
@@ -68,15 +75,19 @@ class Models:
                 await exchange.write(b"".join(map(NativeCodec.frame, lines)))
 
         if streams:
-            await exchange.begin([(b"content-type", NDJSON.encode())])
-        skips = [f"skipping {name}, which {why}" for name, why in placement.skipped.items()]
-        await report([{"status": skip} for skip in skips])
-        await self._changes.apply(change, placement.targets, report)
+            await exchange.begin([(b"content-type", NDJSON.encode()), *_skipped_header(skipped)])
+        await report([{"status": f"skipping {name}, which is down"} for name in skipped])
+        unreached = await self._changes.apply(change, placement, report)
+        await report(
+            [{"status": f"skipping {name}, which {why}"} for name, why in unreached.items()]
+        )
+        skipped = unreached | skipped
+        _announce(exchange, skipped)
 
-        success = {"status": "success"} | ({"skipped": placement.skipped} if skips else {})
+        success = {"status": "success"} | ({"skipped": skipped} if skipped else {})
         if streams:
             await exchange.end(NativeCodec.frame(success))
-        elif change.reports_progress or skips:
+        elif change.reports_progress or skipped:
             await exchange.reply_json(success)
         else:
             await exchange.reply(200, [], b"")
@@ -84,8 +95,9 @@ class Models:
     async def _handle_blob(self, exchange: Exchange, backends: list[Backend]) -> None:
         if not _BLOB_PATH.fullmatch(exchange.path):
             raise ApiError(400, "invalid digest format")
-        placement = among_reachable(backends, {})
-        _announce(exchange, placement)
+        placement = among_reachable(backends, [])
+        exchange.trace.routed(",".join(backend.name for backend in placement.targets))
+        _announce(exchange, dict.fromkeys((each.name for each in placement.down), "is down"))
         if exchange.method == "HEAD":
             status = 200 if await self._blobs.exists(exchange.path, placement.targets) else 404
         else:
@@ -96,9 +108,11 @@ class Models:
         await exchange.reply(status, [], b"")
 
 
-def _announce(exchange: Exchange, placement: Placement) -> None:
-    exchange.trace.routed(",".join(backend.name for backend in placement.targets))
-    if placement.skipped:
-        exchange.extra_headers.append((b"x-corral-skipped", ",".join(placement.skipped).encode()))
-    for name, why in placement.skipped.items():
+def _announce(exchange: Exchange, skipped: dict[str, str]) -> None:
+    exchange.extra_headers += _skipped_header(skipped)
+    for name, why in skipped.items():
         log.warning("%s skips backend %s, which %s", exchange.path, name, why)
+
+
+def _skipped_header(skipped: dict[str, str]) -> Headers:
+    return [(b"x-corral-skipped", ",".join(skipped).encode())] if skipped else []

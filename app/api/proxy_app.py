@@ -7,6 +7,8 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from app.access.keys import Keyring
+from app.access.users import UserNames
 from app.api.cors import answer_preflight, check_host_and_origin
 from app.api.descriptors import most_requests
 from app.api.exchange import TEXT, Exchange
@@ -30,17 +32,22 @@ class ProxyApp:
         handlers: Mapping[Kind, RouteHandler],
         admin: ASGIApp,
         reporter: Reporter,
+        keyring: Keyring,
     ):
         self._settings = settings
         self._handlers = handlers
         self._admin = admin
         self._reporter = reporter
+        self._keyring = keyring
+        self._users = UserNames()
         self._exchanges: set[Exchange] = set()
         self._most_requests = most_requests()
         self.is_stopping = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send, self._settings.current)
+        exchange = Exchange(
+            scope, receive, send, self._settings.current, self._keyring, self._users
+        )
         self._exchanges.add(exchange)
         try:
             with exchange.work:

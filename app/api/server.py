@@ -4,6 +4,7 @@ import errno
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from ssl import SSLContext
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -41,12 +42,13 @@ def listen(settings: Settings) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp):
+    def __init__(self, app: ASGIApp, tls: SSLContext | None):
         super().__init__(
             uvicorn.Config(
                 app,
                 interface="asgi3",
                 http=GuardedProtocol,
+                ssl_context_factory=(lambda *_: tls) if tls else None,
                 ws="none",
                 lifespan="off",
                 log_config=None,

@@ -36,7 +36,12 @@ class Status:
             for result in self._reporter.recent()
             if is_admin or _is_from(result.context, caller)
         ]
-        return self.whole(caller.may_use) | {"admin": is_admin, "recent": recent}
+        status, pool = self.whole(caller.may_use), self._scheduler.pool
+        for entry in status["backends"]:  # not in `whole`, since it is slow on a large fleet
+            entry["lacks"] = [*filter(caller.may_use, pool.lacked_by(pool.backends[entry["name"]]))]
+            if entry["receiving"] and not caller.may_use(entry["receiving"]["model"]):
+                entry["receiving"] = None
+        return status | {"admin": is_admin, "recent": recent}
 
 
 def _is_from(context: RequestContext, caller: Caller) -> bool:
@@ -49,6 +54,7 @@ def _describe(result: RequestResult) -> dict[str, Any]:
         "id": context.id,
         "path": context.path,
         "client": context.client,
+        "user": context.user,
         "model": result.model,
         "backend": result.backend,
         "why": result.why,

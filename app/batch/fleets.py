@@ -1,6 +1,7 @@
 """The two ways to the fleet: through a running Corral, or through a relay in this process."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple, Protocol
 
@@ -36,9 +37,11 @@ class Fleet(Protocol):
 
 
 class RunningCorral:
-    def __init__(self, client: Client, address: Address, headers: Mapping[str, str]):
+    def __init__(
+        self, client: Client, address: Address, headers: Mapping[str, str], ca: Path | None
+    ):
         self._client = client
-        self._corral = BackendSettings(url=address)
+        self._corral = BackendSettings(url=address, ca=ca)
         self._headers = {**headers, "x-corral-priority": "low"}
 
     async def request(self, route: Route, body: bytes) -> FleetResponse:
@@ -64,7 +67,10 @@ class RunningCorral:
         try:
             with await asking as response:
                 reply = await response.read_up_to(_MAX_REPLY)
-        except UpstreamError:
+        except UpstreamError as error:
+            if "certificate" in str(error):
+                untrusted = f"the certificate of {self._corral.url.url} is not trusted"
+                raise ApiError(403, f"{untrusted}; set CORRAL_CA to its file") from None
             advice = "start it with `corral serve`, or name Ollama servers with --backend"
             raise ApiError(503, f"no Corral answers at {self._corral.url.url}; {advice}") from None
         headers = {name.lower(): value for name, value in response.headers}

@@ -54,7 +54,7 @@ class Sender:
 
     def _judge(self, error: ApiError) -> None:
         """Returns if the request should be sent again."""
-        if error.status in (401, 403, 404):
+        if error.status in (401, 403, 404) or error.code == ErrorCode.QUOTA_SPENT:
             raise BatchError(str(error))
         if error.status == 429 or error.code in _OVERLOADED:
             self._ceiling = max(self._sending - 1, 1)

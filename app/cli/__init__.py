@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from app import __version__
-from app.cli import batch, conversations, maintenance, running, status
+from app.cli import batch, conversations, keys, maintenance, running, status, sync, usage
 
 cli = typer.Typer(
     help="Makes several Ollama servers behave as one.",
@@ -21,13 +21,16 @@ for command in (
     running.serve,
     running.check,
     status.status,
+    usage.usage,
     batch.batch,
+    sync.sync,
     maintenance.drain,
     maintenance.undrain,
     maintenance.reload,
     maintenance.key,
 ):
     cli.command()(command)
+cli.add_typer(keys.cli, name="keys")
 cli.add_typer(conversations.cli, name="conversations")
 
 

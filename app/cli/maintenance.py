@@ -1,7 +1,6 @@
 """`corral drain`, `undrain`, `reload` and `key`."""
 
 import json
-import secrets
 import time
 from typing import Annotated
 from urllib.parse import quote
@@ -57,6 +56,7 @@ def reload(url: Url = None, key: Key = None) -> None:
 
 def key(name: Annotated[str, typer.Argument(help="The client's name.")]) -> None:
     """Make an API key and its settings entry."""
+    from app.access.keys import new_key
     from app.cli.common import fail
     from app.settings.fields import check_name, hash_key
 
@@ -64,7 +64,7 @@ def key(name: Annotated[str, typer.Argument(help="The client's name.")]) -> None
         check_name(name)
     except ValueError as error:
         fail(error, 2)
-    secret = f"corral-{secrets.token_urlsafe(32)}"
+    secret = new_key()
     typer.echo(f"The key, which is shown only this once:\n\n    {secret}\n")
     typer.echo("Add this to the settings file, then run `corral reload`:\n")
     typer.echo(f'clients:\n  - name: {json.dumps(name)}\n    key_sha256: "{hash_key(secret)}"')

@@ -1,6 +1,9 @@
 """Talks to a running Corral."""
 
+import json
 import os
+import ssl
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,17 +12,21 @@ import httpx
 
 from app.cli.common import fail, printable
 from app.settings.addresses import CORRAL_PORT, Address, parse_address, parse_listen
+from app.settings.certificates import check_certificate, trusting
 from app.settings.files import SettingsError, read_dotenv
 
 
-def locate(url: str | None, key: str | None) -> tuple[Address, dict[str, str]]:
-    """Its address, and the headers that carry the key."""
+def locate(url: str | None, key: str | None) -> tuple[Address, dict[str, str], Path | None]:
+    """Its address, the headers that carry the key, and a certificate to trust."""
     try:
         variables = read_dotenv(Path(".env")) | dict(os.environ)
         if given := url or variables.get("CORRAL_URL"):
             address = parse_address(given, CORRAL_PORT)
         else:
             address = _listener(variables.get("CORRAL_LISTEN", "").strip() or CORRAL_PORT)
+            address = (
+                replace(address, scheme="https") if variables.get("CORRAL_TLS__CERT") else address
+            )
     except SettingsError as error:
         fail(error)
     except ValueError as error:
@@ -28,7 +35,13 @@ def locate(url: str | None, key: str | None) -> tuple[Address, dict[str, str]]:
     if not (key.isascii() and key.isprintable()):
         fail("--key: a key is one line of ASCII")
     headers = {"x-api-key": key, "authorization": address.authorization}
-    return address, {name: value for name, value in headers.items() if value}
+    ca = None
+    if named := variables.get("CORRAL_CA", "").strip():
+        try:
+            ca = check_certificate(Path(named).expanduser())
+        except ValueError as error:
+            fail(f"CORRAL_CA: {error}")
+    return address, {name: value for name, value in headers.items() if value}, ca
 
 
 def _listener(listen: object) -> Address:
@@ -38,24 +51,59 @@ def _listener(listen: object) -> Address:
 
 class Remote:
     def __init__(self, url: str | None, key: str | None):
-        self.address, headers = locate(url, key)
-        self._client = httpx.Client(headers=headers, timeout=60, trust_env=False)
+        self.address, headers, ca = locate(url, key)
+        verify = trusting(ca) if ca else ssl.create_default_context()
+        self._client = httpx.Client(headers=headers, timeout=60, trust_env=False, verify=verify)
 
-    def request(self, method: str, path: str, **query: str | int | None) -> Any:
+    def request(
+        self, method: str, path: str, body: object = None, **query: str | int | None
+    ) -> Any:
         """Ends the command, with the reason, unless it succeeds."""
         try:
-            return self.try_request(method, path, **query)
+            return self.try_request(method, path, body, **query)
         except RemoteError as error:
             fail(error)
 
-    def try_request(self, method: str, path: str, **query: str | int | None) -> Any:
+    def try_request(
+        self, method: str, path: str, body: object = None, **query: str | int | None
+    ) -> Any:
         url = self.address.url
         query = {name: value for name, value in query.items() if value is not None}
         try:
-            response = self._client.request(method, url + path, params=query or None)
-        except httpx.HTTPError:
-            advice = "start it with `corral serve`, or give its address with --url"
-            raise RemoteError(f"no Corral answers at {url}; {advice}") from None
+            response = self._client.request(method, url + path, params=query or None, json=body)
+        except httpx.HTTPError as error:
+            raise self._unreachable(error) from None
+        return self._read(response)
+
+    def stream(self, path: str, body: object) -> Iterator[dict[str, Any]]:
+        """The lines of a POST's progress. Ends the command, with the reason, if it fails."""
+        try:
+            with self._client.stream(
+                "POST", self.address.url + path, json=body, timeout=None
+            ) as response:
+                if not response.is_success:
+                    response.read()
+                    self._read(response)
+                for line in map(json.loads, response.iter_lines()):
+                    if "error" in line:
+                        raise RemoteError(printable(line["error"]))
+                    yield line
+        except httpx.HTTPError as error:
+            fail(self._unreachable(error))
+        except RemoteError as error:
+            fail(error)
+
+    def _unreachable(self, error: httpx.HTTPError) -> "RemoteError":
+        url = self.address.url
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return RemoteError(
+                f"the certificate of {url} is not trusted; set CORRAL_CA to its file"
+            )
+        advice = "start it with `corral serve`, or give its address with --url"
+        return RemoteError(f"no Corral answers at {url}; {advice}")
+
+    def _read(self, response: httpx.Response) -> Any:
+        url = self.address.url
         try:
             answer = response.json()
         except ValueError:

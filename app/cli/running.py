@@ -8,6 +8,7 @@ import typer
 from app.cli.common import Config, fail, printable, run_async
 
 if TYPE_CHECKING:
+    from app.scheduling.scheduler import Scheduler
     from app.settings import Settings
 
 Backends = Annotated[
@@ -39,6 +40,7 @@ def serve(
 
 def check(backends: Backends = None, config: Config = None) -> None:
     """Validate the settings and probe each backend."""
+    from app.cli.status_view import sync_advice
     from app.settings import SettingsError, load_settings
 
     try:
@@ -54,6 +56,8 @@ def check(backends: Backends = None, config: Config = None) -> None:
         if backend["state"] == "up":
             models = ", ".join(model["name"] for model in backend["models"]) or "no models"
             typer.echo(printable(f"{backend['name']}: up, Ollama {backend['version']}: {models}"))
+            for advice in sync_advice(backend):
+                typer.echo(printable(f"  {advice}"))
     for warning in settings.warnings + status["warnings"]:
         typer.echo(printable(f"Warning: {warning}"))
     if problems:
@@ -71,10 +75,22 @@ async def _inspect(settings: "Settings") -> tuple[dict[str, Any], list[str]]:
     async with core.running():
         await core.membership.discover()
         await core.monitor.settle()
+        await _read_missed_changes(settings, core.scheduler)
         status, problems = fleet_status(core.scheduler), list(diagnose(core.pool, settings))
+        for entry in status["backends"]:
+            entry["lacks"] = core.pool.lacked_by(core.pool.backends[entry["name"]])
     if settings.cluster.url:
         from app.cluster.connection import check_store
 
         if trouble := await check_store(settings.cluster.url):
             problems.append(f"the store at cluster.url cannot be used: {trouble}")
     return status, problems
+
+
+async def _read_missed_changes(settings: "Settings", scheduler: "Scheduler") -> None:
+    from app.main import open_state
+    from app.sync.missed import MissedLog
+
+    state = open_state(settings)
+    await MissedLog(state, scheduler).refresh()
+    await state.close()

@@ -1,5 +1,7 @@
 """The status document, laid out for a terminal."""
 
+import shlex
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
@@ -9,6 +11,7 @@ from rich.text import Text
 from app.cli.common import printable
 
 _COLOURS = {"up": "green", "down": "red", "ejected": "yellow"}
+_NAMED = 5
 _SLOT_NOTES = {"learning": "+", "unknown": "?"}
 
 
@@ -24,8 +27,22 @@ def render(status: dict[str, Any], recent: int = 0) -> RenderableType:
         parts += ["", _models(status["backends"])]
     if recent and status["recent"]:
         parts += ["", _requests(status["recent"][:recent])]
+    parts += [
+        Text(printable(line)) for backend in status["backends"] for line in sync_advice(backend)
+    ]
     parts += [Text(printable(f"Warning: {warning}"), "yellow") for warning in status["warnings"]]
     return Group(*parts)
+
+
+def sync_advice(backend: dict[str, Any]) -> Iterator[str]:
+    name, lacks = backend["name"], backend.get("lacks", [])
+    if copy := backend.get("receiving"):
+        done = copy["completed"] / copy["total"]
+        yield f"{name} is receiving {copy['model']} from {copy['from']}: {done:.0%}"
+    elif lacks:
+        more = f" and {len(lacks) - _NAMED} more" if len(lacks) > _NAMED else ""
+        some = ", ".join(lacks[:_NAMED]) + more
+        yield f"{name} lacks {some}. To copy: corral sync --to {shlex.quote(name)}"
 
 
 def console() -> Console:
@@ -33,7 +50,7 @@ def console() -> Console:
     return Console(width=None if Console().is_terminal else 200)
 
 
-def table(columns: list[str], rows: list[list[object]]) -> Table:
+def table(columns: list[str], rows: Iterable[Iterable[object]]) -> Table:
     result = Table(box=None, pad_edge=False)
     for column in columns:
         result.add_column(column, overflow="fold")

@@ -3,14 +3,13 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from hashlib import sha256
 
-from app.access.limits import Limiter, too_many_a_minute, too_many_at_once
+from app.access.limits import Limiter, Subject, too_many_a_minute, too_many_at_once
 from app.cluster.messages import Claim, ReplicaState
 from app.cluster.sync import GRANTED, TAKEN, ClusterSync
 from app.conversations.store import ConversationKey, StoreError
-from app.settings.schema import ClientSettings
 
 
 class DistributedLimiter(Limiter):
@@ -22,12 +21,13 @@ class DistributedLimiter(Limiter):
         self._changed = asyncio.Event()
 
     @asynccontextmanager
-    async def admit(self, client: ClientSettings) -> AsyncIterator[None]:
-        if not client.max_concurrent and not client.requests_per_minute:
+    async def admit(self, subject: Subject) -> AsyncIterator[None]:
+        limits = subject.limits
+        if not limits.max_concurrent and not limits.requests_per_minute:
             yield
             return
-        key = f"client:{client.name}"
-        claim = Claim(key, client.max_concurrent, per_minute=client.requests_per_minute)
+        key = f"user:{subject[:2]!a}" if subject.user else f"client:{subject.client}"
+        claim = Claim(key, limits.max_concurrent, per_minute=limits.requests_per_minute)
         # A reply reaches its client a moment before the store hears that the request has ended.
         for pause in (0, 0.02, 0.1):
             await asyncio.sleep(pause)
@@ -35,15 +35,20 @@ class DistributedLimiter(Limiter):
                 if verdict == TAKEN:
                     continue
                 if verdict is not None and verdict != GRANTED:
-                    raise too_many_a_minute(client, verdict)
-                async with super().admit(client):  # all that is left while the store is out
+                    raise too_many_a_minute(subject, verdict)
+                async with super().admit(subject):  # all that is left while the store is out
                     yield
                 return
-        raise too_many_at_once(client)
+        raise too_many_at_once(subject)
+
+    def hold_turn(self, conversation: ConversationKey) -> AbstractAsyncContextManager[None]:
+        # Spelled as it always has been, so that replicas of different releases exclude each other.
+        name = f"Key(owner={conversation.owner!r}, id={conversation.id!r})"
+        return self.hold("turn:" + sha256(name.encode()).hexdigest()[:32])
 
     @asynccontextmanager
-    async def hold_turn(self, conversation: ConversationKey) -> AsyncIterator[None]:
-        key = "turn:" + sha256(repr(conversation).encode()).hexdigest()[:32]
+    async def hold(self, key: str) -> AsyncIterator[None]:
+        """Waits until no other replica holds it."""
         since = self._waiting[key] = round(self._sync.now(), 3)
         try:
             while True:

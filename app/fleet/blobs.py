@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import aclosing
 
 from app.errors import ApiError
-from app.fleet.fanout import on_each
+from app.fleet.fanout import raise_for_failures, results_on_each
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.state import Backend
 from app.settings import SettingsRef
@@ -20,12 +21,21 @@ class Blobs:
         self._settings = settings
 
     async def exists(self, path: str, targets: list[Backend]) -> bool:
-        return all(
-            await on_each(self._scheduler, targets, lambda b: self._drivers.of(b).has_blob(path))
+        return all(raise_for_failures(await self.who_has(path, targets)))
+
+    async def who_has(self, path: str, targets: list[Backend]) -> dict[Backend, bool | ApiError]:
+        return await results_on_each(
+            self._scheduler, targets, lambda b: self._drivers.of(b).has_blob(path)
         )
 
     async def upload(self, path: str, targets: list[Backend], body: AsyncIterator[bytes]) -> bool:
         """Returns whether any target lacked it."""
+        async with aclosing(self.begin_upload(path, targets)) as upload:
+            async for chunk in body:
+                await upload.feed(chunk)
+            return any(raise_for_failures(await upload.finish()))
+
+    def begin_upload(self, path: str, targets: list[Backend]) -> "Upload":
         pipes = {backend: _Pipe() for backend in targets}
 
         async def upload_to(backend: Backend) -> bool:
@@ -34,21 +44,45 @@ class Blobs:
             finally:
                 pipes[backend].close()
 
-        uploads = asyncio.ensure_future(on_each(self._scheduler, targets, upload_to))
-        try:
-            async for chunk in body:
-                if chunk:
-                    await self._feed(pipes, chunk)
-            await self._feed(pipes, b"")
-            return any(await uploads)
-        finally:
-            uploads.cancel()
-            await asyncio.gather(uploads, return_exceptions=True)
+        uploads = asyncio.create_task(results_on_each(self._scheduler, targets, upload_to))
+        return Upload(pipes, uploads, self._settings.current.timeouts.stall)
 
-    async def _feed(self, pipes: "dict[Backend, _Pipe]", chunk: bytes) -> None:
-        for backend, pipe in pipes.items():
+
+class Upload:
+    """One blob on its way to several backends, at the pace of the slowest."""
+
+    def __init__(
+        self,
+        pipes: "dict[Backend, _Pipe]",
+        uploads: asyncio.Task[dict[Backend, bool | ApiError]],
+        stall: float,
+    ):
+        self._pipes = pipes
+        self._uploads = uploads
+        self._stall = stall
+        self.size = 0
+
+    @property
+    def has_ended(self) -> bool:
+        return self._uploads.done()
+
+    async def feed(self, chunk: bytes) -> None:
+        if chunk:
+            self.size += len(chunk)
+            await self._put(chunk)
+
+    async def finish(self) -> dict[Backend, bool | ApiError]:
+        await self._put(b"")
+        return await self._uploads
+
+    async def aclose(self) -> None:
+        self._uploads.cancel()
+        await asyncio.gather(self._uploads, return_exceptions=True)
+
+    async def _put(self, chunk: bytes) -> None:
+        for backend, pipe in self._pipes.items():
             try:
-                async with asyncio.timeout(self._settings.current.timeouts.stall):
+                async with asyncio.timeout(self._stall):
                     await pipe.put(chunk)
             except TimeoutError:
                 raise ApiError(502, f"failed on {backend.name}: it stopped reading") from None

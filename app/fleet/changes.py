@@ -4,7 +4,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from time import monotonic
 
-from app.fleet.fanout import on_each
+from app.errors import ApiError
+from app.fleet.fanout import results_on_each
 from app.fleet.monitor import Monitor
 from app.fleet.progress import Line, MergedProgress
 from app.ollama.changes import Change
@@ -21,8 +22,10 @@ class Changes:
         self._scheduler = scheduler
         self._monitor = monitor
 
-    async def apply(self, change: Change, targets: list[Backend], report: Report) -> None:
-        """Returns once the model can be used. Raises ApiError if any target failed."""
+    async def apply(
+        self, change: Change, targets: list[Backend], report: Report
+    ) -> dict[Backend, ApiError | None]:
+        """Returns once the model can be used, with each target's failure."""
         progress = MergedProgress([backend.name for backend in targets])
 
         async def apply_to(backend: Backend) -> None:
@@ -38,4 +41,4 @@ class Changes:
                 last_lines = progress.end(backend.name, succeeded)
             await report(last_lines)
 
-        await on_each(self._scheduler, targets, apply_to)
+        return await results_on_each(self._scheduler, targets, apply_to)

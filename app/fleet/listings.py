@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from app.ollama.inventory import ModelInfo, version_order
-from app.ollama.names import parse_name
+from app.ollama.names import is_temporary, parse_name
 from app.scheduling.pool import BackendPool
 from app.scheduling.state import Backend
 from app.settings import Settings
@@ -21,7 +21,8 @@ def installed(pool: BackendPool, settings: Settings) -> dict[str, ModelInfo]:
 
 
 def loaded(pool: BackendPool) -> dict[str, ModelInfo]:
-    return _latest_first(_merge((backend, backend.loaded) for backend in pool.backends.values()))
+    models = _merge((backend, backend.loaded) for backend in pool.backends.values())
+    return _latest_first({key: info for key, info in models.items() if not is_temporary(key)})
 
 
 def lowest_version(pool: BackendPool) -> str | None:

@@ -11,8 +11,9 @@ from app.scheduling.state import Backend
 
 class Placement(NamedTuple):
     targets: list[Backend]
-    skipped: dict[str, str]
-    """Why, by name, for those that it should have applied to."""
+    down: list[Backend]
+    lacking: list[Backend]
+    """They do not have the model to start from."""
 
 
 def select(backends: Iterable[Backend], labels: frozenset[str], name: str | None) -> list[Backend]:
@@ -28,7 +29,7 @@ def place(change: Change, backends: list[Backend]) -> Placement:
         raise ApiError(400, f"no backend's `models` setting allows '{change.model}'")
     source = change.source
     if source is None:
-        return among_reachable(allowed, {})
+        return among_reachable(allowed, [])
 
     # One that has never answered may have it.
     holders = [each for each in allowed if each.installed is None or source in each.installed]
@@ -37,11 +38,16 @@ def place(change: Change, backends: list[Backend]) -> Placement:
     if not holders:
         raise ApiError(404, f"model '{source}' not found")
     lacking = [] if source == change.model else [each for each in allowed if each not in holders]
-    return among_reachable(holders, {each.name: f"lacks {source}" for each in lacking})
+    return among_reachable(holders, lacking)
 
 
-def among_reachable(backends: list[Backend], skipped: dict[str, str]) -> Placement:
-    down = {each.name: "is down" for each in backends if not each.health.is_reachable}
-    if len(down) == len(backends):
-        raise ApiError(503, f"every backend that this applies to is down: {', '.join(down)}")
-    return Placement([each for each in backends if each.name not in down], skipped | down)
+def among_reachable(backends: list[Backend], lacking: list[Backend]) -> Placement:
+    if not any(each.health.is_reachable for each in backends):
+        names = ", ".join(each.name for each in backends)
+        raise ApiError(503, f"every backend that this applies to is down: {names}")
+    down = [each for each in (*backends, *lacking) if not each.health.is_reachable]
+    return Placement(
+        [each for each in backends if each not in down],
+        down,
+        [each for each in lacking if each not in down],
+    )

@@ -26,6 +26,19 @@ def find_problems(
             problems += _of_model(model, runners)
             for runner in (each for each in runners if each.backend.health.is_reachable):
                 problems += _of_runner(runner, runners)
+    for backend in scheduler.pool.backends.values():
+        if (
+            backend.installed == {}
+            and backend.health.is_reachable
+            and scheduler.pool.lacked_by(backend)
+        ):
+            problems.append(
+                Problem(
+                    "empty",
+                    backend.name,
+                    f"{backend.name} has no models; run `corral sync --to {backend.name}`",
+                )
+            )
     if scheduler.routing.strategy == "least-inflight" and (
         lost := scheduler.lost_time.if_clear(now)
     ):
@@ -48,12 +61,11 @@ class ProblemLog:
 
 
 def _of_model(model: str, runners: Sequence[Runner]) -> Iterator[Problem]:
-    builds = {(runner.info.engine, runner.info.digest) for runner in runners}
+    builds = {(runner.info.engine, runner.info.digest) for runner in runners if not runner.is_stale}
     if len(builds) > len(dict(builds)):
         copies = ", ".join(f"{each.backend.name} has {each.info.digest[:12]}" for each in runners)
-        yield Problem(
-            "digests", "", f"{model} has different digests: {copies}. A cut answer cannot move"
-        )
+        advice = f"Choose with `corral sync {model} --from NAME`"
+        yield Problem("digests", "", f"{model} has different digests: {copies}. {advice}")
     known = [runner for runner in runners if runner.default_context]
     if len({runner.default_context for runner in known}) > 1:
         contexts = ", ".join(f"{each.backend.name} has {each.default_context:,}" for each in known)
@@ -65,6 +77,9 @@ def _of_model(model: str, runners: Sequence[Runner]) -> Iterator[Problem]:
 
 def _of_runner(runner: Runner, peers: Sequence[Runner]) -> Iterator[Problem]:
     name, model = runner.backend.name, runner.model
+    if runner.is_stale:
+        advice = f"it is being brought up to date, as `corral sync {model}` would"
+        yield Problem("stale", name, f"{name} missed a change to {model}; {advice}")
     if runner.penalties.is_hung:
         yield Problem(
             "hung", name, f"{name} answers probes, but no request for {model}; restart its Ollama"

@@ -55,6 +55,10 @@ def _backend(backend: Backend, may_see: Callable[[str], bool], now: float) -> di
         "tier": settings.tier,
         "labels": sorted(settings.labels),
         "tokens": backend.answer_tokens + sum(lease.chunks_received for lease in backend.leases),
+        "stale": [
+            model for model, runner in backend.runners.items() if runner.is_stale and may_see(model)
+        ],
+        "receiving": None,
         "models": [
             _runner(runner, now) for model, runner in backend.runners.items() if may_see(model)
         ],

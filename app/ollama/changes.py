@@ -5,6 +5,7 @@ from typing import NamedTuple
 from app.errors import ApiError
 from app.ollama.bodies import JsonBody
 from app.ollama.names import is_cloud, parse_name
+from app.ollama.wire import encode
 
 
 class Change(NamedTuple):
@@ -19,7 +20,12 @@ class Change(NamedTuple):
 
     @property
     def reports_progress(self) -> bool:
-        return self.path in ("/api/pull", "/api/create")
+        return self.path in ("/api/pull", "/api/create", "/api/push")
+
+
+def own_change(path: str, **fields: object) -> Change:
+    """One that Corral makes itself."""
+    return read_change(path, encode(fields))
 
 
 def read_change(path: str, body: bytes) -> Change:

@@ -1,7 +1,7 @@
 """Model names, read as Ollama reads them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from enum import Enum
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -19,6 +19,10 @@ _NAME = re.compile(
 _DEFAULT_HOST = "registry.ollama.ai"
 _DEFAULT_NAMESPACE = "library"
 _LONGEST = 1000
+
+
+TEMPORARY = "corral-sync-"
+"""Begins the namespace of the names that a model has while it is being copied."""
 
 
 class Source(Enum):
@@ -57,13 +61,19 @@ def is_cloud(text: str) -> bool:
     return _split_source(text.strip())[1] is Source.CLOUD
 
 
+def is_temporary(key: str) -> bool:
+    return f"/{TEMPORARY}" in key
+
+
 def namespace_of(listed_name: str) -> str:
     *prefix, _ = listed_name.split("/")
     return prefix[-1] if prefix else _DEFAULT_NAMESPACE
 
 
-def matches(key: str, globs: Iterable[str]) -> bool:
+def matches(key: str, globs: Collection[str]) -> bool:
     """A glob with no tag means `:latest`, as a name with no tag does."""
+    if "*" in globs:
+        return True
     untagged = key.removesuffix(":latest")
     return any(
         fnmatchcase(key, glob.lower()) or fnmatchcase(untagged, glob.lower()) for glob in globs

@@ -55,6 +55,7 @@ class Request:
     options: LoadOptions = field(default_factory=LoadOptions)
     prompt: Prompt = field(default_factory=Prompt)
     max_tokens: int | None = None
+    sets_keep_alive: bool = False
     unloads: bool = False
     uses_cloud: bool = False
     has_tools: bool = False
@@ -168,6 +169,7 @@ def _read_json(request: Request, body: JsonBody) -> None:
         )
         return
 
+    request.sets_keep_alive = "keep_alive" in fields
     if isinstance(options := fields.get("options"), dict):
         request.options = _load_options(options)
         request.max_tokens = _positive(options.get("num_predict"))

@@ -111,6 +111,8 @@ class Steps:
         )
         if step.backend and caller.backend not in (None, step.backend):
             raise ApiError(400, f"it runs on {step.backend}, which X-Corral-Backend rules out")
+        # The items of a long list take their turns, and spend their quota, like anyone's backlog.
+        is_under_way = context.has_had_a_turn and not step.for_each
         call = Call(
             read_request(Request(routes.CHAT, body, {"x-request-id": trace.context.id})),
             trace,
@@ -119,12 +121,10 @@ class Steps:
             step.labels | caller.labels,
             step.backend or caller.backend,
             user=caller.user,
+            check_quota=None if is_under_way else caller.check_quota,
             attempts=None if step.retries is None else step.retries + 1,
             attempt_timeout=step.timeout if step.retries else None,
-            # The items of a long list take their turns like anyone's backlog.
-            first_queued_at=caller.trace.context.started
-            if context.has_had_a_turn and not step.for_each
-            else None,
+            first_queued_at=caller.trace.context.started if is_under_way else None,
         )
         if answer:
             answer.source = trace

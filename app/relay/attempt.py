@@ -2,6 +2,7 @@
 
 import asyncio
 from io import BytesIO
+from math import ceil, inf
 from time import monotonic
 
 from app.errors import ApiError
@@ -20,12 +21,14 @@ from app.relay.outcomes import KEPT_REPEATING, Failure, Reply, relayed_headers
 from app.relay.stream import Stream
 from app.relay.watchdog import Progress
 from app.scheduling.scheduler import Scheduler
-from app.telemetry.results import AttemptResult
+from app.telemetry.results import AttemptResult, Bill
 from app.upstream.client import Response
 from app.upstream.errors import ErrorReply, Silent, Unreachable, UpstreamError
 from app.upstream.ollama import OllamaDriver
 
 MAX_REPLY = 256 * 2**20
+_CHARACTERS_A_TOKEN = 4
+_MOST_GUESSED = 4096
 
 
 class Attempt:
@@ -48,6 +51,7 @@ class Attempt:
         self._tokens = (0, 0)
         """The prompt and answer tokens that this attempt adds to the request's."""
         self._fault: Fault | None = None
+        self._has_caller_left = False
 
     async def run(self, request: Request) -> Reply:
         """Relays all but the last frames, which it returns. Raises Failure."""
@@ -82,7 +86,37 @@ class Attempt:
             *self._tokens,
             fault.value if fault and fault is not Fault.CLIENT else "",
             lease.why,
+            self._bill(),
         )
+
+    def caller_left(self) -> None:
+        self._has_caller_left = True
+
+    def _bill(self) -> Bill:
+        """Work that the client did not get is free, unless the client itself stopped it."""
+        lease, (prompt, answer) = self._lease, self._tokens
+        was_stopped = self._has_caller_left and not lease.is_ahead
+        if not lease.runner and not self.usage:
+            return Bill()
+        if not (self.usage or was_stopped or (lease.first_byte_at and self._delivery.has_begun)):
+            return Bill()
+        if self.usage and prompt:
+            return Bill(prompt, answer)
+        if (
+            lease.runner
+            and not lease.first_byte_at
+            and lease.demand.generates
+            and not lease.demand.streams
+        ):
+            per_token = lease.runner.speed.per_token.value or inf
+            answer = int(
+                min(
+                    (monotonic() - lease.started) / per_token,
+                    lease.demand.max_tokens or _MOST_GUESSED,
+                )
+            )
+        prompt = prompt or ceil(lease.demand.prompt.size / _CHARACTERS_A_TOKEN)
+        return Bill(prompt, answer, prompt + answer)
 
     async def _start(self, request: Request) -> Reply:
         with await self._send(request) as response:
@@ -117,6 +151,7 @@ class Attempt:
             if response.status != 200 or response.content_type not in STREAM_TYPES:
                 await self._read_whole(response)
                 raise Failure(Fault.UNEXPLAINED, "did not continue the answer")
+            self._delivery.trace.work_repeated(keeps_answer=isinstance(leg, Continuation))
             return await self._stream(response, leg)
 
     async def _render(self, request: Request) -> Rendered:

@@ -43,6 +43,8 @@ class Call:
     """If it carries on work that has already had its turn in the queue, when that work began."""
     conversation: str = ""
     user: str = ""
+    check_quota: Callable[[], None] | None = None
+    """Raises ApiError once it is spent."""
     digest: str | None = None
     """Only backends that have this build of the model."""
     choose_request: Callable[[Lease], Request] | None = None

@@ -128,6 +128,8 @@ class Relay:
             progress.fallbacks, progress.fallback_due = retries.fallbacks_after(target, lease)
         attempt = self._new_attempt(progress, delivery)
         try:
+            if call.check_quota and retries.attempts == 1:  # it may have been spent during the wait
+                call.check_quota()
             request = (
                 call.choose_request(lease) if call.choose_request else call.request
             ).for_model(target.model)
@@ -151,6 +153,7 @@ class Relay:
             raise
         except asyncio.CancelledError:
             scheduler.caller_gave_up(lease, monotonic())
+            attempt.caller_left()
             raise
         finally:
             if holder and holder.copy:

@@ -4,7 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from app.ollama.inventory import ModelInfo
+from app.ollama.names import is_temporary
 from app.scheduling.demand import Constraints
+from app.scheduling.missed import MissedChanges
 from app.scheduling.speed import SpeedStats
 from app.scheduling.state import Backend, Runner
 from app.settings import BackendSettings
@@ -18,6 +20,7 @@ class BackendPool:
         self.copies_loaded: Counter[str] = Counter()
         self.missing_routes: set[str] = set()
         """Those that any backend has ever lacked."""
+        self.missed: MissedChanges = {}
         self.has_contexts = False
         """Some model has been seen with different default contexts on different backends."""
         self._allow_cloud = False
@@ -46,16 +49,27 @@ class BackendPool:
                 self._set_runners(backend, {})
         for backend in self.backends.values():
             if backend.installed is not None:
-                self.update_installed(backend, backend.installed)
+                self.update_installed(backend, backend.listed)
 
     def update_installed(self, backend: Backend, listing: dict[str, ModelInfo]) -> None:
-        backend.installed = listing
-        servable = {
+        missed = {
+            model: each for (name, model), each in self.missed.items() if name == backend.name
+        }
+        backend.listed = listing
+        backend.installed = {
             model: info
             for model, info in listing.items()
+            if not is_temporary(model)
+            and not (model in missed and missed[model].deletes(info.digest))
+        }
+        servable = {
+            model: info
+            for model, info in backend.installed.items()
             if backend.may_serve(model) and (self._allow_cloud or not info.is_remote)
         }
         self._set_runners(backend, servable)
+        for model, runner in backend.runners.items():
+            runner.is_stale = model in missed and missed[model].replaces(runner.info.digest)
 
     @property
     def is_any_up(self) -> bool:
@@ -67,9 +81,9 @@ class BackendPool:
         return not all(backend.health.was_probed for backend in self.backends.values())
 
     def candidates(self, constraints: Constraints, now: float) -> list[Runner]:
-        """The runners that may take a call. Penalized or tried ones are a last resort."""
+        """The runners that may take a call. Penalized, tried or stale ones are a last resort."""
         best: list[Runner] = []
-        best_rank = 4
+        best_rank = 8
         for runner in self.holders.get(constraints.model or "", ()):
             backend = runner.backend
             if not self.is_eligible(backend, constraints) or constraints.digest not in (
@@ -77,14 +91,28 @@ class BackendPool:
                 runner.info.digest,
             ):
                 continue
-            rank = 2 * (backend.name in constraints.tried) + runner.is_penalized(
-                constraints.options, now
+            rank = (
+                4 * runner.is_stale
+                + 2 * (backend.name in constraints.tried)
+                + runner.is_penalized(constraints.options, now)
             )
             if rank < best_rank:
                 best, best_rank = [], rank
             if rank == best_rank:
                 best.append(runner)
         return best
+
+    def lacked_by(self, backend: Backend) -> list[str]:
+        """The models that another backend could give it, and that its `models` setting allows."""
+        if backend.installed is None or not backend.can_change_models:
+            return []
+        return [
+            model
+            for model, runners in self.holders.items()
+            if model not in backend.installed
+            and backend.may_serve(model)
+            and any(each.backend.can_change_models for each in runners)
+        ]
 
     def contexts(self, model: str) -> set[int]:
         """The default context lengths that its holders have been seen to use."""

@@ -17,6 +17,7 @@ from app.scheduling.attribution import UNCERTAIN, PendingFailure, attribute
 from app.scheduling.demand import Constraints, Demand, Priority
 from app.scheduling.dispatcher import Dispatcher
 from app.scheduling.hedging import HedgeBudget, stragglers
+from app.scheduling.missed import MissedChanges
 from app.scheduling.preemption import PATIENCE, victims
 from app.scheduling.slots import Span
 from app.scheduling.speed import cached_size, learn_from_defeat, learn_speed
@@ -96,6 +97,13 @@ class Scheduler(Dispatcher):
         self.dispatch_all(now)
         self._notify()
 
+    def changes_missed(self, missed: MissedChanges, now: float) -> None:
+        self.pool.missed = missed
+        for backend in self.pool.backends.values():
+            if backend.installed is not None:
+                self.pool.update_installed(backend, backend.listed)
+        self.dispatch_all(now)
+
     # What probes found
 
     def backend_responded(self, backend: Backend, now: float) -> None:
@@ -167,6 +175,10 @@ class Scheduler(Dispatcher):
     def work_chosen(self, lease: Lease, size: int) -> None:
         """For a piece of a split call, whose size depends on the backend that it gets."""
         lease.demand.prompt = Prompt(size)
+
+    def preloaded(self, runner: Runner, now: float) -> None:
+        runner.backend.memory.use(runner.model, runner.info.size, LoadOptions(), now, evicts=False)
+        runner.backend.memory.answered(runner.model, now)
 
     def reply_began(self, lease: Lease, now: float) -> None:
         if not lease.first_byte_at:

@@ -67,8 +67,9 @@ class Backend:
         """When it last went down or began to drain."""
         self.has_gpu = False
         self.version = ""
+        self.listed: dict[str, ModelInfo] = {}
         self.installed: dict[str, ModelInfo] | None = None
-        """None until it has answered once. It is kept while the backend is down."""
+        """As listed, less what is temporary or deleted. None until it has answered once."""
         self.loaded: dict[str, ModelInfo] = {}
         self.memory = LoadedModels(copies_loaded)
         self.runners: dict[str, Runner] = {}
@@ -85,6 +86,10 @@ class Backend:
     def in_flight(self) -> int:
         """Other replicas' requests included."""
         return len(self.leases) + self.load_elsewhere
+
+    @property
+    def can_change_models(self) -> bool:
+        return True
 
     def may_serve(self, model: str) -> bool:
         return matches(model, self.settings.models)
@@ -130,6 +135,8 @@ class Runner:
         self.slots = SlotLearner(backend.settings.slots)
         self.caches = PromptCaches()
         self.default_context: int | None = None
+        self.is_stale = False
+        """It missed a change to this model."""
         self.is_on_cpu = False
         self.displaced_at = 0.0
         self.penalties = Penalties()

@@ -20,13 +20,16 @@ def trusting(path: Path) -> ssl.SSLContext:
         raise ValueError(f"{path} cannot be read: {error.strerror}") from None
 
 
-def server_context(cert: Path, key: Path | None) -> ssl.SSLContext:
+def server_context(
+    cert: Path, key: Path | None, context: ssl.SSLContext | None = None
+) -> ssl.SSLContext:
+    """Given a context, loads the certificate into it, for the connections that come later."""
     for path in filter(None, (cert, key)):
         try:
             path.open("rb").close()
         except OSError as error:
             raise ValueError(f"{path} cannot be read: {error.strerror}") from None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context = context or ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
         context.load_cert_chain(cert, key, password="")  # or OpenSSL would prompt for one
     except ssl.SSLError as error:

@@ -84,6 +84,14 @@ def _duration_or_zero(value: object) -> float:
     return 0 if re.fullmatch(r"0+[a-z]*", str(value).strip()) else parse_duration(value)
 
 
+def check_user_header(name: str) -> str:
+    if not re.fullmatch(r"[\w-]+", name, re.ASCII):
+        raise ValueError(f"{name!r} is not a header's name, such as X-OpenWebUI-User-Email")
+    if name in ("authorization", "x-api-key", "cookie"):
+        raise ValueError(f"{name} holds a secret, and users' names are logged")
+    return name
+
+
 def check_sha256(digest: str) -> str:
     if not re.fullmatch(r"[0-9a-f]{64}", digest):
         raise ValueError("expected 64 hexadecimal digits, as `corral key NAME` prints")

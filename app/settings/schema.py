@@ -41,6 +41,7 @@ from app.settings.fields import (
     as_list,
     check_sha256,
     check_store_url,
+    check_user_header,
     expand_home,
     hash_key,
     is_pattern,
@@ -64,6 +65,7 @@ class BackendSettings(Section):
     models: Words = ("*",)
     headers: Headers = Field(default_factory=dict, repr=False)
     discover: bool = False
+    keep_loaded: Annotated[tuple[Model, ...], BeforeValidator(as_list)] = ()
     ca: Annotated[Path, AfterValidator(expand_home), AfterValidator(check_certificate)] | None = (
         None
     )
@@ -72,6 +74,10 @@ class BackendSettings(Section):
     @classmethod
     def _address_alone(cls, data: Any) -> Any:
         return {"url": data} if isinstance(data, str) else data
+
+    @cached_property
+    def kept_keys(self) -> list[str]:
+        return [parse_name(name).key for name in self.keep_loaded]
 
     @property
     def all_headers(self) -> dict[str, str]:
@@ -94,7 +100,13 @@ class AliasSettings(Section):
         return {"target": data} if isinstance(data, str) else data
 
 
-class ClientSettings(Section):
+class Limits(Section):
+    max_concurrent: Count | None = None
+    requests_per_minute: Count | None = None
+    tokens_per_day: Count | None = None
+
+
+class ClientSettings(Limits):
     name: Name
     key: Annotated[str, Field(min_length=1)] | None = Field(default=None, repr=False)
     key_sha256: Annotated[str, AnyCase, AfterValidator(check_sha256)] | None = None
@@ -102,8 +114,8 @@ class ClientSettings(Section):
     admin: bool = False
     priority: Annotated[Literal["high", "normal", "low"], AnyCase] = "normal"
     models: Words = ("*",)
-    max_concurrent: Count | None = None
-    requests_per_minute: Count | None = None
+    user_header: Annotated[str, AnyCase, AfterValidator(check_user_header)] | None = None
+    per_user: Limits = Limits()
 
     @cached_property
     def key_hash(self) -> str | None:
@@ -115,6 +127,8 @@ class ClientSettings(Section):
             raise ValueError("give key or key_sha256, not both")
         if not self.key_hash and not self.networks:
             raise ValueError("needs a key or networks; `corral key NAME` makes a key")
+        if self.per_user != Limits() and not self.user_header:
+            raise ValueError("per_user needs a user_header, such as X-OpenWebUI-User-Email")
         return self
 
 
@@ -175,6 +189,29 @@ class ConversationSettings(Section):
         return self.path or default
 
 
+class StateSettings(Section):
+    path: Annotated[Path, AfterValidator(expand_home)] | None = None
+    usage_max_age: DurationOrZero = 400 * 86400
+
+    @property
+    def file(self) -> Path:
+        return self.path or user_data_path("corral", appauthor=False) / "state.db"
+
+
+class SyncSettings(Section):
+    auto: bool = False
+    listen: Annotated[Address | None, PlainValidator(parse_listen)] = None
+    url: Annotated[Address | None, PlainValidator(parse_address)] = None
+
+    @model_validator(mode="after")
+    def _can_be_reached(self) -> Self:
+        if self.url and (self.url.path or ":" in self.url.host):
+            raise ValueError(
+                "url must be a host name or IPv4 address and a port, as in corral:11436"
+            )
+        return self
+
+
 class ClusterSettings(Section):
     url: Annotated[str, AfterValidator(check_store_url)] | None = Field(default=None, repr=False)
 
@@ -219,6 +256,8 @@ class Settings(Section, BaseSettings):
     clients: tuple[ClientSettings, ...] = ()
     pipelines: dict[Model, PipelineSettings] = Field(default_factory=dict)
     conversations: ConversationSettings = ConversationSettings()
+    state: StateSettings = StateSettings()
+    sync: SyncSettings = SyncSettings()
     cluster: ClusterSettings = ClusterSettings()
 
     @classmethod
@@ -266,6 +305,9 @@ class Settings(Section, BaseSettings):
             yield f"the alias {name}", alias.target, alias.labels, None
             for model in alias.fallback:
                 yield f"the alias {name}", model, frozenset(), None
+        for backend in self.backends:
+            for model in () if backend.discover else backend.keep_loaded:
+                yield "keep_loaded", model, frozenset(), backend.name
         for name, pipeline in self.pipelines.items():
             for step in pipeline.steps:
                 if step.model and parse_name(step.model).key not in self.aliases_by_key:

@@ -48,6 +48,7 @@ def _fields_of(result: RequestResult) -> dict[str, object]:
         "seconds": result.seconds,
         "address": context.address,
         "client": context.client,
+        "user": context.user,
         "pipeline": context.pipeline,
         "step": context.step,
         "model": result.model,

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 
 from app.telemetry.logs import log_requests
 from app.telemetry.metrics import Metrics
@@ -15,10 +16,17 @@ class Reporter:
 
     def __init__(self, metrics: Metrics):
         self._metrics = metrics
+        self._listeners: list[Callable[[RequestResult], None]] = []
         self._pending: list[RequestResult] = []
         self._recent: deque[RequestResult] = deque(maxlen=50)
 
+    def subscribe(self, listener: Callable[[RequestResult], None]) -> None:
+        """It hears of each result at once."""
+        self._listeners.append(listener)
+
     def report(self, result: RequestResult) -> None:
+        for listener in self._listeners:
+            listener(result)
         if not self._pending:
             asyncio.get_running_loop().call_later(_GATHER_FOR, self.flush)
         self._pending.append(result)

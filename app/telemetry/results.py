@@ -32,8 +32,18 @@ class RequestContext(Struct, frozen=True):
     path: str = ""
     address: str = ""
     client: str = "anonymous"
+    user: str = ""
     pipeline: str = ""
     step: str = ""
+
+
+class Bill(Struct, frozen=True):
+    """The part of an attempt's work that its client is charged for."""
+
+    prompt_tokens: int = 0
+    answer_tokens: int = 0
+    estimated_tokens: int = 0
+    """How many of both no server reported."""
 
 
 class AttemptResult(Struct, frozen=True):
@@ -48,6 +58,7 @@ class AttemptResult(Struct, frozen=True):
     fault: str = ""
     """Empty unless it failed for a reason other than the request's own mistake."""
     why: str = ""
+    bill: Bill = Bill()
 
 
 class RequestResult(Struct, frozen=True):

@@ -4,7 +4,7 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from app.telemetry.results import AttemptResult, Outcome, RequestContext, RequestResult
+from app.telemetry.results import AttemptResult, Bill, Outcome, RequestContext, RequestResult
 
 
 class Trace:
@@ -56,6 +56,14 @@ class Trace:
 
     def attempt_ended(self, result: AttemptResult) -> None:
         self._attempts += (result,)
+
+    def work_repeated(self, keeps_answer: bool) -> None:
+        """Another backend reads the prompt again, and may answer again too. Only that is billed."""
+        kept = [each.bill.answer_tokens * keeps_answer for each in self._attempts]
+        self._attempts = tuple(
+            replace(each, bill=Bill(0, tokens, tokens))
+            for each, tokens in zip(self._attempts, kept, strict=True)
+        )
 
     def absorb(self, part: "Trace") -> None:
         self._attempts += part._attempts

@@ -112,6 +112,15 @@ class OllamaDriver:
         except ReportedError as error:
             raise ErrorReply(500, str(error)) from None
 
+    async def keep_loaded(self, model: str) -> None:
+        body = encode({"model": model, "keep_alive": -1})
+        try:
+            await self._fetch(Request(routes.GENERATE, body), _MAX_LINE)
+        except ErrorReply as error:
+            if error.status != 400:
+                raise
+            await self._fetch(Request(routes.EMBED, body), _MAX_LINE)  # it only gives vectors
+
     async def change_models(self, change: Change) -> AsyncGenerator[dict[str, Any], None]:
         """Yields its progress lines. It ends without an error only if the change was made."""
         method = "DELETE" if change.path == "/api/delete" else "POST"

@@ -74,6 +74,12 @@ class OpenAICompletion(OpenAIChat):
     def messages(self) -> list[dict[str, Any]]:
         return [{"role": "user", "content": self.body.get("prompt")}]
 
+    def token(self, token: Token) -> bytes:
+        chunk = self._chunk(Result([token]), None)
+        if (self.body.get("stream_options") or {}).get("include_usage"):
+            chunk["usage"] = {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}
+        return data(chunk)
+
     def whole(self, result: Result) -> dict[str, Any]:
         return self._chunk(result, result.reason or None) | self._counts(result)
 

@@ -1,12 +1,12 @@
 import pytest
 
 from app.access.callers import identify
-from app.access.limits import Meter
+from app.access.limits import Meter, Subject
 from app.errors import ApiError
 from app.scheduling.demand import Priority
 from app.settings import Settings
 from app.settings.fields import hash_key
-from app.settings.schema import ClientSettings
+from app.settings.schema import Limits
 
 CLIENTS = [
     {"name": "keyed", "key_sha256": hash_key("secret"), "priority": "low"},
@@ -66,7 +66,7 @@ def test_a_clients_priority_is_its_default_and_its_ceiling():
 
 
 def test_the_rate_is_counted_over_the_last_minute():
-    meter, client = Meter(), ClientSettings(name="x", key="k", requests_per_minute=2)
+    meter, client = Meter(), Subject("x", "", Limits(requests_per_minute=2))
     meter.admit(client, 0)
     meter.admit(client, 30)
     with pytest.raises(ApiError) as refusal:

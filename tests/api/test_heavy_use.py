@@ -222,7 +222,11 @@ async def test_a_full_disk_is_reported_and_conversations_can_still_be_deleted(
     assert (await corral.request("DELETE", "/corral/conversations/c0")).status == 200
     assert (await corral.post("/corral/conversations/prune?older_than=1ms")).json["deleted"] > 10
     assert await turn(0) == 200
-    assert (await corral.status())["warnings"] == []
+
+    async def has_recovered():
+        return (await corral.status())["warnings"] == []
+
+    await eventually(has_recovered)
 
 
 async def test_many_corrals_may_create_one_store_at_once(tmp_path):

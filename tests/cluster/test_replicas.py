@@ -12,29 +12,10 @@ from simulator.inference import Sabotage
 from simulator.language import answer_to, embed
 from simulator.processes import ROOT
 from tests.support.processes import run_corral
+from tests.support.valkey import is_one_of
 from tests.support.waiting import eventually
 
 ID = {"X-Corral-Conversation": "one"}
-
-
-@pytest.fixture
-def replicas(fleet, processes, valkey):
-    async def start(count, *backends, **settings):
-        settings |= {"backends": backends, "cluster": {"url": valkey.url}}
-        started = await asyncio.gather(*(processes.corral(**settings) for _ in range(count)))
-        clients = [fleet.client(process.url) for process in started]
-        for client, process in zip(clients, started, strict=True):
-            client.process = process
-            await eventually(lambda client=client: is_one_of(client, count))
-        return clients
-
-    return start
-
-
-async def is_one_of(replica, count):
-    status = await replica.status()
-    all_up = all(backend["state"] == "up" for backend in status["backends"])
-    return all_up and status["cluster"] == {"state": "up", "replicas": count}
 
 
 async def test_a_burst_never_exceeds_the_slots_and_starves_no_replica(fleet, replicas):

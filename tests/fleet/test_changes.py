@@ -75,14 +75,15 @@ async def test_changes_keep_to_labels_and_globs_and_name_what_is_down(fleet):
     assert nowhere.json == {"error": "there is no backend with the labels tpu"}
 
     derived = await corral.post("/api/create", {"model": "small-too", "from": "small"})
-    assert {"status": "skipping b, which lacks small:latest"} in lines(derived)
+    assert lines(derived)[-1] == {"status": "success"}
+    assert holders("small-too:latest", a, b, c) == "abc"
     await c.kill()
     await eventually(lambda: corral.has_states(c="down"))
     copied = await corral.post("/api/copy", {"source": "m", "destination": "small-copy"})
     assert (copied.headers["X-Corral-Skipped"], copied.json["skipped"]) == ("c", {"c": "is down"})
     assert holders("small-copy:latest", a, b, c) == "ab"
 
-    for name, status in (("small-copy", 200), ("small-copy", 404), ("big", 200), ("big", 503)):
+    for name, status in (("small-copy", 200), ("small-copy", 404), ("big", 200), ("big", 404)):
         assert (await corral.request("DELETE", "/api/delete", {"name": name})).status == status
 
 

@@ -104,7 +104,7 @@ async def test_accepted_requests_wait_for_their_only_holder_to_return(fleet, how
     a = await fleet.backend()
     corral = await fleet.corral(a.entry(slots=2))
     gate, burst = a.hold(), asyncio.ensure_future(corral.chats(200))
-    await eventually(lambda: corral.core.scheduler.queued == 198)
+    await eventually(lambda: corral.core.scheduler.queued == 198 and len(a.log) == 2)
     await (a.kill() if how == "restart" else corral.post("/corral/backends/a/drain"))
     gate.set()
     await asyncio.sleep(0.4)
@@ -134,7 +134,7 @@ async def test_the_wait_for_a_holder_has_an_end_and_a_newcomer_alone_is_told_at_
     corral = await fleet.corral(a.entry(slots=1), queue={"outage_grace": "300ms"})
     a.hold()
     burst = asyncio.ensure_future(corral.chats(5))
-    await eventually(lambda: corral.core.scheduler.queued == 4)
+    await eventually(lambda: corral.core.scheduler.queued == 4 and a.log)
     await a.kill()
     assert {reply.status for reply in await burst} == {503}
     patient = await fleet.corral(a, queue={"outage_grace": "1h"})

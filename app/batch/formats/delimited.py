@@ -79,7 +79,7 @@ def write(
         writer = csv.writer(file, delimiter=delimiter)
         writer.writerow(columns)
         for row, response, error in rows:
-            results = (_defuse(text_of(value)) for value in (response, error))
+            results = (defuse(text_of(value)) for value in (response, error))
             writer.writerow([*map(text_of, row.cells), *results])
 
 
@@ -92,7 +92,7 @@ def _encoding_to_write(path: Path, style: _Style) -> str:
     return "utf-8" if style.encoding == "utf-8-sig" and not is_marked else "utf-8-sig"
 
 
-def _defuse(text: str) -> str:
+def defuse(text: str) -> str:
     """A spreadsheet would run it as a formula, and a model says whatever a row leads it to."""
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 

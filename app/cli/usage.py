@@ -1,0 +1,61 @@
+"""`corral usage`."""
+
+import csv
+import json
+import sys
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from app.cli.common import Key, Url, fail, printable
+
+
+def usage(
+    since: Annotated[str, Option(metavar="DURATION", help="Such as 24h or 30d.")] = "7d",
+    by: Annotated[str, Option(help="Any of client, user, model, backend and day.")] = "client,user",
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    url: Url = None,
+    key: Key = None,
+) -> None:
+    """Show who used how many requests and tokens."""
+    from app.batch.formats.delimited import defuse
+    from app.cli.remote import Remote
+    from app.cli.status_view import console, table
+    from app.state.store import COUNTS
+
+    if as_csv and as_json:
+        fail("give either --csv or --json", 2)
+    report = Remote(url, key).request("GET", "/corral/usage", since=since, by=by)
+    if as_json:
+        typer.echo(json.dumps(report, indent=2))
+        return
+    dimensions = list(dict.fromkeys(by.replace(",", " ").split()))
+    names = [[printable(row[name] or "") for name in dimensions] for row in report["usage"]]
+    counts = [[row.get(name, 0) for name in COUNTS] for row in report["usage"]]
+    if as_csv:
+        rows = (
+            [*map(defuse, texts), *numbers] for texts, numbers in zip(names, counts, strict=True)
+        )
+        csv.writer(sys.stdout, lineterminator="\n").writerows([[*dimensions, *COUNTS], *rows])
+    elif not names:
+        typer.echo(f"No usage in the last {since}.")
+    else:
+        totals = [
+            "total",
+            *[""] * (len(dimensions) - 1),
+            *(f"{sum(each):,}" for each in zip(*counts, strict=True)),
+        ]
+        lines = [
+            [*texts, *(f"{each:,}" for each in numbers)]
+            for texts, numbers in zip(names, counts, strict=True)
+        ]
+        headings = [
+            *map(str.upper, dimensions),
+            "REQUESTS",
+            "PROMPT",
+            "ANSWER",
+            "OF THOSE, ESTIMATED",
+        ]
+        console().print(table(headings, [*lines, totals]))

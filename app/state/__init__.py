@@ -1,0 +1,1 @@
+"""What Corral remembers across restarts, other than conversations."""

@@ -1,0 +1,1 @@
+"""Keeps the backends' models in step."""

@@ -1,0 +1,165 @@
+"""Copies a model from one backend to others, keeping its digest.
+
+The source pushes it under a temporary name. Each target pulls that name, which needs only the
+manifest since it has the layers by then, and only then gives it the real name. So a copy that fails
+leaves the old version as it was.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
+from time import monotonic
+
+from app.errors import ApiError
+from app.fleet.blobs import Blobs
+from app.fleet.changes import Report
+from app.fleet.fanout import on_each, results_on_each
+from app.fleet.monitor import Monitor
+from app.ollama.changes import own_change
+from app.ollama.names import is_temporary
+from app.ollama.replies import InvalidReply, ReportedError
+from app.scheduling.scheduler import Scheduler
+from app.scheduling.state import Backend
+from app.settings import SettingsRef
+from app.sync.listener import ADVICE, listening
+from app.sync.plan import Copy
+from app.sync.registry import Registry
+from app.telemetry.logs import log
+from app.upstream.drivers import Drivers
+from app.upstream.errors import UpstreamError
+
+_CONTACT_WITHIN = 10.0
+"""A firewall that drops packets would otherwise keep a backend trying for minutes."""
+_CLEAN_UP_WITHIN = 3.0
+
+
+class Copier:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        monitor: Monitor,
+        drivers: Drivers,
+        blobs: Blobs,
+        settings: SettingsRef,
+        hold_cluster: Callable[[], AbstractAsyncContextManager[object]],
+    ):
+        self._scheduler = scheduler
+        self._monitor = monitor
+        self._drivers = drivers
+        self._blobs = blobs
+        self._settings = settings
+        self._hold_cluster = hold_cluster
+        self._lock = asyncio.Lock()
+        self.running: Copy | None = None
+        self.bytes_done: dict[str, int] = {}
+        """Of the running copy, by layer."""
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        """Hold it to copy or clean up. One replica has it at a time."""
+        async with self._lock, self._hold_cluster():
+            yield
+
+    async def copy(self, copy: Copy, report: Report) -> dict[Backend, ApiError | None]:
+        """Returns each target's failure."""
+        registry, backends = (
+            Registry(self._blobs, copy.targets, copy.info.digest),
+            [copy.source, *copy.targets],
+        )
+        names: dict[Backend, str] = {}
+        self.running, self.bytes_done = copy, {}
+        try:
+            async with (
+                aclosing(registry),
+                listening(registry, backends, self._settings.current.sync) as places,
+            ):
+                names = {backend: registry.model_name(place) for backend, place in places.items()}
+                results = await self._transfer(copy, registry, names, report)
+        except ApiError as error:
+            results = dict.fromkeys(copy.targets, error)
+        finally:
+            self.running = None
+            await asyncio.gather(*(self._remove(*each) for each in names.items()))
+        results |= registry.failures
+        for target in (each for each, error in results.items() if error is None):
+            log.info("%s was copied from %s to %s", copy.model, copy.source.name, target.name)
+        return results
+
+    async def clean_up(self) -> None:
+        """Removes the temporary names that a killed Corral or backend has left."""
+        for backend in [*self._scheduler.pool.backends.values()]:
+            for name in leftovers(backend):
+                await self._remove(backend, name)
+
+    async def _transfer(
+        self, copy: Copy, registry: Registry, names: dict[Backend, str], report: Report
+    ) -> dict[Backend, ApiError | None]:
+        async def push(source: Backend) -> None:
+            await self._change(
+                source, "/api/copy", source=copy.info.name, destination=names[source]
+            )
+            pushing = self._drivers.of(source).change_models(
+                own_change("/api/push", model=names[source], insecure=True)
+            )
+            async with _reaching(registry), aclosing(pushing) as lines:
+                async for line in lines:
+                    self._scheduler.backend_responded(source, monotonic())
+                    if not registry.targets:
+                        return
+                    if isinstance(digest := line.get("digest"), str):
+                        self.bytes_done[digest] = line.get("completed", 0)
+                        await report([line | {"status": f"copying {digest[7:19]}"}])
+
+        async def install(target: Backend) -> None:
+            async with _reaching(registry):
+                await self._change(target, "/api/pull", model=names[target], insecure=True)
+            await self._change(
+                target, "/api/copy", source=names[target], destination=copy.info.name
+            )
+
+        await on_each(self._scheduler, [copy.source], push)
+        await self._monitor.await_installed(copy.source)
+        now = (copy.source.installed or {}).get(copy.model)
+        if now is None or now.digest != copy.info.digest:
+            raise ApiError(409, f"{copy.model} changed on {copy.source.name} during the copy")
+        if registry.targets and not registry.keeps_digest:
+            await report([{"status": "the copy has the same layers, but gets another digest"}])
+        results: dict[Backend, ApiError | None] = {}
+        for target in registry.targets:  # in turn, so that it is known which of them made contact
+            results |= await results_on_each(self._scheduler, [target], install)
+        return results
+
+    async def _change(self, backend: Backend, path: str, **fields: object) -> None:
+        async with aclosing(
+            self._drivers.of(backend).change_models(own_change(path, **fields))
+        ) as lines:
+            async for _ in lines:
+                pass
+
+    async def _remove(self, backend: Backend, name: str) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CLEAN_UP_WITHIN):
+                with suppress(UpstreamError, InvalidReply, ReportedError):
+                    await self._change(backend, "/api/delete", model=name)
+                await self._monitor.await_installed(backend)
+
+
+def leftovers(backend: Backend) -> list[str]:
+    listed = backend.listed.items() if backend.health.is_reachable else ()
+    return [info.name for key, info in listed if is_temporary(key)]
+
+
+@asynccontextmanager
+async def _reaching(registry: Registry) -> AsyncIterator[None]:
+    """Explains a failure of a backend that never got through to the registry."""
+    try:
+        async with asyncio.timeout(_CONTACT_WITHIN) as deadline:
+            registry.on_contact = lambda: None if deadline.expired() else deadline.reschedule(None)
+            try:
+                yield
+            finally:
+                registry.on_contact = None
+    except (TimeoutError, ReportedError) as error:
+        if deadline.when() is None:
+            raise
+        raise ApiError(502, f"it cannot reach Corral; {ADVICE}", detail=str(error)) from None

@@ -1,0 +1,143 @@
+"""Keeps each backend's `keep_loaded` models in its memory."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Iterator
+from dataclasses import replace
+from math import inf
+from time import monotonic
+
+from app.errors import ApiError
+from app.fleet.catalog import Catalog
+from app.fleet.fanout import results_on_each
+from app.fleet.monitor import Monitor
+from app.ollama.names import parse_name
+from app.relay.call import Call, Handler, Sink
+from app.scheduling.pool import BackendPool
+from app.scheduling.scheduler import Scheduler
+from app.scheduling.state import Backend, Runner
+from app.telemetry.logs import log
+from app.upstream.drivers import Drivers
+
+_LOOK_EVERY = 0.5
+_QUIET_FOR = 60.0
+"""A model that has answered this recently is running work, and is not unloaded for a kept one."""
+_SETTLES_IN = 2.0
+_FOR_EVER = 365 * 86400
+
+
+def due_to_load(pool: BackendPool, now: float, date: float) -> Iterator[Runner]:
+    for backend in pool.backends.values():
+        if (
+            backend.settings.keep_loaded
+            and backend.health.is_reachable
+            and not (backend.is_draining or backend.in_flight)
+        ):
+            runners = (backend.runners.get(model) for model in backend.settings.kept_keys)
+            yield from (each for each in runners if each and _is_due(each, now, date))
+
+
+def _is_due(runner: Runner, now: float, date: float) -> bool:
+    backend, memory = runner.backend, runner.backend.memory
+    if loaded := backend.loaded.get(runner.model):  # but loading with other options would reload it
+        return loaded.stamp < date + _FOR_EVER and memory.has_default_context(runner.model)
+    others = [
+        each
+        for model, each in backend.runners.items()
+        if memory.last_used(model) is not None and each is not runner
+    ]
+    size = runner.info.size + sum(each.info.size for each in others)
+    if size <= memory.room:
+        return True
+    kept = backend.settings.kept_keys
+    if any(
+        now - (memory.last_used(each.model) or 0) < _QUIET_FOR
+        for each in others
+        if each.model not in kept
+    ):
+        return False
+    # Two kept models that do not fit together must not take turns for ever.
+    kept_size = runner.info.size + sum(each.info.size for each in others if each.model in kept)
+    return not memory.too_much or kept_size < memory.too_much
+
+
+class KeepLoaded:
+    """Also the link of the chain that lets only an admin unload them."""
+
+    def __init__(
+        self,
+        inner: Handler,
+        scheduler: Scheduler,
+        catalog: Catalog,
+        monitor: Monitor,
+        drivers: Drivers,
+    ):
+        self._inner = inner
+        self._scheduler = scheduler
+        self._catalog = catalog
+        self._monitor = monitor
+        self._drivers = drivers
+        self._not_before: dict[Runner, tuple[float, float]] = {}
+        """When to try again, unless the backend has come up again since the second time."""
+
+    async def run(self, call: Call, sink: Sink) -> None:
+        request = call.request
+        if request.sets_keep_alive and call.inbound and (kept := self._kept(call)):
+            if call.inbound.caller.is_admin and request.unloads:
+                self._not_before |= {each: (inf, each.backend.health.up_since) for each in kept}
+            elif request.unloads:
+                keeping = f"{kept[0].backend.name} keeps '{request.model}' loaded"
+                raise ApiError(403, f"{keeping}; only an admin can unload it")
+            else:
+                call = replace(call, request=request.overriding({"keep_alive": -1}))
+        await self._inner.run(call, sink)
+
+    async def keep_loading(self) -> None:
+        async with asyncio.TaskGroup() as loads:
+            while True:
+                await asyncio.sleep(_LOOK_EVERY)
+                due = (
+                    each
+                    for each in due_to_load(self._scheduler.pool, monotonic(), time.time())
+                    if self._may_try(each)
+                )
+                for runner in {each.backend: each for each in reversed([*due])}.values():
+                    loads.create_task(self._load(runner))
+
+    def _kept(self, call: Call) -> list[Runner]:
+        alias = self._catalog.alias_for(call.request)
+        model = parse_name(alias.target).key if alias else call.request.key or ""
+        runners = self._scheduler.pool.holders.get(model, ())
+        return [
+            each
+            for each in runners
+            if model in each.backend.settings.kept_keys
+            and call.backend in (None, each.backend.name)
+        ]
+
+    def _may_try(self, runner: Runner) -> bool:
+        not_before, up_since = self._not_before.get(runner, (0, 0))
+        return monotonic() > not_before or runner.backend.health.up_since != up_since
+
+    async def _load(self, runner: Runner) -> None:
+        backend = runner.backend
+
+        def load(backend: Backend) -> Awaitable[None]:
+            return self._drivers.of(backend).keep_loaded(runner.info.name)
+
+        self._not_before[runner] = (inf, backend.health.up_since)
+        error = (await results_on_each(self._scheduler, [backend], load))[backend]
+        if error:
+            log.warning(
+                "%s could not load %s, which it should keep loaded: %s",
+                backend.name,
+                runner.model,
+                error,
+            )
+        else:
+            self._scheduler.preloaded(runner, monotonic())
+        self._not_before[runner] = (
+            monotonic() + (_QUIET_FOR if error else _SETTLES_IN),
+            backend.health.up_since,
+        )
+        self._monitor.list_loaded_now(backend)

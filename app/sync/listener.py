@@ -1,0 +1,75 @@
+"""Opens a port for one copy, on the addresses by which its backends can reach this machine."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Iterable
+from contextlib import ExitStack, asynccontextmanager
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from app.errors import ApiError
+from app.scheduling.state import Backend
+from app.settings.schema import SyncSettings
+
+_ANY = "0.0.0.0"
+ADVICE = "set sync.url to an address of Corral's that it can reach, and open that port"
+
+
+@asynccontextmanager
+async def listening(
+    app: ASGIApp, backends: Iterable[Backend], settings: SyncSettings
+) -> AsyncIterator[dict[Backend, str]]:
+    """Gives the `host:port` at which each backend should look for it."""
+    listen, url = settings.listen, settings.url
+    port = next((each.port for each in (listen, url) if each), 0)
+    with ExitStack() as stack:
+        sockets: dict[str, socket.socket] = {}
+        authorities = {}
+        for backend in backends:
+            host = listen.host if listen else _ANY if url else await _own_address(backend)
+            if host not in sockets:
+                sockets[host] = stack.enter_context(_bind(host, port))
+            if url:
+                authorities[backend] = url.authority
+            else:
+                own = await _own_address(backend) if host == _ANY else host
+                authorities[backend] = f"{own}:{sockets[host].getsockname()[1]}"
+
+        config = uvicorn.Config(
+            app, ws="none", lifespan="off", log_config=None, access_log=False, proxy_headers=False
+        )
+        config.load()
+        server = uvicorn.Server(config)
+        server.lifespan = config.lifespan_class(config)
+        await server.startup([*sockets.values()])
+        try:
+            yield authorities
+        finally:
+            for each in server.servers:
+                each.close()
+            for connection in [*server.server_state.connections]:
+                connection.transport.abort()
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port))
+    except OSError as error:
+        raise ApiError(
+            500, f"cannot listen on {host}:{port} for the copy ({error.strerror}); set sync.listen"
+        ) from None
+
+
+async def _own_address(backend: Backend) -> str:
+    """Connecting a UDP socket sends nothing. IPv4, since a model's name cannot hold IPv6."""
+    url = backend.settings.url
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(
+            url.host, url.port, family=socket.AF_INET
+        )
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.connect(found[0][4])
+            return str(probe.getsockname()[0])
+    except OSError:
+        raise ApiError(502, f"{backend.name} has no IPv4 route to Corral; {ADVICE}") from None

@@ -1,0 +1,1 @@
+"""Who used how many tokens, and daily quotas."""

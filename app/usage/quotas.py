@@ -1,0 +1,46 @@
+"""The link of the chain that refuses a client or a user who has spent the day's tokens."""
+
+import time
+from datetime import UTC, datetime
+from functools import partial
+
+from app.access.limits import Subject
+from app.errors import ApiError, ErrorCode
+from app.relay.call import Call, Handler, Sink
+from app.settings.schema import ClientSettings
+from app.usage.ledger import Ledger, today
+
+
+class Quotas:
+    def __init__(self, inner: Handler, ledger: Ledger):
+        self._inner = inner
+        self._ledger = ledger
+
+    async def run(self, call: Call, sink: Sink) -> None:
+        client = call.inbound.caller.client if call.inbound else None
+        if (
+            client
+            and (client.tokens_per_day or client.per_user.tokens_per_day)
+            and not call.request.is_lookup
+        ):
+            call.check_quota = partial(self._check, client, call.trace.context.user)
+            call.check_quota()
+        await self._inner.run(call, sink)
+
+    def _check(self, client: ClientSettings, user: str) -> None:
+        own = [Subject(client.name, user, client.per_user)] if user else []
+        for subject in (Subject(client.name, "", client), *own):
+            quota = subject.limits.tokens_per_day
+            if quota and self._ledger.spent_today(subject.client, subject.user) >= quota:
+                raise _spent(subject, quota)
+
+
+def _spent(subject: Subject, quota: int) -> ApiError:
+    midnight = (today() + 1) * 86400
+    when = datetime.fromtimestamp(midnight, UTC).strftime("%Y-%m-%d 00:00 UTC")
+    message = (
+        f"{subject} has used its {quota:,} tokens for today (tokens_per_day); that resets at {when}"
+    )
+    return ApiError(
+        429, message, code=ErrorCode.QUOTA_SPENT, retry_after=int(midnight - time.time()) + 1
+    )

@@ -1,0 +1,53 @@
+"""The link of the chain that gets counts for OpenAI streams whose clients did not ask for them."""
+
+import re
+from collections.abc import Awaitable
+from dataclasses import replace
+
+from app.ollama.codecs.openai import OpenAICodec
+from app.relay.call import Call, Handler, Headers, Sink
+from app.usage.ledger import Ledger
+
+_COUNTS_ALONE = re.compile(rb'data: ?\{(?=[^\n]*"usage": ?\{)[^\n]*"choices": ?\[\][^\n]*\n\r?\n')
+_EMPTY_COUNTS = re.compile(rb', ?"usage": ?(null|\{[^{}]*\})')
+"""Each chunk of `/v1/completions` gains these."""
+
+
+class StreamCounts:
+    def __init__(self, inner: Handler, ledger: Ledger):
+        self._inner = inner
+        self._ledger = ledger
+
+    async def run(self, call: Call, sink: Sink) -> None:
+        request = call.request
+        if (
+            request.streams
+            and issubclass(request.route.codec, OpenAICodec)
+            and (self._ledger.is_recording or call.check_quota)
+        ):
+            wishes = request.json().fields.get("stream_options", {})
+            if isinstance(wishes, dict) and not wishes.get("include_usage"):
+                asking = request.overriding({"stream_options": wishes | {"include_usage": True}})
+                call, sink = replace(call, request=asking), _WithoutCounts(sink)
+        await self._inner.run(call, sink)
+
+
+class _WithoutCounts:
+    def __init__(self, sink: Sink):
+        self._sink = sink
+
+    async def reply(self, status: int, headers: Headers, body: bytes) -> None:
+        await self._sink.reply(status, headers, body)
+
+    async def begin(self, headers: Headers) -> None:
+        await self._sink.begin(headers)
+
+    def write(self, frames: bytes) -> Awaitable[None]:
+        return self._sink.write(_without_counts(frames) if b'"usage"' in frames else frames)
+
+    async def end(self, frames: bytes) -> None:
+        await self._sink.end(_without_counts(frames))
+
+
+def _without_counts(frames: bytes) -> bytes:
+    return _EMPTY_COUNTS.sub(b"", _COUNTS_ALONE.sub(b"", frames))
