@@ -31,6 +31,7 @@ from app.api.status import Status
 from app.api.sync import sync_routes
 from app.api.usage import usage_routes
 from app.conversations.archive import Archive
+from app.conversations.snapshots import Snapshots
 from app.conversations.sqlite import SqliteStore
 from app.conversations.store import Store
 from app.conversations.turns import Conversations
@@ -78,10 +79,18 @@ class Proxy:
         self._replica = replica = _join_cluster(settings.cluster.url, scheduler)
         self.core = core = Core(settings, scheduler, replica.slots.confirm if replica else None)
         self._store: Store = replica.store if replica else SqliteStore(settings.conversations.file)
-        self._archive = Archive(self._store, core.pool, core.settings)
 
         state_file = settings.state.file
         self._state = open_state(settings)
+        self._snapshots = Snapshots(
+            self._store,
+            self._state,
+            scheduler,
+            core.drivers,
+            core.settings,
+            is_shared=bool(replica),
+        )
+        self._archive = Archive(self._store, self._snapshots, core.pool, core.settings)
         self._keyring = Keyring(
             self._state, state_file.with_name(f"{state_file.name}-has-keys"), bool(replica)
         )
@@ -112,7 +121,9 @@ class Proxy:
         steps = Steps(core.entry, core.client, core.reporter, core.buffers, core.settings)
         chain = pipelines = Pipelines(chain, steps, core.settings)
         chain = Authorization(Quotas(chain, self._ledger), core.settings)
-        chain = Conversations(chain, self._store, core.queue, core.buffers, core.settings)
+        chain = Conversations(
+            chain, self._store, self._snapshots, core.queue, core.buffers, core.settings
+        )
         chain = Heartbeats(chain, core.settings)
         chain = Admission(chain, replica.limiter if replica else Limiter(), core.buffers)
 
@@ -164,6 +175,8 @@ class Proxy:
             await stack.enter_async_context(self.core.running())
             if self._replica:
                 self.core.keep_running(self._replica.sync.run)
+            await self._snapshots.load()
+            stack.push_async_callback(self._snapshots.save_all)
             await self._keyring.read()
             await self._ledger.save()  # which reads what has been spent today
             self.core.keep_running(self._keyring.keep_reading)
@@ -171,6 +184,7 @@ class Proxy:
             self.core.keep_running(self._syncer.keep_in_step)
             self.core.keep_running(self._keep_loaded.keep_loading)
             self.core.keep_running(self._archive.keep_pruning)
+            self.core.keep_running(self._snapshots.keep_tidy)
             self.core.keep_running(self.app.watch_uploads)
             serving = asyncio.create_task(server.serve([listener]))
             try:

@@ -1,6 +1,7 @@
-"""Real Ollama servers with two tiny models, to hold the simulator and Corral against."""
+"""Real Ollama and llama.cpp servers with tiny models, to test the simulator and Corral against."""
 
 import fcntl
+import json
 import os
 import shutil
 import subprocess
@@ -77,6 +78,34 @@ class RealOllama:
         assert self.process
         for runner in psutil.Process(self.process.popen.pid).children():
             runner.kill()
+
+
+class RealLlamaCpp:
+    """It runs the weights of one of the models in Ollama's store."""
+
+    def __init__(self, binary: str, store: Path, model: str, *flags: str | Path):
+        layers = json.loads((store / LIBRARY / model / "latest").read_text())["layers"]
+        (digest,) = (each["digest"] for each in layers if each["mediaType"].endswith(".model"))
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self.command: list[str | Path] = [
+            *(binary, "--model", store / "blobs" / digest.replace(":", "-"), "--alias", model),
+            *("--host", "127.0.0.1", "--port", str(port), "--threads", "1", "--offline"),
+            *("--parallel", "1", "--ctx-size", "2048", "--cache-ram", "0", *flags),
+        ]
+        self.process: Process | None = None
+
+    def start(self) -> "RealLlamaCpp":
+        if self.process is None:
+            quiet = subprocess.DEVNULL
+            self.process = Process(self.command, stdout=quiet, stderr=quiet)
+            self.process.wait_for(f"{self.url}/health")
+        return self
+
+    def kill(self) -> None:
+        if self.process:
+            self.process.kill()
+            self.process = None
 
 
 def model_store(binary: str) -> Path:

@@ -47,7 +47,7 @@ async def test_every_route_header_and_metric(fleet):
     assert missing([re.sub(r"\*|{\w+}", "[A-Z]+", path) for path in paths], "http.md") == []
     assert missing({name.title() for name in re.findall(r"x-corral-\w+", SOURCE)}, "http.md") == []
     metrics = re.findall(r"# TYPE (corral_\w+)", (await corral.get("/metrics")).body.decode())
-    faults = [fault.value for fault in Fault if fault is not Fault.CLIENT]
+    faults = [fault.value for fault in Fault if fault not in (Fault.CLIENT, Fault.UNSUPPORTED)]
     assert missing(metrics + faults, "monitoring.md") == []
 
 

@@ -66,7 +66,7 @@ def conversation_routes(archive: Archive) -> APIRouter:
     @router.delete("/{id:path}")
     async def delete(id: str, caller: KnownCaller, client: str | None = None) -> dict[str, int]:
         """Delete one conversation."""
-        if not await archive.store.delete(await find(id, caller, client)):
+        if not await archive.delete(await find(id, caller, client)):
             raise ApiError(404, "no such conversation")
         return {"deleted": 1}
 

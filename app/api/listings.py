@@ -10,7 +10,7 @@ from app.ollama.inventory import ModelInfo
 from app.ollama.routes import Route
 from app.pipelines.pipelines import Pipelines
 from app.scheduling.pool import BackendPool
-from app.upstream.ollama import INSTANCE
+from app.upstream.driver import INSTANCE
 
 
 class Listings:

@@ -8,7 +8,7 @@ from app.errors import ApiError
 from app.fleet.blobs import Blobs
 from app.fleet.catalog import cloud_refusal
 from app.fleet.monitor import Monitor
-from app.fleet.placement import among_reachable, place, select
+from app.fleet.placement import among_reachable, place, select, skipping_lines, why_skipped
 from app.fleet.progress import Line
 from app.ollama.changes import read_change
 from app.ollama.codecs.native import NativeCodec
@@ -66,7 +66,8 @@ class Models:
             raise cloud_refusal()
         await self._monitor.refresh_installed()
         placement = place(change, backends)
-        skipped = dict.fromkeys((each.name for each in placement.down), "is down")
+        left_out = (b for b in backends if b in placement.down or not b.can_change(change.model))
+        skipped = why_skipped(left_out, change.model)
         exchange.trace.routed(",".join(backend.name for backend in placement.targets))
         streams = change.reports_progress and change.streams
 
@@ -76,11 +77,9 @@ class Models:
 
         if streams:
             await exchange.begin([(b"content-type", NDJSON.encode()), *_skipped_header(skipped)])
-        await report([{"status": f"skipping {name}, which is down"} for name in skipped])
+        await report(skipping_lines(skipped))
         unreached = await self._changes.apply(change, placement, report)
-        await report(
-            [{"status": f"skipping {name}, which {why}"} for name, why in unreached.items()]
-        )
+        await report(skipping_lines(unreached))
         skipped = unreached | skipped
         _announce(exchange, skipped)
 
@@ -95,9 +94,11 @@ class Models:
     async def _handle_blob(self, exchange: Exchange, backends: list[Backend]) -> None:
         if not _BLOB_PATH.fullmatch(exchange.path):
             raise ApiError(400, "invalid digest format")
-        placement = among_reachable(backends, [])
+        if not (ollamas := [backend for backend in backends if backend.server.is_ollama]):
+            raise ApiError(400, "models can be created only on Ollama servers, and there is none")
+        placement = among_reachable(ollamas, [])
         exchange.trace.routed(",".join(backend.name for backend in placement.targets))
-        _announce(exchange, dict.fromkeys((each.name for each in placement.down), "is down"))
+        _announce(exchange, why_skipped(backends))
         if exchange.method == "HEAD":
             status = 200 if await self._blobs.exists(exchange.path, placement.targets) else 404
         else:

@@ -35,9 +35,9 @@ def list_conversations(
     if as_json:
         typer.echo(json.dumps(page, indent=2))
         return
-    keys = ("id", "client", "model", "turns", "state", "backend")
+    keys = ("id", "client", "model", "turns", "state", "backend", "saved_on")
     rows = [
-        [*(each[name] or "" for name in keys), each["updated_at"][:16].replace("T", " ")]
+        [*(each.get(name) or "" for name in keys), each["updated_at"][:16].replace("T", " ")]
         for each in page["conversations"]
     ]
     console().print(table([*map(str.upper, keys), "UPDATED (UTC)"], rows))

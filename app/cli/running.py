@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 Backends = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[URL]...", help="Ollama servers. [default: 127.0.0.1:11434]"),
+    typer.Argument(metavar="[URL]...", help="Your servers. [default: 127.0.0.1:11434]"),
 ]
 Listen = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="[default: 127.0.0.1:11435]")]
 Strategy = Annotated[
@@ -55,7 +55,7 @@ def check(backends: Backends = None, config: Config = None) -> None:
     for backend in status["backends"]:
         if backend["state"] == "up":
             models = ", ".join(model["name"] for model in backend["models"]) or "no models"
-            typer.echo(printable(f"{backend['name']}: up, Ollama {backend['version']}: {models}"))
+            typer.echo(printable(f"{backend['name']}: up, {backend['server']}: {models}"))
             for advice in sync_advice(backend):
                 typer.echo(printable(f"  {advice}"))
     for warning in settings.warnings + status["warnings"]:

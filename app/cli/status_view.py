@@ -66,12 +66,12 @@ def _backends(backends: list[dict[str, Any]]) -> Table:
             backend["name"],
             Text(backend["state"] + ", draining" * backend["draining"], _COLOURS[backend["state"]]),
             backend["in_flight"],
-            backend["version"],
+            backend["version"] if backend.get("kind", "ollama") == "ollama" else backend["server"],
             backend["reason"],
         ]
         for backend in backends
     ]
-    return table(["BACKEND", "STATE", "IN FLIGHT", "OLLAMA", ""], rows)
+    return table(["BACKEND", "STATE", "IN FLIGHT", "VERSION", ""], rows)
 
 
 def _models(backends: list[dict[str, Any]]) -> Table:

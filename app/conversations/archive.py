@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from app.conversations import history
+from app.conversations.snapshots import Snapshots
 from app.conversations.store import ConversationKey, Head, Store, StoreError
 from app.conversations.turns import microseconds
 from app.ollama.codecs.native import NativeCodec
@@ -16,8 +17,11 @@ _PRUNE_AT_LEAST_EVERY = 60.0
 
 
 class Archive:
-    def __init__(self, store: Store, pool: BackendPool, settings: SettingsRef):
+    def __init__(
+        self, store: Store, snapshots: Snapshots, pool: BackendPool, settings: SettingsRef
+    ):
         self.store = store
+        self._snapshots = snapshots
         self._pool = pool
         self._settings = settings
         self._problem = ""
@@ -37,7 +41,14 @@ class Archive:
         return self._describe(head) | {"options": history.options_of(turns), "messages": messages}
 
     async def prune(self, owner: str | None, older_than: float) -> int:
-        return await self.store.prune(owner, max(microseconds() - int(older_than * 1e6), 0))
+        if count := await self.store.prune(owner, max(microseconds() - int(older_than * 1e6), 0)):
+            self._snapshots.some_were_deleted()
+        return count
+
+    async def delete(self, key: ConversationKey) -> bool:
+        if existed := await self.store.delete(key):
+            self._snapshots.some_were_deleted()
+        return existed
 
     async def keep_pruning(self) -> None:
         """Its first round also finds a damaged store before any client does."""
@@ -59,7 +70,8 @@ class Archive:
     def _describe(self, head: Head) -> dict[str, Any]:
         backend = self._pool.backends.get(head.backend)
         runners = backend.runners.values() if backend and backend.health.is_reachable else ()
-        is_active = any(runner.caches.holds(head.mark) for runner in runners)
+        if (is_active := self._snapshots.is_in_a_slot(head)) is None:
+            is_active = any(runner.caches.holds(head.mark) for runner in runners)
         return {
             "id": head.id,
             "client": head.owner or None,
@@ -70,6 +82,7 @@ class Archive:
             "updated_at": datetime.fromtimestamp(head.updated / 1e6, UTC).isoformat(),
             "state": "active" if is_active else "stored",
             "backend": head.backend if is_active else None,
+            "saved_on": self._snapshots.saved_on(head),
         }
 
 

@@ -11,6 +11,7 @@ from msgspec import structs
 
 from app.conversations import history
 from app.conversations.recorder import Recorder
+from app.conversations.snapshots import Snapshots
 from app.conversations.store import ConversationKey, Head, Store, Turn, encode
 from app.errors import ApiError
 from app.ollama import routes
@@ -36,12 +37,14 @@ class Conversations:
         self,
         inner: Handler,
         store: Store,
+        snapshots: Snapshots,
         queue: LeaseQueue,
         buffers: Buffers,
         settings: SettingsRef,
     ):
         self._inner = inner
         self._store = store
+        self._snapshots = snapshots
         self._queue = queue
         self._buffers = buffers
         self._settings = settings
@@ -49,6 +52,7 @@ class Conversations:
 
     async def run(self, call: Call, sink: Sink) -> None:
         request = call.request
+        call.choose_slot = self._snapshots.chooser()  # any request may displace a conversation
         if not (call.conversation and call.inbound and request.route.kind is Kind.GENERATE):
             await self._inner.run(call, sink)
             return
@@ -90,7 +94,8 @@ class Conversations:
             sink = Recorder(sink, chat.codec(), store)
         with self._buffers.reserve() as reservation:
             reservation.grow_to(len(request.body) - len(call.request.body))
-            call = replace(call, request=read_request(request))
+            choose_slot = self._snapshots.chooser(head if chat.messages else None)
+            call = replace(call, request=read_request(request), choose_slot=choose_slot)
             # Even a short first turn will have a sequel, so its cache is worth protecting.
             request.prompt = request.prompt._replace(is_dialogue=bool(chat.messages))
             await self._inner.run(call, sink)
@@ -99,6 +104,7 @@ class Conversations:
         now, stored = microseconds(), await self._store.load(key)
         if stored and now - stored[0].updated > self._settings.current.conversations.max_age * 1e6:
             await self._store.delete(key)
+            self._snapshots.some_were_deleted()
             stored = None
         return stored or (Head(*key, created=now, updated=now), [])
 

@@ -25,7 +25,7 @@ class Blobs:
 
     async def who_has(self, path: str, targets: list[Backend]) -> dict[Backend, bool | ApiError]:
         return await results_on_each(
-            self._scheduler, targets, lambda b: self._drivers.of(b).has_blob(path)
+            self._scheduler, targets, lambda b: self._drivers.ollama(b).has_blob(path)
         )
 
     async def upload(self, path: str, targets: list[Backend], body: AsyncIterator[bytes]) -> bool:
@@ -40,7 +40,9 @@ class Blobs:
 
         async def upload_to(backend: Backend) -> bool:
             try:
-                return await self._drivers.of(backend).upload_blob(path, pipes[backend].chunks())
+                return await self._drivers.ollama(backend).upload_blob(
+                    path, pipes[backend].chunks()
+                )
             finally:
                 pipes[backend].close()
 

@@ -72,7 +72,9 @@ class Catalog:
             plan = plan._replace(
                 targets=[self._barring_unfit(each, request) for each in plan.targets]
             )
-        if self._pool.has_contexts and request.options.num_ctx is None:
+        if self._pool.has_other_kinds and request.is_lookup:  # Ollama knows more about a model
+            plan = plan._replace(targets=[*map(self._preferring_ollama, plan.targets)])
+        elif self._pool.has_contexts and request.options.num_ctx is None:
             plan = plan._replace(
                 targets=[self._avoiding_short(each, request) for each in plan.targets]
             )
@@ -169,6 +171,11 @@ class Catalog:
         if len(unfit) == len(runners):
             return target
         return target._replace(constraints=target.constraints._replace(barred=unfit))
+
+    def _preferring_ollama(self, target: Target) -> Target:
+        backends = self._pool.backends.values()
+        others = frozenset(each.name for each in backends if not each.server.is_ollama)
+        return target._replace(constraints=target.constraints._replace(tried=others))
 
     def _avoiding_short(self, target: Target, request: Request) -> Target:
         """Ollama silently cuts a prompt that is longer than its default context."""

@@ -31,7 +31,7 @@ class Changes:
         async def apply_to(backend: Backend) -> None:
             succeeded = False
             try:
-                async with aclosing(self._drivers.of(backend).change_models(change)) as lines:
+                async with aclosing(self._drivers.ollama(backend).change_models(change)) as lines:
                     async for line in lines:
                         self._scheduler.backend_responded(backend, monotonic())
                         await report(progress.take(backend.name, line))

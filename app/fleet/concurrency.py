@@ -8,14 +8,14 @@ from app.ollama.replies import InvalidReply
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.slots import Span, most_at_once
 from app.scheduling.state import Runner
+from app.upstream.driver import Driver
 from app.upstream.errors import UpstreamError
-from app.upstream.ollama import OllamaDriver
 
 _MOST_AT_ONCE = 64
 _TIME_LIMIT = 120
 
 
-async def probe_concurrency(runner: Runner, scheduler: Scheduler, driver: OllamaDriver) -> None:
+async def probe_concurrency(runner: Runner, scheduler: Scheduler, driver: Driver) -> None:
     async def timed_request() -> Span | None:
         with scheduler.lease_for_maintenance(runner.backend, monotonic()) as lease:
             with suppress(UpstreamError, InvalidReply):

@@ -24,6 +24,10 @@ def diagnose(pool: BackendPool, settings: Settings) -> Iterator[str]:
         elif backend.installed and not any(map(backend.may_serve, backend.installed)):
             names = ", ".join(backend.installed)
             yield f"{backend.name} has {names}, but its `models` setting allows none of them"
+        for own_name in backend.settings.rename if backend.installed is not None else ():
+            if parse_name(backend.settings.rename[own_name]).key not in backend.listed:
+                names = ", ".join(each.served_as or each.name for each in backend.listed.values())
+                yield f"{backend.name} has no model {own_name} to rename; it has {names or 'none'}"
     if not pool.is_any_up:
         return
 

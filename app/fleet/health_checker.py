@@ -6,12 +6,13 @@ from contextlib import suppress
 from time import monotonic
 
 from app.ollama.replies import InvalidReply
+from app.ollama.servers import ServerInfo
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.state import Backend
 from app.settings import SettingsRef
 from app.telemetry.logs import log
+from app.upstream.drivers import Drivers
 from app.upstream.errors import Silent, UpstreamError
-from app.upstream.ollama import OllamaDriver
 
 _LISTINGS_A_SECOND = 20
 """Over the whole fleet, so that a large one reads each backend's less often than it probes."""
@@ -57,10 +58,13 @@ class HealthChecker:
     """Liveness and the two listings are read apart, since a slow listing is no sign of death."""
 
     def __init__(
-        self, backend: Backend, driver: OllamaDriver, scheduler: Scheduler, settings: SettingsRef
+        self, backend: Backend, drivers: Drivers, scheduler: Scheduler, settings: SettingsRef
     ):
         self.backend = backend
-        self._driver = driver
+        self._drivers = drivers
+        self._driver = drivers.of(backend)
+        self._kind_setting = ""
+        """Under which its kind was found. Empty while that has to be done again."""
         self._scheduler = scheduler
         self._settings = settings
         self._listed = monotonic()
@@ -89,7 +93,7 @@ class HealthChecker:
         backend, scheduler = self.backend, self._scheduler
         settings, began = self._settings.current.health, monotonic()
         try:
-            version = await self._driver.version()
+            server = await self._describe()
         except UpstreamError as error:
             if isinstance(error, Silent) and backend.last_response_at > began:
                 return  # overloaded, but still answering requests
@@ -97,18 +101,31 @@ class HealthChecker:
                 log.warning("backend %s is down: it %s", backend.name, error)
             return
 
-        scheduler.version_read(backend, version, monotonic())
+        has_changed = server != backend.server
+        scheduler.server_described(backend, server, monotonic())
         if not backend.health.is_reachable:
             tags, ps = self.tags.request(), self.ps.request()
             await asyncio.wait([tags], timeout=settings.timeout)
             await asyncio.wait([ps], timeout=0.05)
-        elif began - self._listed >= len(scheduler.pool.backends) / _LISTINGS_A_SECOND:
+        elif (
+            has_changed or began - self._listed >= len(scheduler.pool.backends) / _LISTINGS_A_SECOND
+        ):
             self._listed = began
             self.tags.request()
             self.ps.request()
         if scheduler.probe_passed(backend, settings, monotonic()):
             models = len(backend.runners)
-            log.info("backend %s is up: Ollama %a, %d models", backend.name, version, models)
+            log.info("backend %s is up: %a, %d models", backend.name, str(server), models)
+
+    async def _describe(self) -> ServerInfo:
+        """After a failure, another kind of server may have taken the port."""
+        kind_setting, self._kind_setting = self._kind_setting, ""
+        if kind_setting == self.backend.settings.kind:
+            server = await self._driver.describe()
+        else:
+            self._driver, server = await self._drivers.identify(self.backend)
+        self._kind_setting = self.backend.settings.kind
+        return server
 
     async def _read_tags(self) -> None:
         problem = ""

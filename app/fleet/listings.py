@@ -4,9 +4,13 @@ from collections.abc import Iterable, Mapping
 
 from app.ollama.inventory import ModelInfo, version_order
 from app.ollama.names import is_temporary, parse_name
+from app.ollama.servers import ServerInfo
 from app.scheduling.pool import BackendPool
 from app.scheduling.state import Backend
 from app.settings import Settings
+
+_TRANSLATED_AS = "0.24.0"
+"""The version of Ollama's API that Corral gives to other kinds of server."""
 
 
 def installed(pool: BackendPool, settings: Settings) -> dict[str, ModelInfo]:
@@ -27,8 +31,11 @@ def loaded(pool: BackendPool) -> dict[str, ModelInfo]:
 
 def lowest_version(pool: BackendPool) -> str | None:
     """Clients choose features by version, and every backend must then have them."""
-    known = [backend for backend in pool.backends.values() if backend.version]
-    versions = [each.version for each in known if each.health.is_reachable or not pool.is_any_up]
+    known = [each for each in pool.backends.values() if each.server != ServerInfo()]
+    servers = [each.server for each in known if each.health.is_reachable or not pool.is_any_up]
+    versions = [each.version for each in servers if each.is_ollama]
+    if servers and not versions:
+        return _TRANSLATED_AS
     releases = [each for each in versions if any(version_order(each))]  # not builds from source
     return min(releases or versions, key=version_order, default=None)
 

@@ -30,8 +30,7 @@ class Monitor:
         self._checkers = {key: each for key, each in self._checkers.items() if not each[1].done()}
         for backend in self._scheduler.pool.backends.values():
             if backend not in self._checkers:
-                driver = self._drivers.of(backend)
-                checker = HealthChecker(backend, driver, self._scheduler, self._settings)
+                checker = HealthChecker(backend, self._drivers, self._scheduler, self._settings)
                 self.first_probes.add(first_probe := checker.probe.request())
                 first_probe.add_done_callback(self.first_probes.discard)
                 self._checkers[backend] = (checker, asyncio.create_task(checker.run()))

@@ -1,9 +1,10 @@
 """Which backends a change to the models applies to."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from app.errors import ApiError
+from app.fleet.progress import Line
 from app.ollama.changes import Change
 from app.scheduling.demand import describe_place
 from app.scheduling.state import Backend
@@ -27,15 +28,25 @@ def place(change: Change, backends: list[Backend]) -> Placement:
     allowed = [backend for backend in backends if backend.may_serve(change.model)]
     if not allowed:
         raise ApiError(400, f"no backend's `models` setting allows '{change.model}'")
+    if not (allowed := [backend for backend in allowed if backend.can_change(change.model)]):
+        reasons = "; ".join(map(" ".join, why_skipped(backends, change.model).items()))
+        raise ApiError(400, f"'{change.model}' cannot be changed on any backend: {reasons}")
     source = change.source
     if source is None:
         return among_reachable(allowed, [])
 
     # One that has never answered may have it.
-    holders = [each for each in allowed if each.installed is None or source in each.installed]
+    holders = [
+        each
+        for each in allowed
+        if each.installed is None or (source in each.installed and each.can_change(source))
+    ]
     if change.path == "/api/create" and all(each.installed is None for each in holders):
         holders = [each for each in allowed if each.may_serve(source)]  # Ollama will pull it
     if not holders:
+        for each in (each for each in backends if source in (each.installed or ())):
+            if why := why_skipped([each], source).get(each.name):
+                raise ApiError(400, f"'{source}' is on {each.name}, which {why}")
         raise ApiError(404, f"model '{source}' not found")
     lacking = [] if source == change.model else [each for each in allowed if each not in holders]
     return among_reachable(holders, lacking)
@@ -51,3 +62,20 @@ def among_reachable(backends: list[Backend], lacking: list[Backend]) -> Placemen
         down,
         [each for each in lacking if each not in down],
     )
+
+
+def why_skipped(backends: Iterable[Backend], model: str = "") -> dict[str, str]:
+    """For each that a change cannot reach, the end of a sentence that begins with its name."""
+    reasons = {}
+    for backend in (each for each in backends if not model or each.may_serve(model)):
+        if not backend.server.is_ollama:
+            reasons[backend.name] = "is not an Ollama server"
+        elif not backend.can_change(model):
+            reasons[backend.name] = "has that name in its `rename`"
+        elif not backend.health.is_reachable:
+            reasons[backend.name] = "is down"
+    return reasons
+
+
+def skipping_lines(skipped: Mapping[str, str]) -> list[Line]:
+    return [{"status": f"skipping {name}, which {why}"} for name, why in skipped.items()]

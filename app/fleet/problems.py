@@ -61,7 +61,8 @@ class ProblemLog:
 
 
 def _of_model(model: str, runners: Sequence[Runner]) -> Iterator[Problem]:
-    builds = {(runner.info.engine, runner.info.digest) for runner in runners if not runner.is_stale}
+    current = (each for each in runners if each.backend.can_change(model) and not each.is_stale)
+    builds = {(runner.info.engine, runner.info.digest) for runner in current}
     if len(builds) > len(dict(builds)):
         copies = ", ".join(f"{each.backend.name} has {each.info.digest[:12]}" for each in runners)
         advice = f"Choose with `corral sync {model} --from NAME`"
@@ -69,7 +70,7 @@ def _of_model(model: str, runners: Sequence[Runner]) -> Iterator[Problem]:
     known = [runner for runner in runners if runner.default_context]
     if len({runner.default_context for runner in known}) > 1:
         contexts = ", ".join(f"{each.backend.name} has {each.default_context:,}" for each in known)
-        advice = "Long prompts go to the larger; set OLLAMA_CONTEXT_LENGTH alike on each"
+        advice = "Long prompts go to the larger; set it alike on each (OLLAMA_CONTEXT_LENGTH)"
         yield Problem(
             "contexts", "", f"the default contexts of {model} differ: {contexts}. {advice}"
         )
@@ -98,7 +99,7 @@ def _of_runner(runner: Runner, peers: Sequence[Runner]) -> Iterator[Problem]:
         advice = "if it has a GPU, check its driver and free memory, and restart its Ollama"
         yield Problem("cpu", name, f"{name} is running {model} on its CPU; {advice}")
     if runner.slots.source is SlotSource.UNKNOWN:
-        advice = "set its `slots` to its OLLAMA_NUM_PARALLEL"
+        advice = "set its `slots`" + " to its OLLAMA_NUM_PARALLEL" * runner.backend.server.is_ollama
         yield Problem(
             "slots",
             name,

@@ -12,6 +12,7 @@ from app.ollama.inventory import is_at_least
 from app.ollama.replies import Usage
 from app.ollama.requests import Request, native_request
 from app.ollama.resume_prompts import Body, NotResumable, Rendered, images_in, resume
+from app.ollama.servers import ServerInfo
 from app.ollama.transcript import Transcript
 
 _CHEAP_TO_READ = 2**20
@@ -69,14 +70,14 @@ class Rerun:
 class Continuation:
     """Once the client has text, a model is asked to go on from it."""
 
-    def __init__(self, request: Request, transcript: Transcript, version: str):
+    def __init__(self, request: Request, transcript: Transcript, server: ServerInfo):
         assert isinstance(transcript.codec, TextCodec)
         fields = request.json().fields
         self._request = request
         self._transcript = transcript
         self._codec = transcript.codec.answering(fields)
         self._body: Body = self._codec.native_request(fields) | {"stream": True}
-        if not is_at_least(version, 0, 40, 15):
+        if server.is_ollama and not is_at_least(server.version, 0, 40, 15):
             self._body["options"] = {**self._codec.sampling_defaults, **self._body["options"]}
         self._tokens_before = transcript.tokens
         self._is_exhausted = self._has_text = False

@@ -10,6 +10,8 @@ class Fault(Enum):
     CLIENT = "client"
     MISSING = "missing"
     """This backend lacks the model, or is too old for the route."""
+    UNSUPPORTED = "unsupported"
+    """This kind of server cannot honour the request, although another may."""
     BUSY = "busy"
     LOAD = "load"
     """This model cannot be loaded on this backend."""
@@ -68,10 +70,22 @@ _BY_MESSAGE = {
 }
 _PATTERNS = [(fault, re.compile("|".join(starts), re.I)) for fault, starts in _BY_MESSAGE.items()]
 
+_NO_SUCH_ROUTE = (
+    *("404 page not found", "405 method not allowed"),  # Ollama
+    "File Not Found",  # llama.cpp
+    *('{"detail":"Not Found"}', '{"detail":"Method Not Allowed"}'),  # vLLM and other FastAPI apps
+)
+_BEYOND_THIS_SERVER = re.compile(
+    r"(the )?request (\(\d+ tokens\) )?exceeds the available context|this model's maximum context"
+    r"|input (\(\d+ tokens\) )?is (too large to process|larger than the max context)"
+    r"|(image|audio) input is not supported|the current context does not logits",
+    re.I,
+)
+
 
 def lacks_route(status: int, message: str) -> bool:
-    """The router answers in plain text, and a handler that lacks a model in JSON."""
-    return (status, message) in ((404, "404 page not found"), (405, "405 method not allowed"))
+    """A server that lacks only the model also answers 404, in other words."""
+    return status in (404, 405) and message in _NO_SUCH_ROUTE
 
 
 def classify(status: int, message: str) -> Fault:
@@ -83,3 +97,12 @@ def classify(status: int, message: str) -> Fault:
     if status == 429:
         return Fault.BUSY
     return Fault.CLIENT if 400 <= status < 500 or status == 501 else Fault.UNEXPLAINED
+
+
+def classify_openai(status: int, message: str) -> Fault:
+    """For llama.cpp and other OpenAI-compatible servers."""
+    if status == 501 or _BEYOND_THIS_SERVER.match(message):
+        return Fault.UNSUPPORTED
+    if status == 401:  # the key is Corral's, and not the client's
+        return Fault.UNEXPLAINED
+    return Fault.BUSY if status == 503 else classify(status, message)

@@ -22,6 +22,8 @@ class ModelInfo:
     is_remote: bool
     entry: dict[str, Any]
     """As the backend sent it, unknown fields included."""
+    served_as: str = ""
+    """The backend's own name for it, if that is not `name`."""
 
     @property
     def engine(self) -> str:
@@ -46,7 +48,8 @@ class ModelInfo:
 
     def renamed(self, name: str) -> "ModelInfo":
         tagged = name if ":" in name.rpartition("/")[2] else f"{name}:latest"
-        return replace(self, name=tagged, entry=self.entry | {"name": tagged, "model": tagged})
+        entry = self.entry | {"name": tagged, "model": tagged}
+        return replace(self, name=tagged, entry=entry, served_as=self.served_as or self.name)
 
     def as_native(self) -> dict[str, Any]:
         return self.entry | {"digest": self.digest.ljust(12, "0")}  # `ollama list` panics on less

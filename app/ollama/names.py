@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from enum import Enum
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 _NAME = re.compile(
@@ -55,6 +57,15 @@ def parse_name(text: str) -> ModelName:
     elif namespace not in ("", _DEFAULT_NAMESPACE):
         key = f"{namespace}/{key}"
     return ModelName(key + "-cloud" if source is Source.CLOUD else key, source)
+
+
+def usable_name(text: str) -> str:
+    """A name that Ollama's clients accept, for a model that another server calls by any text."""
+    with suppress(ValueError):
+        if parse_name(text).source is Source.ANY and not text.lower().endswith(".gguf"):
+            return text
+    file = re.sub(r"(?i)\.gguf$", "", PureWindowsPath(text).name)
+    return re.sub(r"[^\w.]+", "-", file, flags=re.ASCII).strip("-.")[:96] or "model"
 
 
 def is_cloud(text: str) -> bool:

@@ -136,6 +136,9 @@ def v1_usage(usage: dict[str, Any], timings: dict[str, Any] | None = None) -> Us
         counts.total_seconds = counts.prompt_seconds + counts.answer_seconds
         if "cache_n" in timings:
             counts.cached_tokens = _count(timings["cache_n"])
+        if not usage:  # llama.cpp gives its timings unasked
+            counts.prompt_tokens = _count(timings.get("prompt_n")) + (counts.cached_tokens or 0)
+            counts.answer_tokens = _count(timings.get("predicted_n"))
     return counts
 
 

@@ -60,6 +60,10 @@ class Request:
     uses_cloud: bool = False
     has_tools: bool = False
     streams: bool = False
+    needs_counts: bool = False
+    """Corral wants the counts of an OpenAI stream, although its client did not ask for them."""
+    slot: int | None = None
+    """The one that a llama.cpp server must run it in."""
 
     @property
     def key(self) -> str | None:
@@ -87,6 +91,12 @@ class Request:
     def overriding(self, changes: Mapping[str, object]) -> Self:
         headers = {key: value for key, value in self.headers.items() if key != "content-encoding"}
         return replace(self, body=self.json().overriding(changes), headers=headers)
+
+    def asking_for_counts(self) -> Self:
+        if not self.needs_counts:
+            return self
+        wishes = self.json().fields.get("stream_options", {})
+        return self.overriding({"stream_options": wishes | {"include_usage": True}})
 
     def for_model(self, model: str) -> Self:
         if model == self.model:
@@ -128,7 +138,7 @@ def native_request(body: Mapping[str, object], original: Request) -> Request:
     """A request that Corral sends in the original's place, with its ID and other headers."""
     route = routes.CHAT if "messages" in body else routes.GENERATE
     headers = {key: value for key, value in original.headers.items() if key != "content-encoding"}
-    return Request(route, encode(body), headers)
+    return Request(route, encode(body), headers, model=str(body.get("model") or ""))
 
 
 def without_web_search(request: Request) -> Request | None:

@@ -121,6 +121,7 @@ class Steps:
             step.labels | caller.labels,
             step.backend or caller.backend,
             user=caller.user,
+            choose_slot=caller.choose_slot,
             check_quota=None if is_under_way else caller.check_quota,
             attempts=None if step.retries is None else step.retries + 1,
             attempt_timeout=step.timeout if step.retries else None,

@@ -1,6 +1,7 @@
 """One try at a call, on one backend."""
 
 import asyncio
+from dataclasses import replace
 from io import BytesIO
 from math import ceil, inf
 from time import monotonic
@@ -15,16 +16,18 @@ from app.ollama.requests import Request
 from app.ollama.resume_prompts import NotResumable, Rendered
 from app.ollama.routes import Kind
 from app.ollama.transcript import Transcript
+from app.ollama.translation.requests import Unsupported
 from app.relay.buffers import UNCOUNTED, Buffers
+from app.relay.call import ChooseSlot
 from app.relay.delivery import Delivery
 from app.relay.outcomes import KEPT_REPEATING, Failure, Reply, relayed_headers
 from app.relay.stream import Stream
 from app.relay.watchdog import Progress
 from app.scheduling.scheduler import Scheduler
 from app.telemetry.results import AttemptResult, Bill
-from app.upstream.client import Response
+from app.upstream.driver import Driver
 from app.upstream.errors import ErrorReply, Silent, Unreachable, UpstreamError
-from app.upstream.ollama import OllamaDriver
+from app.upstream.responses import Response
 
 MAX_REPLY = 256 * 2**20
 _CHARACTERS_A_TOKEN = 4
@@ -36,7 +39,7 @@ class Attempt:
         self,
         progress: Progress,
         delivery: Delivery,
-        driver: OllamaDriver,
+        driver: Driver,
         scheduler: Scheduler,
         buffers: Buffers,
     ):
@@ -52,17 +55,20 @@ class Attempt:
         """The prompt and answer tokens that this attempt adds to the request's."""
         self._fault: Fault | None = None
         self._has_caller_left = False
+        self._slot: int | None = None
 
-    async def run(self, request: Request) -> Reply:
+    async def run(self, request: Request, choose_slot: ChooseSlot | None = None) -> Reply:
         """Relays all but the last frames, which it returns. Raises Failure."""
+        answer = self._continue if self._delivery.has_begun else self._start
         try:
             with self.progress.scope, self._reservation:
-                if self._delivery.has_begun:
-                    return await self._continue(request)
-                return await self._start(request)
+                if choose_slot is None:
+                    return await answer(request)
+                async with choose_slot(self._lease, request, lambda: self.usage) as self._slot:
+                    return await answer(request)
         except NotResumable as reason:
             raise ApiError(502, f"the answer was cut, and cannot be continued: {reason}") from None
-        except (Failure, UpstreamError, InvalidReply, ReportedError) as error:
+        except (Failure, UpstreamError, InvalidReply, ReportedError, Unsupported) as error:
             failure = self._as_failure(error)
             self._fault = failure.fault
             if failure is error:
@@ -84,7 +90,7 @@ class Attempt:
             lease.granted,
             monotonic(),
             *self._tokens,
-            fault.value if fault and fault is not Fault.CLIENT else "",
+            fault.value if fault and fault not in (Fault.CLIENT, Fault.UNSUPPORTED) else "",
             lease.why,
             self._bill(),
         )
@@ -138,7 +144,7 @@ class Attempt:
         transcript = self._delivery.transcript
         leg: Leg
         if transcript.pieces:
-            leg = Continuation(request, transcript, self._lease.backend.version)
+            leg = Continuation(request, transcript, self._lease.backend.server)
             limit = (
                 request.max_tokens
                 if leg.has_own_limit
@@ -206,6 +212,8 @@ class Attempt:
         return reply
 
     async def _send(self, request: Request) -> Response:
+        if self._slot is not None:
+            request = replace(request, slot=self._slot)
         response = await self._driver.send(request)
         self._scheduler.backend_responded(self._lease.backend, monotonic())
         return response
@@ -216,6 +224,8 @@ class Attempt:
                 return error
             case ErrorReply(status=status, message=message):
                 return Failure(self._driver.classify(status, message), str(error), message)
+            case Unsupported():
+                return Failure(Fault.UNSUPPORTED, str(error))
             case Unreachable() | Silent():
                 return Failure(Fault.UNREACHABLE, str(error))
             case InvalidReply():

@@ -1,10 +1,12 @@
 """The handler chain's interface: each link takes a call, and gives the answer to a sink."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from app.access.callers import Caller
+from app.ollama.replies import Usage
 from app.ollama.requests import Request
 from app.relay.buffers import Reservation
 from app.scheduling.demand import Priority
@@ -14,6 +16,12 @@ from app.telemetry.trace import Trace
 Headers = list[tuple[bytes, bytes]]
 
 JSON = (b"content-type", b"application/json; charset=utf-8")
+
+
+ChooseSlot = Callable[
+    [Lease, Request, Callable[[], Usage | None]], AbstractAsyncContextManager[int | None]
+]
+"""Holds one of a llama.cpp server's slots for an attempt. The function gives its counts."""
 
 
 class Inbound(Protocol):
@@ -49,6 +57,7 @@ class Call:
     """Only backends that have this build of the model."""
     choose_request: Callable[[Lease], Request] | None = None
     """For a request whose content depends on the backend that it gets."""
+    choose_slot: ChooseSlot | None = None
     inbound: Inbound | None = None
     """None for the calls that Corral makes itself, which start at the relay."""
 

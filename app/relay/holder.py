@@ -6,7 +6,6 @@ from contextlib import suppress
 
 from app.errors import ApiError
 from app.ollama.continuation import is_sure_to_continue
-from app.ollama.inventory import is_at_least
 from app.ollama.requests import Request
 from app.relay.attempt import Attempt
 from app.relay.delivery import Delivery
@@ -40,7 +39,7 @@ class AttemptHolder:
         # Frames that are being written are in the transcript, but not yet the client's.
         if not self._may_resume or progress.is_writing:
             return False
-        can_render = is_at_least(progress.lease.backend.version, 0, 11, 5)
+        can_render = progress.lease.backend.server.can_render
         return can_render and is_sure_to_continue(self.request, self.delivery.transcript)
 
     def give_way(self, is_too_slow: bool = False) -> None:

@@ -49,6 +49,8 @@ class Failure(Exception):
         self.detail = detail
         self.reply = reply
         self.lacks_route = reply is not None and lacks_route(reply.status, detail)
+        self.was_not_tried = self.lacks_route or fault is Fault.UNSUPPORTED
+        """It costs no attempt, and the backend is not to blame."""
 
 
 class FallbackDue(Exception):

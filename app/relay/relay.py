@@ -140,7 +140,7 @@ class Relay:
             self._watchdog.watch(progress)
             if len(request.body) > UNCOUNTED and request.body is not call.request.body:
                 attempt.holds_copy_of_body(len(request.body))
-            return await attempt.run(request), lease
+            return await attempt.run(request, call.choose_slot), lease
         except Overtaken as first:
             scheduler.overtaken(lease, first.usage, monotonic())
             call.trace.routed(first.lease.backend.name, "hedge", target.model * target.is_fallback)
@@ -211,7 +211,7 @@ class Relay:
         backend, now = lease.backend, monotonic()
         if failure.lacks_route:
             self._scheduler.route_was_missing(backend, call.request.route.path)
-        if failure.fault is Fault.CLIENT or failure.lacks_route:
+        if failure.fault is Fault.CLIENT or failure.was_not_tried:
             return []
         self._metrics.failures(backend.name, failure.fault.value).inc()
         log.debug("request %s: backend %s %s", call.trace.context.id, backend.name, failure.cause)

@@ -7,6 +7,7 @@ from app.errors import REPEATED_ITSELF, ApiError
 from app.fleet.catalog import Catalog, Plan
 from app.ollama import continuation
 from app.ollama.faults import Fault
+from app.ollama.servers import ServerKind
 from app.relay.call import Call
 from app.relay.delivery import Delivery
 from app.relay.outcomes import Failure, Reply
@@ -26,8 +27,8 @@ _SAME_AGAIN = (
 )
 """Asking the same backend again at once would give the same result."""
 _DEAD_BACKEND = (Fault.UNREACHABLE, Fault.BROKEN, Fault.FROZEN)
-_PASSED_ON = (Fault.CLIENT, Fault.MISSING, Fault.BUSY)
-"""If no backend does better, the client is best told in Ollama's own words."""
+_PASSED_ON = (Fault.CLIENT, Fault.MISSING, Fault.UNSUPPORTED, Fault.BUSY)
+"""If no backend does better, the client is best told in the backend's own words."""
 _MOST_REFUSALS = 10
 _MOST_DISPLACEMENTS = 3
 _MOST_CRASHES = 2
@@ -171,15 +172,13 @@ class RetryState:
         if failure.fault is Fault.CLIENT:
             self.targets = []
             return
-        if failure.lacks_route:  # nothing was tried, so it costs no attempt
+        if failure.was_not_tried:
             target.bar(lease.backend.name)
             self.targets = [
                 each for each in self.targets if self._catalog.is_available(each.constraints)
             ]
             return
-        if (
-            is_refused and self._refusals < _MOST_REFUSALS
-        ):  # nor was it now, and the backend is down
+        if is_refused and self._refusals < _MOST_REFUSALS:  # nothing was sent, and it is now down
             self._refusals += 1
             return
         target.failed_on(
@@ -208,10 +207,13 @@ class RetryState:
             raise ApiError(500, f"backend {self._failed_on} {failure.cause}", detail=failure.detail)
         if self._delivery.has_begun:
             raise self._gave_up("the answer was cut and no backend could continue it")
-        if failure.fault is Fault.MISSING and (unavailable := catalog.holders_out(plan)):
+        is_wrong_place = failure.fault in (Fault.MISSING, Fault.UNSUPPORTED)
+        if is_wrong_place and (unavailable := catalog.holders_out(plan)):
             raise unavailable
         if failure.reply and failure.fault in _PASSED_ON:
             return failure.reply
+        if failure.fault is Fault.UNSUPPORTED:
+            raise ApiError(400, f"backend {self._failed_on} {failure.cause}", detail=failure.detail)
         if failure.fault in _DEAD_BACKEND and not any(
             catalog.is_available(target.constraints) for target in plan.targets
         ):
@@ -228,6 +230,8 @@ class RetryState:
         request, transcript = self._call.request, self._delivery.transcript
         if reason := continuation.not_resumable_reason(request, transcript):
             raise self._gave_up(reason)
+        if transcript.pieces and lease.backend.server.kind is ServerKind.OPENAI:
+            raise self._gave_up("an OpenAI-compatible server's answer cannot be continued")
         if self._failure and self._failure.fault is Fault.GARBAGE:
             raise self._gave_up(REPEATED_ITSELF)
         self._keep_to_weights(target, lease)

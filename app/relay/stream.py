@@ -13,8 +13,8 @@ from app.relay.delivery import Delivery
 from app.relay.outcomes import KEPT_REPEATING, Failure, Reply, relayed_headers
 from app.relay.watchdog import Progress
 from app.scheduling.scheduler import Scheduler
-from app.upstream.client import Response
 from app.upstream.errors import UpstreamError
+from app.upstream.responses import Response
 
 MAX_FRAME = 16 * 2**20
 _FRESH_READ = 2048

@@ -37,6 +37,7 @@ class Unloads:
         if self._catalog.knows(model := plan.targets[0].constraints.model):
             call.trace.model_resolved(model or "")
         holders = self._catalog.holders(plan)
+        holders = [each for each in holders if each.server.is_ollama] or holders  # others refuse
         results = await asyncio.gather(*map(unload, holders))
         call.trace.routed(",".join(backend.name for backend in holders))
         for error in results:

@@ -20,20 +20,25 @@ class CacheEntry(NamedTuple):
 class PromptCaches:
     """One prompt for each slot and, from Ollama 0.30, as many displaced ones as fit in RAM."""
 
-    __slots__ = ("_by_hash", "_entries", "_in_ram")
+    __slots__ = ("_by_hash", "_entries", "_in_ram", "on_disk")
 
     def __init__(self) -> None:
         self._entries: list[CacheEntry] = []
         """Oldest first."""
         self._by_hash: dict[int, CacheEntry] = {}
         self._in_ram = 0
+        self.on_disk: frozenset[int] = frozenset()
+        """The prefixes that llama.cpp has in files, which outlast a restart."""
 
     def expect_ram_cache(self, has_one: bool) -> None:
         self._in_ram = _IN_RAM_AT_FIRST * has_one
 
     def cached_size(self, prompt: Prompt) -> int:
         """How many characters of the prompt need not be read again."""
-        return self._match(prompt)[0] if self._entries else 0
+        size = self._match(prompt)[0] if self._entries else 0
+        if self.on_disk and (saved := prompt.prefixes.keys() & self.on_disk):
+            return max(size, *map(prompt.prefixes.__getitem__, saved))
+        return size
 
     def displaced(self, now: float) -> CacheEntry | None:
         """The live conversation that an unrelated request would overwrite.

@@ -23,6 +23,8 @@ class BackendPool:
         self.missed: MissedChanges = {}
         self.has_contexts = False
         """Some model has been seen with different default contexts on different backends."""
+        self.has_other_kinds = False
+        """Some backend has been seen that is not Ollama."""
         self._allow_cloud = False
         self._fleet_speeds: defaultdict[str, SpeedStats] = defaultdict(SpeedStats)
 
@@ -104,14 +106,15 @@ class BackendPool:
 
     def lacked_by(self, backend: Backend) -> list[str]:
         """The models that another backend could give it, and that its `models` setting allows."""
-        if backend.installed is None or not backend.can_change_models:
+        if backend.installed is None:
             return []
         return [
             model
             for model, runners in self.holders.items()
             if model not in backend.installed
             and backend.may_serve(model)
-            and any(each.backend.can_change_models for each in runners)
+            and backend.can_change(model)
+            and any(each.backend.can_change(model) for each in runners)
         ]
 
     def contexts(self, model: str) -> set[int]:

@@ -13,6 +13,7 @@ from app.ollama.inventory import ModelInfo
 from app.ollama.prompts import Prompt
 from app.ollama.replies import Usage
 from app.ollama.requests import LoadOptions
+from app.ollama.servers import ServerInfo
 from app.scheduling.attribution import UNCERTAIN, PendingFailure, attribute
 from app.scheduling.demand import Constraints, Demand, Priority
 from app.scheduling.dispatcher import Dispatcher
@@ -109,9 +110,10 @@ class Scheduler(Dispatcher):
     def backend_responded(self, backend: Backend, now: float) -> None:
         backend.last_response_at = now
 
-    def version_read(self, backend: Backend, version: str, now: float) -> None:
-        has_restarted = not backend.health.is_reachable or version != backend.version
-        backend.version, backend.last_response_at = version, now
+    def server_described(self, backend: Backend, server: ServerInfo, now: float) -> None:
+        has_restarted = not backend.health.is_reachable or server != backend.server
+        backend.server, backend.last_response_at = server, now
+        self.pool.has_other_kinds |= not server.is_ollama
         if has_restarted:
             backend.reset()
 
@@ -179,6 +181,9 @@ class Scheduler(Dispatcher):
     def preloaded(self, runner: Runner, now: float) -> None:
         runner.backend.memory.use(runner.model, runner.info.size, LoadOptions(), now, evicts=False)
         runner.backend.memory.answered(runner.model, now)
+
+    def caches_saved(self, runner: Runner, prefix_hashes: Collection[int]) -> None:
+        runner.caches.on_disk = frozenset(prefix_hashes)
 
     def reply_began(self, lease: Lease, now: float) -> None:
         if not lease.first_byte_at:

@@ -8,6 +8,7 @@ from typing import Protocol
 from app.ollama.inventory import ModelInfo, is_at_least
 from app.ollama.names import matches
 from app.ollama.requests import LoadOptions
+from app.ollama.servers import ServerInfo
 from app.scheduling.caches import PromptCaches
 from app.scheduling.health import Health, Penalties
 from app.scheduling.memory import LoadedModels
@@ -66,7 +67,7 @@ class Backend:
         self.out_since = 0.0
         """When it last went down or began to drain."""
         self.has_gpu = False
-        self.version = ""
+        self.server = ServerInfo()
         self.listed: dict[str, ModelInfo] = {}
         self.installed: dict[str, ModelInfo] | None = None
         """As listed, less what is temporary or deleted. None until it has answered once."""
@@ -88,8 +89,13 @@ class Backend:
         return len(self.leases) + self.load_elsewhere
 
     @property
-    def can_change_models(self) -> bool:
-        return True
+    def slots(self) -> int | None:
+        """For each model, if the operator or the server has said."""
+        return self.settings.slots or self.server.slots
+
+    def can_change(self, model: str) -> bool:
+        """Whether Corral can pull, copy or delete this model there."""
+        return self.server.is_ollama and model not in self.settings.renamed_keys
 
     def may_serve(self, model: str) -> bool:
         return matches(model, self.settings.models)
@@ -132,7 +138,7 @@ class Runner:
         """Slots that other replicas hold."""
         self.reserved = 0
         """Slots that it is other replicas' turn to take."""
-        self.slots = SlotLearner(backend.settings.slots)
+        self.slots = SlotLearner(backend.slots)
         self.caches = PromptCaches()
         self.default_context: int | None = None
         self.is_stale = False
@@ -194,10 +200,13 @@ class Runner:
 
     def heeds(self, options: LoadOptions) -> LoadOptions:
         """Those of the options that would make it reload."""
+        if not any(options):
+            return options
+        server = self.backend.server
         return (
-            options.as_heeded_by(self.backend.version, self.info.engine)
-            if any(options)
-            else options
+            options.as_heeded_by(server.version, self.info.engine)
+            if server.is_ollama
+            else LoadOptions()
         )
 
     def is_loaded_for(self, options: LoadOptions) -> bool:
@@ -208,10 +217,11 @@ class Runner:
         return now < self.backend.health.ejected_until or self.penalties.apply_to(options, now)
 
     def reset(self) -> None:
-        self.slots.reset(self.backend.settings.slots)
+        self.slots.reset(self.backend.slots)
         self.caches.clear()
-        version = self.backend.version
-        self.caches.expect_ram_cache(bool(version) and is_at_least(version, 0, 30))
+        server = self.backend.server
+        is_new = bool(server.version) and is_at_least(server.version, 0, 30)
+        self.caches.expect_ram_cache(is_new or not server.is_ollama)
 
     def was_listed(self, loaded: ModelInfo, has_default_context: bool) -> None:
         if has_default_context:

@@ -18,7 +18,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
-from app.ollama.names import matches, parse_name
+from app.ollama.names import matches, parse_name, usable_name
 from app.settings.addresses import CORRAL_PORT, OLLAMA_PORT, Address, parse_address, parse_listen
 from app.settings.certificates import check_certificate, server_context
 from app.settings.fields import (
@@ -57,6 +57,8 @@ _THIS_MACHINE = re.compile(r"//(127\.0\.0\.1|0\.0\.0\.0):")
 class BackendSettings(Section):
     url: Annotated[Address, PlainValidator(parse_address)]
     name: Name = Field(default_factory=lambda fields: fields["url"].authority + fields["url"].path)
+    kind: Annotated[Literal["auto", "ollama", "llama.cpp", "openai"], AnyCase] = "auto"
+    rename: dict[Name, Model] = Field(default_factory=dict)
     weight: Annotated[float, Field(gt=0)] = 1
     slots: Annotated[int | None, PlainValidator(parse_slots)] = None
     """None is `auto`."""
@@ -74,6 +76,19 @@ class BackendSettings(Section):
     @classmethod
     def _address_alone(cls, data: Any) -> Any:
         return {"url": data} if isinstance(data, str) else data
+
+    @field_validator("rename")
+    @classmethod
+    def _distinct_names(cls, rename: dict[str, str]) -> dict[str, str]:
+        if key := repeated(parse_name(name).key for name in rename.values()):
+            raise ValueError(f"two models are renamed to {key}; keep one")
+        return rename
+
+    @cached_property
+    def renamed_keys(self) -> set[str]:
+        """Both the backend's names and the fleet's."""
+        names = (*map(usable_name, self.rename), *self.rename.values())
+        return {parse_name(name).key for name in names}
 
     @cached_property
     def kept_keys(self) -> list[str]:
@@ -182,6 +197,7 @@ class ConversationSettings(Section):
     path: Annotated[Path, AfterValidator(expand_home)] | None = None
     max_age: Duration = 30 * 86400
     max_size: Size = 8 * 2**20
+    snapshots: Annotated[int, Field(ge=0)] = 32
 
     @property
     def file(self) -> Path:

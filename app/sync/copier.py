@@ -98,7 +98,7 @@ class Copier:
             await self._change(
                 source, "/api/copy", source=copy.info.name, destination=names[source]
             )
-            pushing = self._drivers.of(source).change_models(
+            pushing = self._drivers.ollama(source).change_models(
                 own_change("/api/push", model=names[source], insecure=True)
             )
             async with _reaching(registry), aclosing(pushing) as lines:
@@ -131,7 +131,7 @@ class Copier:
 
     async def _change(self, backend: Backend, path: str, **fields: object) -> None:
         async with aclosing(
-            self._drivers.of(backend).change_models(own_change(path, **fields))
+            self._drivers.ollama(backend).change_models(own_change(path, **fields))
         ) as lines:
             async for _ in lines:
                 pass

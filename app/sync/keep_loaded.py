@@ -30,6 +30,7 @@ def due_to_load(pool: BackendPool, now: float, date: float) -> Iterator[Runner]:
     for backend in pool.backends.values():
         if (
             backend.settings.keep_loaded
+            and backend.server.is_ollama
             and backend.health.is_reachable
             and not (backend.is_draining or backend.in_flight)
         ):
@@ -123,7 +124,7 @@ class KeepLoaded:
         backend = runner.backend
 
         def load(backend: Backend) -> Awaitable[None]:
-            return self._drivers.of(backend).keep_loaded(runner.info.name)
+            return self._drivers.ollama(backend).keep_loaded(runner.info.name)
 
         self._not_before[runner] = (inf, backend.health.up_since)
         error = (await results_on_each(self._scheduler, [backend], load))[backend]

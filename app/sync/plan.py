@@ -63,6 +63,8 @@ def _plan_one(
     model: str, pool: BackendPool, backends: Collection[Backend], source: Backend | None
 ) -> Copy | None:
     holders = [*_holders(model, pool)]
+    if not holders and model in pool.holders:
+        raise _Obstacle(f"{model} can be copied only from an Ollama that has it under that name")
     current = (
         [each for each in holders if each.backend is source]
         if source
@@ -105,7 +107,7 @@ def _needs(backend: Backend, model: str, wanted: ModelInfo) -> bool:
     if (
         not backend.health.is_reachable
         or backend.installed is None
-        or not backend.can_change_models
+        or not backend.can_change(model)
     ):
         return False
     has = backend.installed.get(model)
@@ -114,7 +116,7 @@ def _needs(backend: Backend, model: str, wanted: ModelInfo) -> bool:
 
 
 def _holders(model: str, pool: BackendPool) -> Iterator[Runner]:
-    return (each for each in pool.holders.get(model, ()) if each.backend.can_change_models)
+    return (each for each in pool.holders.get(model, ()) if each.backend.can_change(model))
 
 
 def catching_up(pool: BackendPool) -> Iterator[Chore]:
@@ -140,7 +142,7 @@ def catching_up(pool: BackendPool) -> Iterator[Chore]:
                 else None,
             )
         elif (has and has.digest == missed.digest) or not (
-            backend.may_serve(model) and backend.can_change_models
+            backend.may_serve(model) and backend.can_change(model)
         ):
             yield Chore(backend, model, None)
         elif sources:

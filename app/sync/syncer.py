@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from app.errors import ApiError
 from app.fleet.changes import Changes, Report
 from app.fleet.monitor import Monitor
+from app.fleet.placement import skipping_lines, why_skipped
 from app.fleet.progress import Line
 from app.ollama.changes import read_change
 from app.scheduling.pool import BackendPool
@@ -78,8 +79,7 @@ class Syncer:
                         for each, error in results.items()
                         if error
                     ]
-        down = [each.name for each in wishes.targets if not each.health.is_reachable]
-        await report([{"status": f"skipping {name}, which is down"} for name in down])
+        await report(skipping_lines(why_skipped(wishes.targets)))
         if problems:
             raise ApiError(502, "\n".join(problems))
 
@@ -126,7 +126,7 @@ class Syncer:
             model
             for model, runners in self._pool.holders.items()
             if any(
-                each.backend.can_change_models and source in (None, each.backend)
+                each.backend.can_change(model) and source in (None, each.backend)
                 for each in runners
             )
         ]

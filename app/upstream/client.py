@@ -13,7 +13,6 @@ from functools import lru_cache
 from ssl import SSLContext
 from time import monotonic
 from types import TracebackType
-from typing import Self
 
 import aiohttp
 from yarl import URL
@@ -21,6 +20,7 @@ from yarl import URL
 from app.settings import BackendSettings
 from app.settings.certificates import trusting
 from app.upstream.errors import Silent, Unreachable, UpstreamError, explain_connect_failure
+from app.upstream.responses import Response
 
 _LARGE = 2**18
 _LINGER = 1.0
@@ -29,27 +29,13 @@ _STALE_WITHIN = 1.0
 _sockets_opened: ContextVar[list[object]] = ContextVar("sockets_opened")
 
 
-class Response:
-    """Use it in a `with` block, which closes it and turns transport errors into UpstreamError."""
-
+class _HttpResponse(Response):
     def __init__(self, response: aiohttp.ClientResponse):
         self._response = response
         self.status = response.status
         self.headers = response.raw_headers
         self.content_type = response.headers.get("content-type", "").partition(";")[0].strip()
         self.read = response.content.readany
-        """Whatever has arrived, or no bytes at the end. Bound directly: it runs for each token."""
-
-    async def read_up_to(self, limit: int) -> bytes:
-        body = bytearray()
-        while chunk := await self.read():
-            body += chunk
-            if len(body) > limit:
-                raise UpstreamError(f"sent a reply of over {limit:,} bytes")
-        return bytes(body)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
@@ -97,7 +83,7 @@ class Client:
             _sockets_opened.set(opened)
             began = monotonic()
             try:
-                return Response(
+                return _HttpResponse(
                     await session.request(
                         method,
                         url,

@@ -17,6 +17,14 @@ class Silent(UpstreamError):
     """It did not answer in time, which a busy server and a dead one do alike."""
 
 
+class OtherKind(UpstreamError):
+    """Something answered the probe, but not as this kind of server would."""
+
+    def __init__(self, message: str, status: int = 200):
+        super().__init__(message)
+        self.needs_credentials = status == 401
+
+
 class ErrorReply(UpstreamError):
     """It answered with an error. `message` is its own, and may quote a prompt."""
 

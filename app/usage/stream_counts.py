@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Awaitable
-from dataclasses import replace
 
 from app.ollama.codecs.openai import OpenAICodec
 from app.relay.call import Call, Handler, Headers, Sink
@@ -27,8 +26,7 @@ class StreamCounts:
         ):
             wishes = request.json().fields.get("stream_options", {})
             if isinstance(wishes, dict) and not wishes.get("include_usage"):
-                asking = request.overriding({"stream_options": wishes | {"include_usage": True}})
-                call, sink = replace(call, request=asking), _WithoutCounts(sink)
+                request.needs_counts, sink = True, _WithoutCounts(sink)
         await self._inner.run(call, sink)
 
 

@@ -62,7 +62,7 @@ class _Reader(asyncio.Protocol):
         self.tokens += data.count(b"}\n")
 
 
-async def _per_token(balancer: Balancer, streams: int) -> tuple[float, float, float]:
+async def per_token(balancer: Balancer, streams: int) -> tuple[float, float, float]:
     """Microseconds of CPU for each token, tokens a second, and resident megabytes."""
     body = b'{"model": "m", "messages": [{"role": "user", "content": "Hello"}]}'
     head = b"POST /api/chat HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(body)
@@ -104,7 +104,7 @@ async def run(bench: Bench) -> None:
         slowest, largest = 50.0, 0.0
         for name in contenders * _ROUNDS:
             async with in_front(name, specs) as balancer:
-                cost, rate, megabytes = await _per_token(balancer, streams)
+                cost, rate, megabytes = await per_token(balancer, streams)
             costs[name].append(cost)
             if name == DEFAULT_CORRAL:
                 slowest, largest = min(slowest, rate / streams), max(largest, megabytes)

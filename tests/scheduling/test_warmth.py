@@ -6,6 +6,7 @@ import pytest
 
 from app.fleet.problems import find_problems
 from app.ollama.replies import Usage
+from app.ollama.servers import ServerInfo
 from tests.support.scheduling import Desk, turns
 
 ONE = {"slots": 1}
@@ -18,7 +19,7 @@ def session(name, turn=0):
 def newer(strategy="least-inflight", **backends):
     desk = Desk(strategy, **backends)
     for name in backends:
-        desk.scheduler.version_read(desk[name], "0.40.0", desk.now)
+        desk.scheduler.server_described(desk[name], ServerInfo(version="0.40.0"), desk.now)
         desk.loaded(name, "m")
     return desk
 

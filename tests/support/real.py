@@ -1,4 +1,4 @@
-"""Fixtures for the tests on real Ollama."""
+"""Fixtures for the tests on real Ollama and llama.cpp."""
 
 import asyncio
 import shutil
@@ -6,7 +6,7 @@ import shutil
 import pytest
 from huggingface_hub.errors import LocalEntryNotFoundError
 
-from simulator.real import LIBRARY, RealOllama, model_store
+from simulator.real import LIBRARY, RealLlamaCpp, RealOllama, model_store
 from tests.support.processes import program, run
 
 
@@ -54,6 +54,20 @@ def own_real(tmp_path):
         (home := tmp_path / f"ollama-{len(started)}").mkdir()
         started.append(server := RealOllama(binary, home, parallel))
         return await asyncio.to_thread((server.stock(**models) if models else server).start)
+
+    yield start
+    for server in started:
+        server.kill()
+
+
+@pytest.fixture
+def llama_cpp():
+    """Starts a server with one slot and no cache in RAM."""
+    binary, store, started = program("llama-server"), model_store(ollama_with_models()), []
+
+    async def start(model="smol", *flags):
+        started.append(server := RealLlamaCpp(binary, store, model, *flags))
+        return await asyncio.to_thread(server.start)
 
     yield start
     for server in started:

@@ -40,6 +40,7 @@ class AnthropicCodec(TextCodec):
     def __init__(self) -> None:
         self._message: dict[str, Any] = {}
         self._has_started = self._has_called = False
+        self._counts_at_start: dict[str, Any] = {}
         self._blocks = 0
         """How many have been started."""
         self._open = ""
@@ -148,13 +149,17 @@ class AnthropicCodec(TextCodec):
         if value.get("type") == "error":
             raise ReportedError(message_of(value))
         self._follow(value)
-        delta = value.get("delta") or {}
+        delta, counts = value.get("delta") or {}, value.get("usage")
+        if value.get("type") == "message_start":  # llama.cpp counts the prompt only here
+            self._counts_at_start = value["message"].get("usage") or {}
+        elif counts and "input_tokens" not in counts:
+            counts = self._counts_at_start | counts
         return Event(
             text_in(delta.get("text")),
             text_in(delta.get("thinking")),
             is_opaque="content_block" in value and self._open not in ("text", "thinking"),
             finish_reason=text_in(delta.get("stop_reason")),
-            usage=v1_usage(value["usage"]) if value.get("usage") else None,
+            usage=v1_usage(counts) if counts else None,
             is_last=value.get("type") == "message_stop",
         )
 

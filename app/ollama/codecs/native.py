@@ -35,7 +35,7 @@ class NativeCodec(ChatCodec):
     @classmethod
     def heartbeat(cls, model: str) -> bytes:
         """Clients refuse a blank line, so this is a token with no text."""
-        return cls().encode(Event(native_fields=_envelope(model)))
+        return cls().encode(Event(native_fields=envelope(model)))
 
     @classmethod
     def to_native(cls, message: Message) -> Message:
@@ -79,7 +79,7 @@ class NativeCodec(ChatCodec):
 
     def start_again(self, has_thought: bool) -> bytes:
         return (
-            self.encode(Event(thinking="\n\n", native_fields=_envelope(self._model))) * has_thought
+            self.encode(Event(thinking="\n\n", native_fields=envelope(self._model))) * has_thought
         )
 
     def splice(self, frame: bytes) -> bytes:
@@ -143,5 +143,5 @@ def native_message(event: Event) -> Message:
     return message
 
 
-def _envelope(model: str) -> dict[str, str]:
+def envelope(model: str) -> dict[str, str]:
     return {"model": model, "created_at": datetime.now(UTC).isoformat()}

@@ -12,6 +12,8 @@ from app.ollama.replies import ReportedError, Usage, read_line, v1_usage
 from app.ollama.wire import encode
 
 _SAME_NAME = ("temperature", "top_p", "seed", "stop", "frequency_penalty", "presence_penalty")
+_IMAGE_TYPES = {"/9j/": "jpeg", "R0lG": "gif", "UklG": "webp"}
+"""By how their Base64 begins."""
 
 
 class OpenAICodec(ChatCodec):
@@ -30,6 +32,8 @@ class OpenAICodec(ChatCodec):
         """The answer's ID, model and time, which every chunk repeats."""
         self._wants_usage = False
         self._tool_calls = 0
+        self._calls_read: list[dict[str, Any]] = []
+        """Most servers send a tool call in pieces, so they are given out only at the finish."""
 
     @classmethod
     def to_native(cls, message: Message) -> Message:
@@ -50,8 +54,9 @@ class OpenAICodec(ChatCodec):
     def from_native(cls, message: Message) -> Message:
         openai = {"content": ""} | message
         if images := openai.pop("images", None):
-            # Ollama checks this prefix, and then judges the image by its bytes.
-            urls = (f"data:image/png;base64,{image}" for image in images)
+            urls = (
+                f"data:image/{_IMAGE_TYPES.get(each[:4], 'png')};base64,{each}" for each in images
+            )
             openai["content"] = [
                 {"type": "text", "text": openai["content"]},
                 *({"type": "image_url", "image_url": {"url": url}} for url in urls),
@@ -149,15 +154,28 @@ class OpenAICodec(ChatCodec):
         message = choice.get("delta") or choice.get("message") or {}
         event = Event(
             text_in(message.get("content") or choice.get("text")),
-            text_in(message.get("reasoning")),
+            text_in(message.get("reasoning") or message.get("reasoning_content")),
             finish_reason=text_in(choice.get("finish_reason")),
-            usage=v1_usage(value["usage"], value.get("timings")) if value.get("usage") else None,
         )
-        if calls := message.get("tool_calls"):
-            event.is_opaque = True  # unless they are whole, as Ollama's are
+        if value.get("usage") or value.get("timings"):
+            event.usage = v1_usage(value.get("usage") or {}, value.get("timings"))
+        for piece in message.get("tool_calls") or ():
+            self._add_to_calls(piece)
+            event.is_opaque = True
+        if self._calls_read and event.finish_reason:
+            calls, self._calls_read, event.is_opaque = self._calls_read, [], True
             with suppress(ValueError, RecursionError):
                 event.tool_calls, event.is_opaque = [*map(_native_call, calls)], False
         return event
+
+    def _add_to_calls(self, piece: dict[str, Any]) -> None:
+        function = piece.get("function") or {}
+        for call in reversed(self._calls_read):
+            if call.get("index") == piece.get("index") and not function.get("name"):
+                call["function"]["arguments"] += function.get("arguments") or ""
+                return
+        arguments = function.get("arguments") or ""
+        self._calls_read.append(piece | {"function": function | {"arguments": arguments}})
 
 
 class CompletionsCodec(OpenAICodec):

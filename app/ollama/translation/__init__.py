@@ -1,0 +1,1 @@
+"""Lets Ollama's clients use a server that speaks only OpenAI's API."""

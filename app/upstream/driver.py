@@ -1,0 +1,148 @@
+"""What every kind of backend must be able to do, and the requests that all drivers share."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from secrets import token_hex
+from typing import ClassVar
+
+from app import __version__
+from app.ollama import routes
+from app.ollama.faults import Fault
+from app.ollama.inventory import ModelInfo
+from app.ollama.names import parse_name, usable_name
+from app.ollama.replies import ReportedError, Usage, error_text, usage_of
+from app.ollama.requests import Request
+from app.ollama.resume_prompts import Rendered
+from app.ollama.routes import Route
+from app.ollama.servers import ServerInfo, ServerKind
+from app.ollama.wire import encode
+from app.scheduling.state import Backend
+from app.settings import SettingsRef
+from app.upstream.client import Client
+from app.upstream.errors import ErrorReply, OtherKind, Silent, UpstreamError
+from app.upstream.responses import Response
+
+INSTANCE = (b"x-corral-instance", token_hex(8).encode())
+"""Sent with listings, so that a Corral listed as its own backend knows itself."""
+MAX_LISTING = 16 * 2**20
+MAX_LINE = 2**16
+
+Listing = dict[str, ModelInfo]
+
+_PROBE_HEADERS = {"user-agent": f"corral/{__version__}"}
+_HINTS = {
+    401: "; give its credentials in its address or its `headers`",
+    403: "; if it listens on loopback behind a tunnel, give it `headers: {Host: localhost}`",
+    404: "; is this the server's port and path?",
+    503: "; it may still be loading its model",
+}
+_LISTING_TIMEOUTS = 5
+"""A listing may take this many probe timeouts: it reads the disk, or waits for a load."""
+_TEST_REQUEST = {
+    "prompt": "1, 2, 3, 4, 5, 6, 7,",  # a model goes on counting, so the answers have one length
+    "raw": True,
+    "stream": False,
+    "options": {"num_predict": 20, "temperature": 0},
+}
+
+
+class Driver(ABC):
+    """Any method may raise UpstreamError, or InvalidReply for what such a server never sends."""
+
+    kind: ClassVar[ServerKind]
+
+    def __init__(self, backend: Backend, client: Client, settings: SettingsRef):
+        self._backend = backend
+        self._client = client
+        self._settings = settings
+        self._last_listed: object = None
+
+    @abstractmethod
+    async def describe(self) -> ServerInfo:
+        """The health probe. Raises OtherKind if some other server answers."""
+
+    @abstractmethod
+    async def installed_models(self) -> Listing | None:
+        """None if they have not changed since this driver last listed them."""
+
+    @abstractmethod
+    async def loaded_models(self) -> Listing: ...
+
+    @abstractmethod
+    def send(self, request: Request) -> Awaitable[Response]:
+        """The reply is in the request's dialect. Raises Unsupported if nothing could be sent."""
+
+    @abstractmethod
+    def classify(self, status: int, message: str) -> Fault: ...
+
+    async def render_prompt(self, request: Request) -> Rendered | None:
+        """The prompt that the model would read, if the server can say."""
+        return None
+
+    async def token_limit(self, model: str) -> int | None:
+        """The one that applies when a request has none."""
+        return None
+
+    async def time_test_request(self, model: str) -> Usage:
+        try:
+            return usage_of(await self._ask(routes.GENERATE, model, MAX_LINE, **_TEST_REQUEST))
+        except ReportedError as error:
+            raise ErrorReply(500, str(error)) from None
+
+    def _if_changed(self, source: object, read: Callable[[], Listing]) -> Listing | None:
+        if (latest := (source, self._backend.settings.rename)) == self._last_listed:
+            return None
+        listing, self._last_listed = self._renamed(read()), latest
+        return listing
+
+    def _renamed(self, listing: Listing) -> Listing:
+        for own_name, name in self._backend.settings.rename.items():
+            if info := listing.pop(parse_name(usable_name(own_name)).key, None):
+                listing[parse_name(name).key] = info.renamed(name)
+        return listing
+
+    def _model_of(self, request: Request) -> ModelInfo | None:
+        return self._backend.listed.get(parse_name(request.model).key) if request.model else None
+
+    def _pass_on(self, request: Request) -> Awaitable[Response]:
+        method, connect = request.route.methods[0], self._settings.current.timeouts.connect
+        target = self._target(request.target)
+        return self._client.request(
+            self._backend.settings, method, target, request.headers, request.body, connect
+        )
+
+    def _target(self, path: str) -> str:
+        return path
+
+    async def _ask(self, route: Route, model: str, limit: int, **fields: object) -> bytes:
+        request = Request(route, encode({"model": model} | fields), model=model)
+        return await body_of(self.send(request), limit)
+
+    async def _get(self, path: str, timeouts: int = _LISTING_TIMEOUTS) -> bytes:
+        backend, timeout = self._backend.settings, self._settings.current.health.timeout * timeouts
+        target = self._target(path)
+        try:
+            async with asyncio.timeout(timeout):
+                sending = self._client.request(backend, "GET", target, _PROBE_HEADERS, b"", timeout)
+                with await sending as response:
+                    body = await response.read_up_to(MAX_LISTING)
+        except TimeoutError:
+            raise Silent(f"did not answer within {timeout:g}s") from None
+        if INSTANCE in response.headers:
+            raise UpstreamError("is this Corral itself; list the Ollama servers (port 11434)")
+        if (status := response.status) != 200:
+            problem = f"answered {path} with status {status}{_HINTS.get(status, '')}"
+            raise OtherKind(problem, status) if status < 500 else UpstreamError(problem)
+        return body
+
+
+async def body_of(sending: Awaitable[Response], limit: int) -> bytes:
+    with await sending as response:
+        await raise_for_status(response)
+        return await response.read_up_to(limit)
+
+
+async def raise_for_status(response: Response) -> None:
+    if response.status >= 300:
+        raise ErrorReply(response.status, error_text(await response.read_up_to(MAX_LINE)))

@@ -1,0 +1,109 @@
+"""The driver for llama.cpp's server, which has one model, and can save a slot's cache to disk."""
+
+import asyncio
+from typing import Any
+
+from app.ollama import routes
+from app.ollama.inventory import ModelInfo
+from app.ollama.names import parse_name
+from app.ollama.replies import InvalidReply, read_line
+from app.ollama.requests import Request
+from app.ollama.resume_prompts import NotResumable, Rendered
+from app.ollama.servers import ServerInfo, ServerKind
+from app.ollama.translation import models, requests
+from app.ollama.translation.requests import Abilities, Unsupported
+from app.upstream.driver import MAX_LINE, MAX_LISTING, Listing, body_of
+from app.upstream.errors import OtherKind, Silent
+from app.upstream.openai import OpenAIDriver
+
+_TAKE_A_SLOT = ("/api/chat", "/api/generate", "/v1/chat/completions", "/v1/completions")
+"""On the other routes the server ignores `id_slot`, and chooses for itself."""
+
+
+class LlamaCppDriver(OpenAIDriver):
+    kind = ServerKind.LLAMA_CPP
+    _started_as: object = None
+    _info: ModelInfo
+    _saves_slots = False
+
+    async def describe(self) -> ServerInfo:
+        try:
+            props = models.read_props(await self._get("/props", timeouts=1))
+        except InvalidReply:
+            raise OtherKind("does not answer as llama.cpp's server does with one model") from None
+        started_as = (props.media_marker, props.model_path, self._backend.health.up_since)
+        if started_as != self._started_as:
+            await self._inspect(props)
+            self._started_as = started_as
+        return ServerInfo(
+            self.kind,
+            props.build_info[:64],
+            max(props.total_slots, 1),
+            self._saves_slots,
+            self._info.digest,
+            f"{props.media_marker} {props.is_sleeping}",  # it empties its slots to sleep
+        )
+
+    async def installed_models(self) -> Listing | None:
+        return self._if_changed(self._info, lambda: {parse_name(self._info.name).key: self._info})
+
+    async def render_prompt(self, request: Request) -> Rendered | None:
+        if (info := self._model_of(request)) is None:
+            return None
+        fields = request.json(keeps_nulls=True).fields | {"_debug_render_only": False}
+        try:
+            _, body = requests.generation(
+                fields, request.route is routes.CHAT, self._abilities(info)
+            )
+        except Unsupported as reason:
+            raise NotResumable(f"{self._backend.name} {reason}") from None
+        rendering = self._post("/apply-template", body, request, info)
+        reply = read_line(await body_of(rendering, 2 * len(request.body) + MAX_LISTING))
+        return Rendered(str(reply["prompt"])) if "prompt" in reply else None
+
+    @staticmethod
+    def can_choose_slot(request: Request) -> bool:
+        return request.route.path in _TAKE_A_SLOT
+
+    async def save_slot(self, slot: int, file: str) -> object:
+        """Returns how many tokens it held."""
+        return (await self._act_on_slot(slot, "save", filename=file)).get("n_saved")
+
+    async def restore_slot(self, slot: int, file: str) -> None:
+        await self._act_on_slot(slot, "restore", filename=file)
+
+    async def erase_slot(self, slot: int) -> None:
+        await self._act_on_slot(slot, "erase")
+
+    def _abilities(self, info: ModelInfo) -> Abilities:
+        lacks = frozenset({"tools", "vision"}.difference(info.entry["capabilities"]))
+        return Abilities(True, info.context_length, lacks)
+
+    def _prepared(self, request: Request) -> Request:
+        """It needs no asking for counts, since its last chunk always has `timings`."""
+        additions = self._additions(request)
+        return request.overriding(additions) if additions else request
+
+    def _additions(self, request: Request) -> dict[str, object]:
+        return {} if request.slot is None else {"id_slot": request.slot}
+
+    async def _act_on_slot(self, slot: int, action: str, **body: str) -> dict[str, Any]:
+        return read_line(
+            await body_of(self._post(f"/slots/{slot}?action={action}", body), MAX_LINE)
+        )
+
+    async def _inspect(self, props: models.Props) -> None:
+        if not (listed := await self._list()):
+            raise OtherKind("lists no model")
+        embeds, self._saves_slots = await self._has("/v1/embeddings"), await self._has("/slots/0")
+        self._info = models.llama_cpp_model(listed[0], props, embeds)
+
+    async def _has(self, path: str) -> bool:
+        """No route lists its flags. An empty request gets 400 if it is served, and else 501."""
+        timeout = self._settings.current.health.timeout
+        try:
+            async with asyncio.timeout(timeout):
+                with await self._post(path, {}) as response:
+                    return response.status == 400
+        except TimeoutError:
+            raise Silent(f"did not answer within {timeout:g}s") from None

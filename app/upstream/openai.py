@@ -1,0 +1,141 @@
+"""The driver for any server that speaks OpenAI's API. It translates Ollama's own routes."""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+from time import monotonic
+from typing import Any
+
+from app.ollama import faults, routes
+from app.ollama.codecs.base import Fields
+from app.ollama.codecs.native import GenerateCodec, NativeCodec
+from app.ollama.faults import Fault
+from app.ollama.frames import EVENT_STREAM
+from app.ollama.inventory import ModelInfo
+from app.ollama.names import parse_name
+from app.ollama.replies import InvalidReply, error_text
+from app.ollama.requests import Request
+from app.ollama.routes import Kind
+from app.ollama.servers import ServerInfo, ServerKind
+from app.ollama.translation import models, replies, requests
+from app.ollama.translation.requests import Abilities, Unsupported
+from app.ollama.wire import encode
+from app.upstream.driver import MAX_LINE, Driver, Listing
+from app.upstream.errors import OtherKind
+from app.upstream.responses import JsonResponse, Response, TranslatedStream
+
+_SLOW_TO_TRANSLATE = 2**20
+_MAX_VECTORS = 256 * 2**20
+
+
+class OpenAIDriver(Driver):
+    kind = ServerKind.OPENAI
+    _listed: Sequence[models.Listed] = ()
+    """As the last probe found them."""
+
+    async def describe(self) -> ServerInfo:
+        self._listed = await self._list()
+        return ServerInfo(self.kind)
+
+    async def installed_models(self) -> Listing | None:
+        url = self._backend.settings.url.url
+        infos = (models.openai_model(each, url) for each in self._listed)
+        return self._if_changed(self._listed, lambda: {parse_name(i.name).key: i for i in infos})
+
+    async def loaded_models(self) -> Listing:
+        return models.as_loaded(self._backend.listed)
+
+    async def send(self, request: Request) -> Response:
+        route, info = request.route, self._model_of(request)
+        if info is None or request.uses_cloud:
+            raise Unsupported("is not an Ollama server, which this request needs")
+        if route.kind is Kind.SHOW:
+            return JsonResponse(encode(models.shown(info) if route.is_native else info.as_openai()))
+        if request.unloads:
+            raise Unsupported("is not an Ollama server, and cannot unload its model")
+        if route in (routes.CHAT, routes.GENERATE):
+            return await self._generate(request, info)
+        if route.is_native and route.kind is Kind.EMBED:
+            return await self._embed(request, info)
+        request = self._prepared(request).for_model(info.served_as)
+        request.headers = {"content-type": "application/json"} | request.headers
+        return await self._pass_on(request)
+
+    def classify(self, status: int, message: str) -> Fault:
+        return faults.classify_openai(status, message)
+
+    def _abilities(self, info: ModelInfo) -> Abilities:
+        return Abilities(context=info.context_length)
+
+    def _prepared(self, request: Request) -> Request:
+        """One that is passed on in its own dialect."""
+        return request.asking_for_counts()
+
+    def _additions(self, request: Request) -> dict[str, object]:
+        """To one that is translated."""
+        return {}
+
+    async def _generate(self, request: Request, info: ModelInfo) -> Response:
+        is_chat, fields = request.route is routes.CHAT, await _fields_of(request)
+        codec = NativeCodec() if is_chat else GenerateCodec()
+        if not fields.get("messages" if is_chat else "prompt"):
+            return JsonResponse(replies.loaded(codec, request.model))
+        path, body = requests.generation(fields, is_chat, self._abilities(info))
+        translator = replies.StreamTranslator(request.model, monotonic())
+        response = await self._post(path, body | self._additions(request), request, info)
+        if response.status != 200 or response.content_type != EVENT_STREAM:
+            return await _native_error(response)
+        stream = TranslatedStream(response, translator, codec)
+        return stream if fields.get("stream", True) else await stream.whole()
+
+    async def _embed(self, request: Request, info: ModelInfo) -> Response:
+        is_legacy, fields = request.route is not routes.EMBED, await _fields_of(request)
+        body, began = requests.embedding(fields, is_legacy, self._abilities(info)), monotonic()
+        if not body["input"]:  # which only loads the model
+            nothing = {"embedding": []} if is_legacy else {"model": request.model, "embeddings": []}
+            return JsonResponse(encode(nothing))
+        response = await self._post("/v1/embeddings", body, request, info)
+        if response.status != 200:
+            return await _native_error(response)
+        with response:
+            vectors = await response.read_up_to(_MAX_VECTORS)
+        return JsonResponse(replies.embedded(vectors, fields, is_legacy, monotonic() - began))
+
+    def _post(
+        self,
+        path: str,
+        body: dict[str, Any],
+        request: Request | None = None,
+        info: ModelInfo | None = None,
+    ) -> Awaitable[Response]:
+        headers = (request.headers if request else {}) | {"content-type": "application/json"}
+        headers.pop("accept", None)  # which names Ollama's kind of stream
+        data = encode(body | {"model": info.served_as} if info else body)
+        backend, connect = self._backend.settings, self._settings.current.timeouts.connect
+        return self._client.request(backend, "POST", self._target(path), headers, data, connect)
+
+    async def _list(self) -> list[models.Listed]:
+        try:
+            return models.read_models(await self._get("/v1/models", timeouts=1))
+        except InvalidReply:
+            raise OtherKind(
+                "does not list models as OpenAI does; is this the right port?"
+            ) from None
+
+    def _target(self, path: str) -> str:
+        """Such servers' addresses are usually written with the /v1."""
+        return path.removeprefix("/v1") if self._backend.settings.url.path.endswith("/v1") else path
+
+
+async def _fields_of(request: Request) -> Fields:
+    def read() -> Fields:
+        return request.json(keeps_nulls=True).fields
+
+    return await asyncio.to_thread(read) if len(request.body) > _SLOW_TO_TRANSLATE else read()
+
+
+async def _native_error(response: Response) -> Response:
+    with response:
+        if response.status == 200:
+            raise InvalidReply
+        message = error_text(await response.read_up_to(MAX_LINE))
+    return JsonResponse(encode({"error": message}), response.status)

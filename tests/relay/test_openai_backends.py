@@ -1,0 +1,190 @@
+"""Ollama's own routes on a server that speaks only OpenAI's API, as vLLM does."""
+
+import json
+
+import pytest
+from aiohttp import web
+
+from tests.support.fleet import open_stream
+from tests.support.processes import run_corral
+
+PIXEL = "iVBORw0KGgoAAAANSUhEUg=="
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
+COUNTS = {"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 3}}
+
+
+def chunk(finish_reason=None, **delta):
+    return {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
+
+
+def call_piece(**function):
+    return chunk(tool_calls=[{"index": 0, "id": "call_1", "function": function}])
+
+
+class OpenAIServer:
+    def __init__(self, backend):
+        self.entry, self.asked, self.error = backend.entry, [], None
+        self.chunks = [chunk(content="Hel"), chunk(content="lo"), chunk("stop"), COUNTS, "[DONE]"]
+        backend.intercept = self._answer
+
+    async def _answer(self, request):
+        if request.path == "/v1/models":
+            return web.json_response({"data": [{"id": "Org/Big-7B", "max_model_len": 8192}]})
+        if request.path not in ("/v1/chat/completions", "/v1/embeddings"):
+            return web.json_response({"detail": "Not Found"}, status=404)
+        self.asked.append(body := await request.json())
+        if self.error:
+            return web.json_response({"error": {"message": self.error[1]}}, status=self.error[0])
+        if "input" in body:
+            data = [
+                {"index": 1, "embedding": [0, 1, 0]},
+                {"index": 0, "embedding": [0.3, 0.4, 0.8]},
+            ]
+            return web.json_response({"data": data, "usage": {"prompt_tokens": 4}})
+        response = await open_stream(request, "text/event-stream")
+        for each in self.chunks:
+            text = each if isinstance(each, str) else json.dumps(each)
+            await response.write(f"data: {text}\n\n".encode())
+        return response
+
+
+@pytest.fixture
+async def server(fleet):
+    return OpenAIServer(await fleet.backend())
+
+
+@pytest.fixture
+async def alone(fleet, server):
+    return await fleet.corral(server.entry(rename={"Org/Big-7B": "m"}))
+
+
+@pytest.fixture
+async def mixed(fleet, server):
+    """The Ollama, b, is used only when a is of no use."""
+    ollama = await fleet.backend()
+    return await fleet.corral(server.entry(rename={"Org/Big-7B": "m"}), ollama.entry(tier=2))
+
+
+@pytest.mark.parametrize("suffix", ["", "/v1"])
+async def test_its_kind_is_found_and_its_models_are_listed(fleet, server, suffix):
+    corral = await fleet.corral(url := server.entry()["url"] + suffix)
+    (model,) = (await corral.get("/api/tags")).json["models"]
+    assert (model["name"], len(model["digest"])) == ("Org/Big-7B:latest", 64)
+    shown = (await corral.post("/api/show", {"model": "org/big-7b"})).json
+    assert shown["model_info"]["unknown.context_length"] == 8192
+    assert (await corral.chat(model="org/big-7b")).answer.text == "Hello"
+    assert server.asked[0]["model"] == "Org/Big-7B"
+    checked = await run_corral("check", url)
+    assert (checked.returncode, "OpenAI-compatible" in checked.stdout) == (0, True)
+
+
+async def test_a_request_is_translated_whole(alone, server):
+    call = {"function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+    messages = [
+        {"role": "user", "content": "Where is this?", "images": [PIXEL]},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "rain", "tool_name": "weather"},
+    ]
+    options = {"temperature": 0, "seed": 3, "stop": ["."], "num_predict": 9, "num_thread": 4}
+    asked = {"messages": messages, "tools": TOOLS, "format": "json", "think": False}
+    assert (await alone.post("/api/chat", {"model": "m", "options": options} | asked)).status == 200
+    (sent,) = server.asked
+    assert (sent["temperature"], sent["seed"], sent["stop"], sent["max_tokens"]) == (0, 3, ["."], 9)
+    assert (sent["tools"], sent["chat_template_kwargs"]) == (TOOLS, {"enable_thinking": False})
+    assert sent["response_format"]["json_schema"]["schema"] == {"type": "object"}
+    question, calling, result = sent["messages"]
+    assert f"data:image/png;base64,{PIXEL}" in json.dumps(question["content"])
+    assert json.loads(calling["tool_calls"][0]["function"]["arguments"]) == {"city": "Oslo"}
+    assert result["tool_call_id"] == calling["tool_calls"][0]["id"]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("thought", ["reasoning", "reasoning_content"])
+async def test_thought_tool_calls_and_counts_come_back(alone, server, stream, thought):
+    server.chunks[:3] = [
+        chunk(role="assistant", content=None),
+        chunk(**{thought: "Hmm"}),
+        call_piece(name="weather", arguments='{"ci'),
+        call_piece(arguments='ty": "Oslo"}'),
+        chunk("tool_calls"),
+    ]
+    reply = await alone.chat(tools=TOOLS, stream=stream)
+    frames = [json.loads(line) for line in reply.body.splitlines()]
+    (call,) = [call for frame in frames for call in frame["message"].get("tool_calls", ())]
+    assert (call["function"]["name"], call["function"]["arguments"]) == (
+        "weather",
+        {"city": "Oslo"},
+    )
+    assert (reply.answer.thought, reply.answer.text) == ("Hmm", "")
+    assert (frames[-1]["prompt_eval_count"], frames[-1]["eval_count"]) == (7, 3)
+    assert await alone.metric("corral_tokens_total", kind="completion") == 3
+
+
+async def test_embeddings_keep_their_order_and_can_be_shortened(alone):
+    reply = await alone.post("/api/embed", {"model": "m", "input": ["a", "b"], "dimensions": 2})
+    assert reply.json["embeddings"] == [pytest.approx([0.6, 0.8]), [0, 1]]
+    assert reply.json["prompt_eval_count"] == 4
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"suffix": "end"}, "suffix"),
+        ({"template": "{{ .Prompt }}"}, "template"),
+        ({"options": {"top_k": 3}}, "top_k"),
+        ({"options": {"num_ctx": 9000}}, "num_ctx"),
+    ],
+)
+async def test_what_it_cannot_honour_goes_elsewhere_or_is_named(
+    alone, mixed, server, fields, named
+):
+    refused = await alone.chat(path="/api/generate", **fields)
+    assert (refused.status, named in refused.json["error"]) == (400, True)
+    assert (await mixed.chat(path="/api/generate", **fields)).backend == "b"
+    assert not server.asked
+    assert await mixed.metric("corral_failed_attempts_total") == 0
+
+
+async def test_a_route_that_it_lacks_goes_elsewhere(mixed):
+    reply = await mixed.chat(path="/v1/messages")
+    assert (reply.backend, reply.answer.is_complete) == ("b", True)
+
+
+async def test_its_errors_are_in_ollamas_shape_and_its_faults_fail_over(alone, mixed, server):
+    server.error = (400, "temperature must be at most 2")
+    refused = await alone.chat()
+    assert (refused.status, refused.json) == (400, {"error": "temperature must be at most 2"})
+    server.error = (500, "the engine is dead")
+    assert (await mixed.chat()).backend == "b"
+
+
+@pytest.mark.parametrize("ending", [[], ["[DONE]"], [{"error": {"message": "out of memory"}}]])
+async def test_a_cut_answer_is_never_called_complete(mixed, server, ending):
+    server.chunks[2:] = ending
+    assert (await mixed.chat(stream=False)).backend == "b"
+    cut = await mixed.chat(headers={"X-Corral-Backend": "a"})
+    assert "error" in json.loads(cut.body.splitlines()[-1])
+
+
+async def test_changes_skip_it_and_say_so(alone, mixed):
+    pulled = await mixed.post("/api/pull", {"model": "m"})
+    assert b"skipping a, which is not an Ollama server" in pulled.body
+    assert json.loads(pulled.body.splitlines()[-1])["status"] == "success"
+    refused = await alone.request("DELETE", "/api/delete", {"model": "m"})
+    assert (refused.status, "not an Ollama server" in refused.json["error"]) == (400, True)
+    assert not (await mixed.status())["problems"]
+
+
+async def test_pipelines_conversations_and_batches_work_on_it(fleet, server, tmp_path):
+    steps = [{"name": "one", "model": "m", "prompt": "{{ input }}"}]
+    entry = server.entry(rename={"Org/Big-7B": "m"})
+    corral = await fleet.corral(entry, pipelines={"p": {"steps": steps}})
+    assert (await corral.chat(model="p")).answer.text == "Hello"
+    for _ in range(2):
+        await corral.chat(headers={"X-Corral-Conversation": "c"})
+    assert [each["content"] for each in server.asked[-1]["messages"]] == ["hi", "Hello", "hi"]
+    (tmp_path / "in.csv").write_text("text\nfirst\nsecond\n")
+    arguments = ["in.csv", "--output", "out.csv", "--model", "m", "--prompt", "{{ row.text }}"]
+    done = await run_corral("batch", *arguments, "--url", corral.url)
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "out.csv").read_text().count("Hello") == 2
