@@ -41,6 +41,7 @@ class Answer:
         self.calls: list[str] = []
         """The names of the tools that it called."""
         self.is_complete = False
+        self._is_event_stream = raw.startswith((b"data:", b":"))
         self._parts = 0
         self._is_part_open = False
         for line in raw.decode().split("\n"):
@@ -65,7 +66,7 @@ class Answer:
                 self._take_message(
                     choice.get("delta") or choice.get("message") or {"content": choice.get("text")}
                 )
-                self.is_complete = "usage" in frame
+                self.is_complete = not self._is_event_stream
         elif frame.get("type") == "message" or frame.get("object") == "response":
             self._take_parts(frame.get("content") or frame.get("output") or [])
             self.is_complete = True

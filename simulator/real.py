@@ -52,11 +52,15 @@ class RealOllama:
     def stock(self, **names: str) -> "RealOllama":
         """Installs models before the start: each keyword is a name, for `smol` or `mini-embed`."""
         store = model_store(self._binary)
-        shutil.copytree(store / "blobs", self.models / "blobs")
+        (self.models / "blobs").mkdir(parents=True)
         for name, source in names.items():
             shutil.copytree(
                 store / LIBRARY / source, self.models / LIBRARY / name.replace("_", "-")
             )
+        manifests = "".join(path.read_text() for path in (self.models / LIBRARY).rglob("latest"))
+        for blob in (store / "blobs").iterdir():
+            if blob.name.replace("-", ":") in manifests:
+                shutil.copy(blob, self.models / "blobs")
         return self
 
     def start(self) -> "RealOllama":

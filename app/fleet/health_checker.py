@@ -6,7 +6,7 @@ from contextlib import suppress
 from time import monotonic
 
 from app.ollama.replies import InvalidReply
-from app.ollama.servers import ServerInfo
+from app.ollama.servers import ServerInfo, ServerKind
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.state import Backend
 from app.settings import SettingsRef
@@ -16,6 +16,8 @@ from app.upstream.errors import Silent, UpstreamError
 
 _LISTINGS_A_SECOND = 20
 """Over the whole fleet, so that a large one reads each backend's less often than it probes."""
+_PROBES_BETWEEN_GUESSES = 30
+"""Any server passes for an OpenAI-compatible one, Ollama too if one reply goes wrong."""
 
 
 class Poller:
@@ -65,6 +67,7 @@ class HealthChecker:
         self._driver = drivers.of(backend)
         self._kind_setting = ""
         """Under which its kind was found. Empty while that has to be done again."""
+        self._probes_since_guess = 0
         self._scheduler = scheduler
         self._settings = settings
         self._listed = monotonic()
@@ -120,9 +123,12 @@ class HealthChecker:
     async def _describe(self) -> ServerInfo:
         """After a failure, another kind of server may have taken the port."""
         kind_setting, self._kind_setting = self._kind_setting, ""
-        if kind_setting == self.backend.settings.kind:
+        self._probes_since_guess += self._driver.kind is ServerKind.OPENAI
+        is_due = self._probes_since_guess > _PROBES_BETWEEN_GUESSES
+        if kind_setting == self.backend.settings.kind and not is_due:
             server = await self._driver.describe()
         else:
+            self._probes_since_guess = 0
             self._driver, server = await self._drivers.identify(self.backend)
         self._kind_setting = self.backend.settings.kind
         return server

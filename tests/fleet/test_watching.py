@@ -96,4 +96,5 @@ async def test_nonsense_never_stops_the_watch(fleet, path):
     await eventually(lambda: not nonsense)
     a.library.add("new")
     await eventually(lambda: corral.core.catalog.knows("new:latest"))
+    await eventually(lambda: corral.core.pool.backends["a"].server.is_ollama)
     await eventually(lambda: corral.has_states(a="up"))

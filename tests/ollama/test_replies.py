@@ -71,7 +71,8 @@ def test_what_a_codec_encodes_it_decodes(codec, text, thinking, argument):
     encoder = codec().answering({"stream_options": {"include_usage": True}}, "m")
     frames = FrameSplitter(codec.stream_type).feed(b"".join(map(encoder.encode, events)))
     first, *rest = map(codec().decode, frames)
-    assert (first.text, first.thinking, first.tool_calls) == (text, thinking, calls)
+    assert (first.text, first.thinking) == (text, thinking)
+    assert [call for event in (first, *rest) for call in event.tool_calls] == calls
     assert rest[0].finish_reason == "length"
     assert [event.usage for event in rest if event.usage] == [Usage(3, 4)]
     assert [event.is_last for event in (first, *rest)] == [False] * len(rest) + [True]

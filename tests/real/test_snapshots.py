@@ -92,7 +92,8 @@ async def test_a_turn_goes_to_the_backend_that_has_its_file(fleet, llama_cpp, bo
     await asyncio.to_thread(box.start)
     await eventually(lambda: corral.has_states(box="up"))
     del talker.headers["X-Corral-Backend"]
-    await asyncio.sleep(0.6)  # files are looked over twice a second
+    runner = corral.core.pool.backends["box"].runners["smol:latest"]
+    await eventually(lambda: runner.caches.on_disk)
     assert await talker.turn(corral)
 
 
