@@ -28,12 +28,9 @@ class Admission:
             await self._receive(call, sink)
             return
         user = call.trace.context.user
-        own = (
-            self._limiter.admit(Subject(client.name, user, client.per_user))
-            if user
-            else nullcontext()
-        )
-        async with own, self._limiter.admit(Subject(client.name, "", client)):
+        admit = self._limiter.admit
+        as_user = admit(Subject(client.name, user, client.per_user)) if user else nullcontext()
+        async with as_user, admit(Subject(client.name, "", client)):
             await self._receive(call, sink)
 
     async def _receive(self, call: Call, sink: Sink) -> None:
@@ -53,20 +50,23 @@ class Authorization:
     async def run(self, call: Call, sink: Sink) -> None:
         assert call.inbound
         caller, request = call.inbound.caller, call.request
-        reading = (request, call.inbound.path, self._settings.current.limits.max_body)
-        if request.name is None and (
-            len(request.body) > _SLOW_TO_READ or "content-encoding" in request.headers
-        ):
-            await asyncio.to_thread(read_request, *reading)  # so that streams get their turns
-        elif request.name is None:
-            read_request(*reading)
+        settings = self._settings.current
+        reading = (request, call.inbound.path, settings.limits.max_body)
+        is_slow = len(request.body) > _SLOW_TO_READ or "content-encoding" in request.headers
+        try:
+            if request.name is None and is_slow:
+                await asyncio.to_thread(read_request, *reading)  # so that streams get their turns
+            elif request.name is None:
+                read_request(*reading)
+        finally:
+            call.trace.model_asked_for(request.model)  # even if it is no valid name
         if not request.is_lookup:
             caller.require_client()
         if request.key:
             caller.require_model(request.key)
         if (
             request.uses_cloud
-            and not self._settings.current.allow_cloud
+            and not settings.allow_cloud
             and (local := without_web_search(request))
         ):
             call.request = local

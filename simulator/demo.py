@@ -8,6 +8,7 @@ import random
 import signal
 import socket
 import sys
+import tempfile
 from contextlib import suppress
 
 import aiohttp
@@ -16,26 +17,44 @@ from app.settings.addresses import parse_listen
 from simulator.server import SimulatedOllama
 from simulator.spec import Spec
 
-_SMALL, _LARGE = "simulated-small", "simulated-large"
+_SMALL, _LARGE, _EMBED = "simulated-small", "simulated-large", "simulated-embed"
 _MACHINES = {
-    "simulated-gpu": Spec([_SMALL, _LARGE], slots=4, tokens_per_second=60, load_seconds=1),
-    "simulated-desktop": Spec([_SMALL, _LARGE], tokens_per_second=35, load_seconds=2),
-    "simulated-laptop": Spec([_SMALL, "simulated-embed"], tokens_per_second=15, load_seconds=2),
+    "simulated-gpu": Spec([_SMALL, _LARGE, _EMBED], slots=4, tokens_per_second=60, load_seconds=1),
+    "simulated-desktop": Spec([_SMALL, _LARGE, _EMBED], tokens_per_second=35, load_seconds=2),
+    "simulated-laptop": Spec([_SMALL, _EMBED], tokens_per_second=15, load_seconds=2),
 }
+_CLIENTS = [
+    {"name": "you", "networks": ["127.0.0.1", "::1"], "admin": True},
+    {"name": "visitor", "networks": ["0.0.0.0/0", "::/0"]},
+    {
+        "name": "chat-app",
+        "key": "chat-app",
+        "user_header": "X-User",
+        "per_user": {"tokens_per_day": 50_000},
+    },
+    {"name": "indexer", "key": "indexer", "priority": "low", "tokens_per_day": 100_000},
+]
 _TRAFFIC_MINUTES = 30
 
 
-async def main() -> int:
+async def main(data_folder: str) -> int:
     backends = []
     for name, spec in _MACHINES.items():
-        spec.answer_tokens = 80
+        spec.answer_tokens, spec.prompt_tokens_per_second = 80, 20 * spec.tokens_per_second
         await (server := SimulatedOllama(spec)).start()
         backends.append({"name": name, "url": server.url})
     listen = os.environ.get("CORRAL_LISTEN", "127.0.0.1:11435")
     if _is_taken(listen):
         print(f"{listen} is in use. Try: make demo CORRAL_LISTEN=127.0.0.1:11436", file=sys.stderr)
         return 2
-    variables = {"CORRAL_BACKENDS": json.dumps(backends), "CORRAL_LOG__LEVEL": "warning"}
+    variables = {
+        "CORRAL_BACKENDS": json.dumps(backends),
+        "CORRAL_CLIENTS": json.dumps(_CLIENTS),
+        "CORRAL_LOG__LEVEL": "warning",
+        # Made-up usage and keys must not mix with those of a real Corral on this machine.
+        "CORRAL_STATE__PATH": f"{data_folder}/state.db",
+        "CORRAL_CONVERSATIONS__PATH": f"{data_folder}/conversations.db",
+    }
     corral = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "app", "serve", "--listen", listen, "--config", os.devnull),
         env=os.environ | variables,
@@ -60,9 +79,11 @@ def _is_taken(listen: str) -> bool:
 
 
 async def _show_off(url: str) -> None:
-    async with aiohttp.ClientSession(url) as session, asyncio.TaskGroup() as chats:
+    async with aiohttp.ClientSession(url) as session, asyncio.TaskGroup() as requests:
         while not await _serves_the_demo(session):  # noqa: ASYNC110
             await asyncio.sleep(0.1)
+        await _post(session, "/corral/keys", {"name": "notebook", "expires": "90d"})
+        await _chat(session, "simulated-missing")  # a failure for the page to explain
         print(
             "Corral is in front of three SIMULATED backends, whose answers are made up. Try:\n\n"
             f"""  curl {url}/api/generate -d '{{"model": "{_SMALL}", "prompt": "Hello"}}'\n\n"""
@@ -71,7 +92,8 @@ async def _show_off(url: str) -> None:
         )
         for _ in range(_TRAFFIC_MINUTES * 60 * 2):
             await asyncio.sleep(random.expovariate(2))
-            chats.create_task(_chat(session))
+            model = random.choices([_SMALL, _LARGE, _EMBED], [12, 6, 1])[0]
+            requests.create_task(_embed(session) if model == _EMBED else _chat(session, model))
 
 
 async def _serves_the_demo(session: aiohttp.ClientSession) -> bool:
@@ -82,16 +104,29 @@ async def _serves_the_demo(session: aiohttp.ClientSession) -> bool:
     return False
 
 
-async def _chat(session: aiohttp.ClientSession) -> None:
+async def _chat(session: aiohttp.ClientSession, model: str) -> None:
     body = {
-        "model": random.choice([_SMALL, _SMALL, _LARGE]),
+        "model": model,
         "messages": [{"role": "user", "content": f"Question {random.random()}"}],
         "options": {"num_predict": random.randint(20, 80)},
     }
+    user = f"user-{random.choice([1, 1, 1, 2, 2, 3])}"
+    await _post(session, "/api/chat", body, {"X-Api-Key": "chat-app", "X-User": user})
+
+
+async def _embed(session: aiohttp.ClientSession) -> None:
+    body = {"model": _EMBED, "input": [f"Passage number {n}" for n in range(100)]}
+    await _post(session, "/api/embed", body, {"X-Api-Key": "indexer"})
+
+
+async def _post(
+    session: aiohttp.ClientSession, path: str, body: object, headers: dict[str, str] | None = None
+) -> None:
     with suppress(aiohttp.ClientError):
-        async with session.post("/api/chat", json=body) as response:
+        async with session.post(path, json=body, headers=headers) as response:
             await response.read()
 
 
 if __name__ == "__main__":
-    sys.exit(asyncio.run(main()))
+    with tempfile.TemporaryDirectory(prefix="corral-demo-") as folder:
+        sys.exit(asyncio.run(main(folder)))

@@ -93,9 +93,13 @@ async def test_the_demo_prints_a_request_that_works(fleet):
         printed = (await asyncio.wait_for(demo.stdout.readuntil(b"Ctrl-C"), 60)).decode()
         url, body = re.search(r"curl (\S+) -d '(.*)'", printed).groups()
         assert "simulated" in (await fleet.client(url).post("", body.encode())).answer.text
+        corral = fleet.client(url.removesuffix("/api/generate"))
+        assert (await corral.get("/corral/keys")).json["keys"]
+        assert (await corral.status())["failures"]
     finally:
         demo.terminate()
     assert await demo.wait() == 0
+    assert not Path(os.environ["XDG_DATA_HOME"]).exists(), "it left the user's own state alone"
 
 
 async def test_the_wheel_serves_a_chat_from_outside_the_checkout(fleet, processes):

@@ -20,7 +20,9 @@ from app.api.status import Status
 from app.errors import ApiError
 from app.fleet.catalog import Catalog
 from app.ollama.bodies import JsonBody
+from app.scheduling.pool import BackendPool
 from app.scheduling.scheduler import Scheduler
+from app.scheduling.state import Backend
 from app.telemetry.logs import log
 from app.telemetry.metrics import Metrics
 from app.telemetry.reporter import Reporter
@@ -50,6 +52,12 @@ async def read_json(request: Request) -> dict[str, Any]:
         if len(body := body + chunk) > _MAX_BODY:
             raise ApiError(413, f"the request is larger than {_MAX_BODY:,} bytes")
     return JsonBody(bytes(body)).fields if body else {}
+
+
+def backend_named(pool: BackendPool, name: str) -> Backend:
+    if name not in pool.backends:
+        raise ApiError(404, f"no backend is named {name!r}; there are {', '.join(pool.backends)}")
+    return pool.backends[name]
 
 
 KnownCaller = Annotated[Caller, Depends(_known)]
@@ -96,9 +104,9 @@ def monitoring_routes(
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @router.get("/corral/status")
-    async def fleet_status(caller: KnownCaller) -> Response:
-        """Backends, their models, the queue, and the caller's recent requests."""
-        return JSONResponse(status.for_caller(caller))
+    async def fleet_status(caller: KnownCaller, request: Request) -> Response:
+        """Backends, their models, the queue, and the caller's recent requests and failures."""
+        return JSONResponse(status.for_caller(caller) | {"stopping": request.state.is_stopping})
 
     return router
 
@@ -111,12 +119,10 @@ def maintenance_routes(
     )
 
     def set_draining(name: str, is_draining: bool) -> dict[str, Any]:
-        backends = scheduler.pool.backends
-        if name not in backends:
-            raise ApiError(404, f"no backend is named {name!r}; there are {', '.join(backends)}")
-        scheduler.set_draining(backends[name], is_draining, monotonic())
+        backend = backend_named(scheduler.pool, name)
+        scheduler.set_draining(backend, is_draining, monotonic())
         log.info("backend %s is %s", name, "draining" if is_draining else "no longer draining")
-        return {"name": name, "draining": is_draining, "in_flight": backends[name].in_flight}
+        return {"name": name, "draining": is_draining, "in_flight": backend.in_flight}
 
     @router.post("/backends/{name:path}/drain")
     async def drain(name: str) -> dict[str, Any]:
@@ -165,10 +171,8 @@ def _page_routes(app: FastAPI) -> APIRouter:
 async def _error_response(_: Request, error: Exception) -> Response:
     headers = {}
     if isinstance(error, HTTPException):
-        error, headers = (
-            ApiError(error.status_code, error.detail.lower()),
-            dict(error.headers or {}),
-        )
+        headers = dict(error.headers or {})
+        error = ApiError(error.status_code, error.detail.lower())
     elif isinstance(error, RequestValidationError):
         first = error.errors()[0]
         error = ApiError(400, f"{first['loc'][-1]}: {first['msg']}")

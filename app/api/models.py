@@ -58,6 +58,7 @@ class Models:
     ) -> None:
         with self._buffers.reserve() as reservation:
             change = read_change(route.path, await exchange.read_body(reservation))
+        exchange.trace.model_asked_for(change.model)
         for model in filter(None, (change.model, change.source)):
             exchange.caller.require_model(model)
             if model in exchange.settings.pipelines_by_key:
@@ -103,9 +104,8 @@ class Models:
             status = 200 if await self._blobs.exists(exchange.path, placement.targets) else 404
         else:
             body = exchange.stream_body()
-            status = (
-                201 if await self._blobs.upload(exchange.path, placement.targets, body) else 200
-            )
+            is_new = await self._blobs.upload(exchange.path, placement.targets, body)
+            status = 201 if is_new else 200
         await exchange.reply(status, [], b"")
 
 

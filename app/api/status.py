@@ -31,17 +31,25 @@ class Status:
 
     def for_caller(self, caller: Caller) -> dict[str, Any]:
         is_admin = caller.is_admin
-        recent = [
-            _describe(result)
-            for result in self._reporter.recent()
-            if is_admin or _is_from(result.context, caller)
-        ]
+
+        def described(results: list[RequestResult]) -> list[dict[str, Any]]:
+            return [
+                _describe(each) for each in results if is_admin or _is_from(each.context, caller)
+            ]
+
         status, pool = self.whole(caller.may_use), self._scheduler.pool
         for entry in status["backends"]:  # not in `whole`, since it is slow on a large fleet
             entry["lacks"] = [*filter(caller.may_use, pool.lacked_by(pool.backends[entry["name"]]))]
             if entry["receiving"] and not caller.may_use(entry["receiving"]["model"]):
                 entry["receiving"] = None
-        return status | {"admin": is_admin, "recent": recent}
+        return status | {
+            "client": caller.name,
+            "admin": is_admin,
+            "has_key": caller.has_key,
+            "needs_key": caller.needs_key,
+            "recent": described(self._reporter.recent()),
+            "failures": described(self._reporter.failures()),
+        }
 
 
 def _is_from(context: RequestContext, caller: Caller) -> bool:
@@ -55,14 +63,22 @@ def _describe(result: RequestResult) -> dict[str, Any]:
         "path": context.path,
         "client": context.client,
         "user": context.user,
+        "asked_model": result.asked_model,
         "model": result.model,
         "backend": result.backend,
         "why": result.why,
         "status": result.status,
         "outcome": result.outcome,
+        "reason": _reason(result),
         "attempts": len(result.attempts),
         "answer_tokens": result.answer_tokens,
         "seconds": round(result.seconds, 3),
         "queue_seconds": round(result.queue_seconds, 3),
         "seconds_ago": round(monotonic() - context.started - result.seconds, 1),
     }
+
+
+def _reason(result: RequestResult) -> str:
+    if result.error or result.status < 400 or not result.backend:
+        return result.error
+    return f"backend {result.backend} refused it; its words went to the client alone"

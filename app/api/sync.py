@@ -8,14 +8,13 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BeforeValidator, Field, ValidationError
 
-from app.api.admin import read_json, require_admin
+from app.api.admin import backend_named, read_json, require_admin
 from app.errors import ApiError
 from app.fleet.progress import Line
 from app.ollama.codecs.native import NativeCodec
 from app.ollama.frames import NDJSON
 from app.ollama.names import parse_name
 from app.scheduling.pool import BackendPool
-from app.scheduling.state import Backend
 from app.settings.fields import Model, Section, as_list
 from app.sync.syncer import Syncer, Wishes
 
@@ -32,13 +31,6 @@ def sync_routes(syncer: Syncer, pool: BackendPool) -> APIRouter:
         prefix="/corral", tags=["Maintenance"], dependencies=[Depends(require_admin)]
     )
 
-    def backend_named(name: str) -> Backend:
-        if name not in pool.backends:
-            raise ApiError(
-                404, f"no backend is named {name!r}; there are {', '.join(pool.backends)}"
-            )
-        return pool.backends[name]
-
     @router.post("/sync")
     async def sync(request: Request) -> Response:
         """Copy models to the backends that lack them, with a pull's progress. Admins only.
@@ -53,10 +45,9 @@ def sync_routes(syncer: Syncer, pool: BackendPool) -> APIRouter:
         models = [parse_name(name).key for name in body.models]
         for model in models or pool.holders:
             request.state.caller.require_model(model)
-        targets = [*map(backend_named, body.to or pool.backends)]
-        wishes = Wishes(
-            models, targets, backend_named(body.source) if body.source else None, body.dry_run
-        )
+        targets = [backend_named(pool, name) for name in body.to or pool.backends]
+        source = backend_named(pool, body.source) if body.source else None
+        wishes = Wishes(models, targets, source, body.dry_run)
         return StreamingResponse(_progress(syncer, wishes), media_type=NDJSON)
 
     return router

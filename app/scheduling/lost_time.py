@@ -7,11 +7,14 @@ _HALF_LIFE = 600.0
 _WORTH_FORECASTING = 0.2
 """Seconds in a slot. For shorter answers the forecast would be a noticeable part of the cost."""
 _CLEAR_SECONDS, _CLEAR_SHARE = 10.0, 0.3
+_STILL_CLEAR_SHARE = 0.2
+"""Lower, so that the advice does not come and go."""
 
 
 class LostTime:
     def __init__(self) -> None:
         self._lost = self._total = self._updated = 0.0
+        self._is_large_share = False
 
     def note(self, context: PickContext, chosen: Runner, queued: int) -> None:
         if len(context.candidates) > 1 and chosen.fleet_speed.slot_time.value > _WORTH_FORECASTING:
@@ -20,11 +23,13 @@ class LostTime:
                 self._decay(context.now)
                 self._lost += finishes[chosen] - min(finishes.values())
                 self._total += finishes[chosen]
+                share = _STILL_CLEAR_SHARE if self._is_large_share else _CLEAR_SHARE
+                self._is_large_share = self._lost > share * self._total
 
     def if_clear(self, now: float) -> tuple[float, float] | None:
         """The seconds lost lately, and their share of all the time that answers took."""
         lost = self._lost * 0.5 ** ((now - self._updated) / _HALF_LIFE)
-        is_clear = lost > _CLEAR_SECONDS and self._lost > _CLEAR_SHARE * self._total
+        is_clear = lost > _CLEAR_SECONDS and self._is_large_share
         return (lost, self._lost / self._total) if is_clear else None
 
     def _decay(self, now: float) -> None:

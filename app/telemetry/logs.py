@@ -13,7 +13,8 @@ from app.telemetry.results import RequestResult
 
 log = logging.getLogger("corral")
 
-_POLLED = ("/healthz", "/readyz", "/metrics", "/corral/status")
+_POLLED_BY_THE_PAGE = ("/corral/status", "/corral/usage", "/corral/quotas", "/corral/keys")
+_POLLED = ("/healthz", "/readyz", "/metrics", *_POLLED_BY_THE_PAGE)
 _needs_quotes = re.compile(r"[^!#-<>-~]").search
 
 
@@ -28,13 +29,13 @@ def log_requests(results: Iterable[RequestResult]) -> None:
     if not log.isEnabledFor(logging.INFO):
         return
     logs_all = log.isEnabledFor(logging.DEBUG)
-    requests = [
-        _fields_of(result)
-        for result in results
-        if logs_all or result.context.path not in _POLLED or result.status >= 400
-    ]
-    if requests:
+    if requests := [_fields_of(each) for each in results if logs_all or not _is_poll(each)]:
         log.info("requests", extra={"requests": requests})
+
+
+def _is_poll(result: RequestResult) -> bool:
+    context = result.context
+    return context.path in _POLLED and context.method != "POST" and result.status < 400
 
 
 def _fields_of(result: RequestResult) -> dict[str, object]:

@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 from app.telemetry.logs import log_requests
 from app.telemetry.metrics import Metrics
-from app.telemetry.results import RequestResult
+from app.telemetry.results import Outcome, RequestResult
 
 _GATHER_FOR = 0.02
+_FAILURES = (Outcome.REJECTED, Outcome.ERROR, Outcome.TIMEOUT)
 
 
 class Reporter:
@@ -19,6 +20,8 @@ class Reporter:
         self._listeners: list[Callable[[RequestResult], None]] = []
         self._pending: list[RequestResult] = []
         self._recent: deque[RequestResult] = deque(maxlen=50)
+        # Apart, so that a flood of refusals cannot push out the errors.
+        self._failures = {outcome: deque[RequestResult](maxlen=25) for outcome in _FAILURES}
 
     def subscribe(self, listener: Callable[[RequestResult], None]) -> None:
         """It hears of each result at once."""
@@ -36,6 +39,12 @@ class Reporter:
         self.flush()
         return [*reversed(self._recent)]
 
+    def failures(self) -> list[RequestResult]:
+        """Latest first."""
+        self.flush()
+        failures = (result for kind in self._failures.values() for result in kind)
+        return sorted(failures, key=lambda each: -each.context.started - each.seconds)
+
     def flush(self) -> None:
         results, self._pending = self._pending, []
         for result in results:
@@ -44,4 +53,12 @@ class Reporter:
             if result.is_inference:
                 self._metrics.count_request(result)
                 self._recent.append(result)
+            if result.outcome in _FAILURES and _is_worth_keeping(result):
+                self._failures[result.outcome].append(result)
         log_requests(results)
+
+
+def _is_worth_keeping(result: RequestResult) -> bool:
+    """Work for a model, or a change to one. A step's failure is told in its pipeline's."""
+    is_change = result.asked_model and result.context.path != "/api/show"
+    return bool(result.is_inference or is_change) and not result.context.step

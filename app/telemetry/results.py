@@ -68,6 +68,8 @@ class RequestResult(Struct, frozen=True):
     outcome: Outcome
     error: str
     seconds: float
+    asked_model: str
+    """As the client spelled it."""
     model: str
     """Only ever a model that the fleet has, so that clients cannot mint metric labels."""
     backend: str

@@ -12,13 +12,13 @@ class Trace:
 
     __slots__ = (
         *("_attempts", "_defaults", "_fallback", "_first_token_seconds", "backend", "context"),
-        *("is_inference", "model", "queue_seconds", "why"),
+        *("asked_model", "is_inference", "model", "queue_seconds", "why"),
     )
 
     def __init__(self, context: RequestContext):
         self.context = context
         self.is_inference = False
-        self.model = self.backend = self.why = ""
+        self.asked_model = self.model = self.backend = self.why = ""
         self.queue_seconds = 0.0
         self._fallback = ""
         self._defaults: tuple[str, ...] = ()
@@ -36,6 +36,9 @@ class Trace:
 
     def accepted_as_inference(self) -> None:
         self.is_inference = True
+
+    def model_asked_for(self, name: str) -> None:
+        self.asked_model = name[:200]
 
     def model_resolved(self, model: str) -> None:
         self.model = model
@@ -76,6 +79,7 @@ class Trace:
             outcome or Outcome.of(status),
             error,
             monotonic() - self.context.started,
+            self.asked_model,
             self.model,
             self.backend,
             self.why,

@@ -43,3 +43,12 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.backend }} is running on its CPU. Check its GPU driver and memory."}
+      - alert: CorralModelsDiffer
+        expr: max by (backend) (corral_problem{kind=~"empty|stale"}) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.backend }} has no models, or an outdated one. Run corral sync."}
+      - alert: CorralLogNotRead
+        expr: sum(increase(corral_log_lines_dropped_total[5m])) > 0
+        labels: {severity: warning}
+        annotations: {summary: Log lines are being dropped. Check the program that reads them.}

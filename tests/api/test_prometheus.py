@@ -26,8 +26,10 @@ async def test_promtool_accepts_the_settings_and_the_alerts_fire_when_they_shoul
 
 async def test_every_dashboard_query_has_data_with_keys_on(fleet, processes):
     a = await fleet.backend(tokens_per_second=2000)
+    (empty := await fleet.backend()).library.models.clear()
     corral = await fleet.corral(
         a,
+        empty,
         clients=[
             {"name": "app", "key": "k"},
             {"name": "prometheus", "networks": ["127.0.0.1"], "models": []},
@@ -48,6 +50,10 @@ async def test_every_dashboard_query_has_data_with_keys_on(fleet, processes):
     unanswered = {target["expr"] for panel in panels for target in panel["targets"]}
 
     async def traffic_then_queries():
+        # These take a contrived moment to cause. Other tests show that they are counted.
+        corral.core.metrics.split_calls("m").inc()
+        corral.core.metrics.preemptions("m").inc()
+        corral.core.metrics.hedges("m", "won").inc()
         for model, crash_after in (("m", 0), ("helper", 3), ("p", 3)):
             a.inference.sabotage = Sabotage("crash", crash_after)
             await corral.chat(model=model, headers={"X-Api-Key": "k"})

@@ -1,4 +1,4 @@
-import { element, fillTable } from "./dom.js";
+import { element, table } from "./dom.js";
 
 const { paths } = await (await fetch("openapi.json")).json();
 const groups = new Map();
@@ -10,7 +10,6 @@ for (const [path, methods] of Object.entries(paths)) {
   }
 }
 for (const [title, rows] of groups) {
-  const table = element("table", "prose");
-  fillTable(table, ["Route", "Query", "Does"], rows);
-  document.querySelector("main").append(element("h2", "", title), element("div", "scroll", table));
+  const routes = element("div", "panel", table(["Route", "Query", "Does"], rows));
+  document.querySelector("main").append(element("h2", "", title), routes);
 }

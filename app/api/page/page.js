@@ -1,129 +1,149 @@
-import { Card } from "./cards.js";
-import { element, fillTable } from "./dom.js";
+import * as accounts from "./accounts.js";
+import * as actions from "./actions.js";
+import { ask, storedKey, Unanswered, Unauthorized } from "./api.js";
+import { button, element, render, toggleFold } from "./dom.js";
+import * as fleet from "./fleet.js";
+import { problems } from "./problems.js";
+import { measure } from "./rates.js";
+import * as requests from "./requests.js";
+
+const STATUS_EVERY = 1000;
+const REPORTS_EVERY = 10_000;
 
 const part = (selector) => document.querySelector(selector);
-const cards = new Map();
+const valuesOf = (form) => Object.fromEntries([...new FormData(form)].filter(([, value]) => value));
 
-async function ask(method, path) {
-  const key = sessionStorage.getItem("key");
-  const response = await fetch(path, {
-    method,
-    headers: key ? { "x-api-key": key } : {},
-    signal: AbortSignal.timeout(5000),
-  }).catch(() => Promise.reject(new Error("Corral is not answering. What is shown may be old.")));
-  if (response.status === 401) {
-    part("#key-form").hidden = false;
-    part("main").hidden = true;
-    throw new Error(key ? "That key is not known." : "This Corral needs a key.");
-  }
-  const answer = await response.json();
-  if (!response.ok) throw new Error(answer.error);
-  return answer;
-}
+let status = null;
+let answeredAt = null;
+let trouble = "";
+let reports = null; // usage, quotas and keys, or the error that reading them gave
+let wantsToSignIn = false;
+const notices = new Map(); // they stay until they are dismissed
+const underWay = new Set();
 
-function showProblem(error) {
-  part("#problem").hidden = !error;
-  part("#problem").textContent = error?.message ?? "";
-}
-
-async function refresh() {
+async function readStatus() {
+  const key = storedKey();
   try {
-    show(await ask("GET", "status"));
-    showProblem(null);
+    const latest = await ask("GET", "status");
+    if (key !== storedKey()) return;
+    if (!latest.backends) throw new Unanswered();
+    if (key && latest.needs_key && !latest.has_key) throw new Unauthorized();
+    const isNew = !status;
+    [status, answeredAt, trouble] = [latest, new Date(), ""];
+    measure(status.backends);
+    if (isNew) readReports();
   } catch (error) {
-    showProblem(error);
-  }
-}
-
-function setDraining(name, isDraining) {
-  const path = `backends/${encodeURIComponent(name)}/${isDraining ? "drain" : "undrain"}`;
-  ask("POST", path).then(refresh, showProblem);
-}
-
-function show(status) {
-  part("main").hidden = false;
-  part("#summary").textContent = `${status.version} · ${status.strategy}`;
-  part("#warnings").replaceChildren(...status.warnings.map((text) => element("li", "", text)));
-  showBackends(status);
-  showTotals(status);
-  showModels(status);
-  showRecent(status.recent);
-}
-
-// Cards are kept between refreshes, so that a click on one is never lost to a redraw.
-function showBackends({ backends, admin }) {
-  for (const [name, card] of cards) {
-    if (backends.some((backend) => backend.name === name)) continue;
-    card.node.remove();
-    cards.delete(name);
-  }
-  for (const backend of backends) {
-    if (!cards.has(backend.name)) {
-      cards.set(backend.name, new Card(setDraining));
-      part("#backends").append(cards.get(backend.name).node);
-    }
-    cards.get(backend.name).update(backend, admin);
-  }
-  const highest = Math.max(1, ...[...cards.values()].map((card) => Math.max(...card.rates)));
-  cards.forEach((card) => card.draw(highest));
-}
-
-function showTotals({ backends, queued, longest_wait_seconds: wait }) {
-  const sum = (items, count) => items.reduce((total, item) => total + count(item), 0);
-  const totals = {
-    "Backends up": `${sum(backends, (each) => each.state === "up")} of ${backends.length}`,
-    "In flight": sum(backends, (each) => each.in_flight),
-    [queued ? `Queued, up to ${wait.toFixed(1)} s` : "Queued"]: queued,
-    "Tokens a second": Math.round(sum([...cards.values()], (card) => card.rate)),
-  };
-  const tile = ([name, value]) => element("div", "", element("dt", "", name), element("dd", "", value));
-  part("#totals").replaceChildren(...Object.entries(totals).map(tile));
-}
-
-function showModels({ backends, queued_by_model: queued }) {
-  const places = new Map();
-  for (const backend of backends) {
-    for (const model of backend.models) {
-      const name = model.name.toLowerCase();
-      const state = backend.state !== "up" || model.avoided ? "out" : model.loaded ? "loaded" : "";
-      const chip = element("span", `chip ${state}`, backend.name + (state === "loaded" ? " ●" : ""));
-      places.set(name, [...(places.get(name) ?? []), chip]);
+    if (key !== storedKey()) return;
+    if (error instanceof Unauthorized) {
+      [status, reports, wantsToSignIn] = [null, null, true];
+      trouble = key ? "That key is not known." : "This Corral needs a key.";
+    } else {
+      trouble = error.message + (status ? ` This is how it was at ${answeredAt.toLocaleTimeString()}.` : "");
     }
   }
-  const rows = [...places.keys()]
-    .sort()
-    .map((name) => [
-      name + (queued[name] ? ` (${queued[name]} queued)` : ""),
-      element("div", "chips", ...places.get(name)),
-    ]);
-  fillTable(part("#models"), ["Model", "Installed on (● loaded)"], rows, "No models yet");
+  show();
 }
 
-function showRecent(requests) {
-  const columns = ["Ago", "Model", "Backend", "Why", "Outcome", "Queued", "Took", "Tokens", "Client"];
-  const rows = requests.slice(0, 15).map((request) => [
-    `${Math.round(request.seconds_ago)} s`,
-    request.model || request.path,
-    request.backend,
-    request.why + (request.attempts > 1 ? `, attempt ${request.attempts}` : ""),
-    element("span", request.outcome === "ok" ? "" : "bad", request.outcome),
-    `${request.queue_seconds.toFixed(2)} s`,
-    `${request.seconds.toFixed(2)} s`,
-    request.answer_tokens,
-    request.client,
-  ]);
-  fillTable(part("#recent"), columns, rows, "No requests yet");
+async function readReports() {
+  if (!status) return;
+  const { by, days } = valuesOf(part("#usage-choices"));
+  const key = storedKey();
+  const replies = await Promise.all([
+    ask("GET", `usage?since=${days}d&by=day,${by}`),
+    ask("GET", "quotas"),
+    status.admin ? ask("GET", "keys") : { keys: [] },
+  ]).catch((error) => [{ error: error.message, quotas: [], keys: [] }]);
+  if (key === storedKey()) reports = Object.assign({ days: Number(days) }, ...replies);
+  show();
 }
 
-part("#change-key").onclick = () => part("#key-form").toggleAttribute("hidden");
-part("#key-form").onsubmit = (event) => {
-  event.preventDefault();
-  sessionStorage.setItem("key", part("#key").value.trim());
-  part("#key-form").hidden = true;
-  refresh();
+function show() {
+  document.body.classList.toggle("stale", Boolean(trouble));
+  part("main").hidden = !status;
+  part("#sign-in").hidden = !wantsToSignIn;
+  render("#account", account());
+  render("#notices", trouble && element("p", "bad", trouble), [...notices].map(notice));
+  if (!status) return;
+  render("#summary", `${status.version} · ${status.strategy}`);
+  render("#problems", problems(status));
+  render("#totals", fleet.totals(status));
+  render("#failures", requests.failures(status));
+  render("#backends", fleet.backends(status));
+  render("#models", fleet.models(status));
+  render("#recent", requests.recent(status));
+  part("#admin").hidden = !status.admin;
+  const unread = (!reports || reports.error) && element("p", "panel dim", reports?.error ?? "Loading");
+  render("#usage", unread || accounts.usage(reports.usage, reports.days));
+  render("#quotas", accounts.quotas(reports?.quotas ?? []));
+  render("#keys", unread || accounts.keys(reports.keys));
+}
+
+function account() {
+  const name = status?.client ?? (status?.admin ? "this machine" : null);
+  return [
+    name && element("span", "dim", `Signed in as ${name}${status.admin ? ", an admin" : ""} `),
+    storedKey() ? button("Sign out", "signOut") : status?.needs_key && button("Use a key", "signIn"),
+  ];
+}
+
+function notice([id, { level, content }]) {
+  const text = element("span", "", content).cloneNode(true);
+  return element("p", level, text, button("Dismiss", "dismiss", id));
+}
+
+function useKey(key) {
+  if (key) sessionStorage.setItem("key", key);
+  else sessionStorage.removeItem("key");
+  [status, reports, trouble, wantsToSignIn] = [null, null, "", false];
+  notices.clear();
+  readStatus();
+}
+
+async function perform(action, subject, fields) {
+  const id = `${action} ${subject}`;
+  if (underWay.has(id)) return;
+  underWay.add(id);
+  try {
+    const content = await actions[action](subject, fields);
+    if (content) notices.set(`done ${id}`, { level: "", content });
+    notices.delete(id);
+  } catch (error) {
+    notices.set(id, { level: "bad", content: `Could not ${id}: ${error.message}` });
+  }
+  underWay.delete(id);
+  await readStatus();
+  await readReports();
+}
+
+const ownActions = {
+  fold: toggleFold,
+  dismiss: (id) => notices.delete(id),
+  signIn: () => (wantsToSignIn = !wantsToSignIn),
+  signOut: () => useKey(null),
 };
 
+document.onclick = (event) => {
+  const { action, subject } = event.target.dataset;
+  // The second half of a double click would land on the button that undoes the first.
+  if (!action || event.detail > 1) return;
+  if (action in ownActions) ownActions[action](subject);
+  else perform(action, subject);
+  show();
+};
+part("#usage-choices").onchange = readReports;
+part("#sign-in").onsubmit = (event) => {
+  event.preventDefault();
+  useKey(valuesOf(event.target).key.trim());
+  event.target.reset();
+};
+part("#new-key").onsubmit = (event) => {
+  event.preventDefault();
+  const fields = valuesOf(event.target);
+  perform("add", fields.name, fields);
+};
+
+setInterval(readReports, REPORTS_EVERY);
 for (;;) {
-  await refresh();
-  await new Promise((resolve) => setTimeout(resolve, 1000));
+  await readStatus();
+  await new Promise((resolve) => setTimeout(resolve, STATUS_EVERY));
 }
