@@ -64,11 +64,8 @@ class Authorization:
             caller.require_client()
         if request.key:
             caller.require_model(request.key)
-        if (
-            request.uses_cloud
-            and not settings.allow_cloud
-            and (local := without_web_search(request))
-        ):
+        is_cloud_refused = request.uses_cloud and not settings.allow_cloud
+        if is_cloud_refused and (local := without_web_search(request)):
             call.request = local
             call.trace.degraded("tool=web_search")
         await self._inner.run(call, sink)

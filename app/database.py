@@ -30,12 +30,10 @@ class Format(NamedTuple):
     """The one that names the file."""
 
 
-class DatabaseError(Exception):
-    """Its text names the file and the cause."""
-
-
 class Database:
-    def __init__(self, path: Path, format: Format):
+    def __init__(self, path: Path, format: Format, error: Callable[[str], Exception]):
+        """`error` makes what is raised, from a text that names the file and the cause."""
+        self._error = error
         self._path = path
         self._reserve = path.with_name(f"{path.name}-reserve")
         self._format = format
@@ -94,7 +92,7 @@ class Database:
             except (sqlite3.Error, OSError) as error:
                 self._disconnect()  # the next use inspects the file again before it writes
                 cause = error.strerror if isinstance(error, OSError) else error
-                raise DatabaseError(f"{self._path} cannot be used ({cause})") from None
+                raise self._error(f"{self._path} cannot be used ({cause})") from None
 
         try:
             return await asyncio.wrap_future(self._thread.submit(guarded))
@@ -141,13 +139,12 @@ class Database:
         if application == version == changes == 0:
             return True
         if application != int.from_bytes(self._format.application_id):
-            raise DatabaseError(f"{path} is another program's database; set {self._format.setting}")
+            raise self._error(f"{path} is another program's database; set {self._format.setting}")
         if version > self._format.version:
-            raise DatabaseError(
-                f"{path} has format {version}, from a newer Corral; upgrade this one"
-            )
+            advice = "upgrade this one"
+            raise self._error(f"{path} has format {version}, from a newer Corral; {advice}")
         if soundness != "ok":
-            raise DatabaseError(f"{path} is damaged; restore it from a backup, or move it away")
+            raise self._error(f"{path} is damaged; restore it from a backup, or move it away")
         return False
 
     def _keep_reserve(self) -> None:

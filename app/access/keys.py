@@ -83,9 +83,9 @@ class Keyring:
         await self._store.delete(_LAST_USES, name)
 
     async def describe(self) -> list[dict[str, Any]]:
-        uses = {
-            name: float(text) for name, text in (await self._store.documents(_LAST_USES)).items()
-        } | self._uses
+        stored = await self._store.documents(_LAST_USES)
+        uses = {name: float(text) for name, text in stored.items()} | self._uses
+        keys = sorted(self._keys.values(), key=lambda key: key.client.name)
         return [
             client.model_dump(mode="json", exclude={"key", "key_sha256", "networks"})
             | {
@@ -93,9 +93,7 @@ class Keyring:
                 "expires": _date(expires),
                 "last_used": _date(uses.get(client.name)),
             }
-            for client, created, expires in sorted(
-                self._keys.values(), key=lambda key: key.client.name
-            )
+            for client, created, expires in keys
         ]
 
     async def keep_reading(self) -> None:
@@ -148,11 +146,8 @@ def _parse(text: str) -> StoredKey | None:
     """One that cannot be read opens nothing."""
     try:
         document = json.loads(text)
-        return StoredKey(
-            ClientSettings.model_validate(document["client"]),
-            document["created"],
-            document["expires"],
-        )
+        client = ClientSettings.model_validate(document["client"])
+        return StoredKey(client, document["created"], document["expires"])
     except (ValueError, LookupError, TypeError):
         return None
 

@@ -63,9 +63,7 @@ class Limiter:
     @asynccontextmanager
     async def admit(self, subject: Subject) -> AsyncIterator[None]:
         if (now := monotonic()) - self._swept > 60:  # users come and go
-            self._meters = {
-                key: each for key, each in self._meters.items() if not each.is_idle(now)
-            }
+            self._meters = {key: m for key, m in self._meters.items() if not m.is_idle(now)}
             self._swept = now
         meter = self._meters.setdefault(subject[:2], Meter())
         meter.admit(subject, now)

@@ -23,6 +23,7 @@ from app.ollama.bodies import JsonBody
 from app.scheduling.pool import BackendPool
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.state import Backend
+from app.settings.units import parse_duration
 from app.telemetry.logs import log
 from app.telemetry.metrics import Metrics
 from app.telemetry.reporter import Reporter
@@ -52,6 +53,17 @@ async def read_json(request: Request) -> dict[str, Any]:
         if len(body := body + chunk) > _MAX_BODY:
             raise ApiError(413, f"the request is larger than {_MAX_BODY:,} bytes")
     return JsonBody(bytes(body)).fields if body else {}
+
+
+def period(name: str, text: str) -> float:
+    """In seconds. It must have a unit, since 7 for 7d would be a costly mistake."""
+    try:
+        seconds = parse_duration(text)
+    except ValueError as error:
+        raise ApiError(400, f"{name}: {error}") from None
+    if not text.strip()[-1].isalpha():
+        raise ApiError(400, f"{name} needs a unit, as in {text.strip()}d")
+    return seconds
 
 
 def backend_named(pool: BackendPool, name: str) -> Backend:

@@ -5,12 +5,11 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Response
 
 from app.access.callers import Caller
-from app.api.admin import KnownCaller
+from app.api.admin import KnownCaller, period
 from app.conversations.archive import Archive
 from app.conversations.store import ConversationKey
 from app.errors import ApiError
 from app.ollama.wire import encode
-from app.settings.units import parse_duration
 
 
 def conversation_routes(archive: Archive) -> APIRouter:
@@ -48,13 +47,7 @@ def conversation_routes(archive: Archive) -> APIRouter:
     ) -> dict[str, int]:
         """Delete those that the caller can list and that have been idle for a time, such as 7d."""
         owner = _whose(caller, client)
-        try:
-            seconds = parse_duration(older_than)
-        except ValueError as error:
-            raise ApiError(400, f"older_than: {error}") from None
-        if not older_than.strip()[-1].isalpha():  # 7 for 7d would delete nearly all of them
-            raise ApiError(400, f"older_than needs a unit, as in {older_than.strip()}d")
-        return {"deleted": await archive.prune(owner, seconds)}
+        return {"deleted": await archive.prune(owner, period("older_than", older_than))}
 
     @router.get("/{id:path}")
     async def show(id: str, caller: KnownCaller, client: str | None = None) -> Response:

@@ -4,7 +4,9 @@ from app.access.browsers import is_allowed_host, is_allowed_origin
 from app.api.exchange import Exchange
 from app.errors import ApiError
 
-_EXPOSED = b"X-Request-Id,X-Corral-Backend,X-Corral-Degraded,Server-Timing,Retry-After"
+_EXPOSED = (
+    b"X-Request-Id,X-Corral-Backend,X-Corral-Degraded,X-Corral-Error,Server-Timing,Retry-After"
+)
 
 
 def check_host_and_origin(exchange: Exchange) -> None:

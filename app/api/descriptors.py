@@ -22,6 +22,5 @@ def warning() -> str | None:
     if (most := most_requests()) * 2 + _FOR_OTHER_USES >= _ENOUGH:
         return None
     advice = "raise it with `ulimit -n 65536`, or LimitNOFILE in a systemd unit"
-    return (
-        f"the limit on open files allows only {most} requests at once, and more get 503; {advice}"
-    )
+    problem = f"the limit on open files allows only {most} requests at once, and more get 503"
+    return f"{problem}; {advice}"

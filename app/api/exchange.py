@@ -61,11 +61,9 @@ class Exchange:
         address, client = self.caller.address, self.caller.name or "anonymous"
         if user := self.caller.user:
             user = users.bounded(client, user)
-        self.trace = Trace(
-            RequestContext(
-                request_id, monotonic(), self.method, _loggable(self.path), address, client, user
-            )
-        )
+        path = _loggable(self.path)
+        context = RequestContext(request_id, monotonic(), self.method, path, address, client, user)
+        self.trace = Trace(context)
         self._status, self._error = 0, ""
         self._outcome: Outcome | None = None
         self.codec: type[Codec] = NativeCodec
@@ -142,18 +140,13 @@ class Exchange:
             return
         request_id = self.trace.context.id
         self._error, self._outcome = error.loggable[:500], Outcome.of(error.status)
-        if (
-            self._status and not self._has_frames
-        ):  # part of a large reply, or of a sound, has gone out
+        if self._status and not self._has_frames:  # part of a large reply or a sound has gone out
             await self._abort()
             return
         if self._status:
             await self.end(self.codec.error_frame(error, request_id))
             return
-        headers = [
-            JSON,
-            *((name.encode(), value.encode()) for name, value in error.headers.items()),
-        ]
+        headers = [JSON, *((name.encode(), text.encode()) for name, text in error.headers.items())]
         await self.reply(error.status, headers, encode(self.codec.error(error, request_id)))
 
     async def drop(self) -> None:

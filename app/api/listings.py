@@ -43,9 +43,8 @@ class Listings:
                 await exchange.reply_json({"models": [*map(ModelInfo.as_native, models)]})
             case "/v1/models":
                 models = await self._installed(exchange)
-                await exchange.reply_json(
-                    {"object": "list", "data": [*map(ModelInfo.as_openai, models)]}
-                )
+                data = [*map(ModelInfo.as_openai, models)]
+                await exchange.reply_json({"object": "list", "data": data})
 
     async def _installed(self, exchange: Exchange) -> list[ModelInfo]:
         await self._monitor.refresh_installed()

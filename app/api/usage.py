@@ -6,10 +6,9 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from app.api.admin import KnownCaller
+from app.api.admin import KnownCaller, period
 from app.errors import ApiError
 from app.ollama.wire import encode
-from app.settings.units import parse_duration
 from app.state.store import COUNTS, DIMENSIONS, Counts, Group, StateStore
 from app.usage.ledger import Ledger
 
@@ -29,9 +28,8 @@ def usage_routes(store: StateStore, ledger: Ledger) -> APIRouter:
         await ledger.save()
         whose = None if caller.is_admin else caller.name or "anonymous"
         totals = await store.usage(_first_hour(since), dimensions, whose)
-        rows = [
-            _row(dimensions, group, totals[group]) for group in sorted(totals) if any(totals[group])
-        ]
+        groups = (group for group in sorted(totals) if any(totals[group]))
+        rows = [_row(dimensions, group, totals[group]) for group in groups]
         return Response(encode({"usage": rows}), media_type="application/json")
 
     @router.get("/quotas")
@@ -44,26 +42,15 @@ def usage_routes(store: StateStore, ledger: Ledger) -> APIRouter:
                 for user, limits in (("", client), *((each, client.per_user) for each in users)):
                     if quota := limits.tokens_per_day:
                         spent = ledger.spent_today(client.name, user)
-                        rows.append(
-                            {
-                                "client": client.name,
-                                "user": user or None,
-                                "tokens": spent,
-                                "tokens_per_day": quota,
-                            }
-                        )
+                        row = {"client": client.name, "user": user or None, "tokens": spent}
+                        rows.append(row | {"tokens_per_day": quota})
         return {"quotas": rows}
 
     return router
 
 
 def _first_hour(since: str) -> int:
-    try:
-        seconds = parse_duration(since)
-    except ValueError as error:
-        raise ApiError(400, f"since: {error}") from None
-    if not since.strip()[-1].isalpha():
-        raise ApiError(400, f"since needs a unit, as in {since.strip()}d")
+    seconds = period("since", since)
     return max(int((time.time() - seconds) // 3600), 0)
 
 

@@ -45,18 +45,16 @@ class Batch:
         self._is_workbook = output.suffix.lower() == ".xlsx"
         if self._is_workbook:
             excel.check_fits(self._table)
-        self._input = (
-            f"{digest_of(source)} {self._table.columns} {options.sheet} {options.encoding}"
-        )
+        digest, columns = digest_of(source), self._table.columns
+        self._input = f"{digest} {columns} {options.sheet} {options.encoding}"
 
     async def run(self, fleet: Fleet, progress: Progress) -> None:
         try:
             with closing(Journal(self._output)) as journal:
                 journal.adopt({"input": self._input} | self._job.identity())
                 if (answered := journal.answered()) < self._table.length:
-                    requests = RowRequests(
-                        self._job, self._table.columns, await self._embeds(fleet)
-                    )
+                    embeds = await self._embeds(fleet)
+                    requests = RowRequests(self._job, self._table.columns, embeds)
                     with progress.showing(self._table.length, answered):
                         await self._ask_all(requests, Sender(fleet), journal, progress)
                 else:

@@ -64,9 +64,8 @@ class RowRequests:
         self._job = job
         self._embeds = embeds
         self._template = None if job.prompt is None else Template(job.prompt)
-        self._indexes = {name: column_index(columns, name) for name in job.columns_read()} or {
-            name: index for index, name in enumerate(columns) if name
-        }
+        named = {name: column_index(columns, name) for name in job.columns_read()}
+        self._indexes = named or {name: index for index, name in enumerate(columns) if name}
         self.route: Route = routes.EMBED if embeds else routes.CHAT
 
     async def body(self, row: Row) -> bytes:
@@ -87,9 +86,8 @@ class RowRequests:
         if not line.get("done"):
             raise RowError(REPEATED_ITSELF)
         text = str(line["message"]["content"])
-        if not text.strip() and (
-            line["message"].get("thinking") or line.get("done_reason") == "length"
-        ):
+        was_thinking = line["message"].get("thinking") or line.get("done_reason") == "length"
+        if was_thinking and not text.strip():
             raise RowError(_ONLY_THOUGHT)
         try:
             if self._job.format:

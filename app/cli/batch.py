@@ -122,9 +122,8 @@ async def _run(
 def _what_is_kept(progress: "Progress") -> str:
     if not progress.total:
         return ""
-    return (
-        f"\n{progress.answered:,} of {progress.total:,} rows are kept; the same command carries on."
-    )
+    kept = f"{progress.answered:,} of {progress.total:,} rows are kept"
+    return f"\n{kept}; the same command carries on."
 
 
 def _option(text: str) -> tuple[str, Any]:

@@ -42,24 +42,19 @@ def add(
     """Make a key, and print it this once."""
     from app.cli.remote import Remote
 
+    own = (max_concurrent, requests_per_minute, tokens_per_day)
+    per_user = (user_max_concurrent, user_requests_per_minute, user_tokens_per_day)
     body = {
         "name": name,
         "expires": expires,
         "admin": admin,
         "models": models,
         "priority": priority,
+        **dict(zip(_LIMITS, own, strict=True)),
+        "user_header": user_header,
+        "per_user": dict(zip(_LIMITS, per_user, strict=True)),
     }
-    own = dict(zip(_LIMITS, (max_concurrent, requests_per_minute, tokens_per_day), strict=True))
-    per_user = dict(
-        zip(
-            _LIMITS,
-            (user_max_concurrent, user_requests_per_minute, user_tokens_per_day),
-            strict=True,
-        )
-    )
-    added = Remote(url, key).request(
-        "POST", "/corral/keys", body | own | {"user_header": user_header, "per_user": per_user}
-    )
+    added = Remote(url, key).request("POST", "/corral/keys", body)
     typer.echo(added["key"])
     warn(f"this key is shown only this once. {added.get('warning', '')}".strip())
 
@@ -95,10 +90,11 @@ def revoke(name: Name, url: Url = None, key: Key = None) -> None:
 
 
 def _rights(key: dict[str, Any]) -> str:
-    rights = ["admin"] * key["admin"] + [f"{key['priority']} priority"] * (
-        key["priority"] != "normal"
-    )
-    rights += [" ".join(key["models"]) or "no models"] * (key["models"] != ["*"])
+    rights = ["admin"] if key["admin"] else []
+    if key["priority"] != "normal":
+        rights.append(f"{key['priority']} priority")
+    if key["models"] != ["*"]:
+        rights.append(" ".join(key["models"]) or "no models")
     for limits, whose in ((key, ""), (key["per_user"], " for each user")):
         rights += [f"{name} {limits[name]:,}{whose}" for name in _LIMITS if limits[name]]
     return ", ".join(rights)

@@ -22,9 +22,8 @@ def drain(
     from app.cli.remote import Remote
 
     remote = Remote(url, key)
-    in_flight = remote.request("POST", f"/corral/backends/{quote(name, safe='')}/drain")[
-        "in_flight"
-    ]
+    drained = remote.request("POST", f"/corral/backends/{quote(name, safe='')}/drain")
+    in_flight = drained["in_flight"]
     typer.echo(f"{name} is draining, with {in_flight} in flight.")
     while wait and in_flight:
         time.sleep(0.25)

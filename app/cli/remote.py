@@ -24,9 +24,8 @@ def locate(url: str | None, key: str | None) -> tuple[Address, dict[str, str], P
             address = parse_address(given, CORRAL_PORT)
         else:
             address = _listener(variables.get("CORRAL_LISTEN", "").strip() or CORRAL_PORT)
-            address = (
-                replace(address, scheme="https") if variables.get("CORRAL_TLS__CERT") else address
-            )
+            if variables.get("CORRAL_TLS__CERT"):
+                address = replace(address, scheme="https")
     except SettingsError as error:
         fail(error)
     except ValueError as error:

@@ -88,7 +88,7 @@ async def _inspect(settings: "Settings") -> tuple[dict[str, Any], list[str]]:
 
 
 async def _read_missed_changes(settings: "Settings", scheduler: "Scheduler") -> None:
-    from app.main import open_state
+    from app.proxy import open_state
     from app.sync.missed import MissedLog
 
     state = open_state(settings)

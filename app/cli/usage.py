@@ -10,6 +10,8 @@ from typer import Option
 
 from app.cli.common import Key, Url, fail, printable
 
+_HEADINGS = ("REQUESTS", "PROMPT", "ANSWER", "OF THOSE, ESTIMATED")
+
 
 def usage(
     since: Annotated[str, Option(metavar="DURATION", help="Such as 24h or 30d.")] = "7d",
@@ -34,28 +36,15 @@ def usage(
     dimensions = list(dict.fromkeys(by.replace(",", " ").split()))
     names = [[printable(row[name] or "") for name in dimensions] for row in report["usage"]]
     counts = [[row.get(name, 0) for name in COUNTS] for row in report["usage"]]
+    rows = [*zip(names, counts, strict=True)]
     if as_csv:
-        rows = (
-            [*map(defuse, texts), *numbers] for texts, numbers in zip(names, counts, strict=True)
-        )
-        csv.writer(sys.stdout, lineterminator="\n").writerows([[*dimensions, *COUNTS], *rows])
-    elif not names:
-        typer.echo(f"No usage in the last {since}.")
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerow([*dimensions, *COUNTS])
+        writer.writerows([*map(defuse, texts), *numbers] for texts, numbers in rows)
+    elif rows:
+        label = ["total", *[""] * (len(dimensions) - 1)]
+        rows.append((label, [*map(sum, zip(*counts, strict=True))]))
+        lines = ([*texts, *(f"{each:,}" for each in numbers)] for texts, numbers in rows)
+        console().print(table([*map(str.upper, dimensions), *_HEADINGS], lines))
     else:
-        totals = [
-            "total",
-            *[""] * (len(dimensions) - 1),
-            *(f"{sum(each):,}" for each in zip(*counts, strict=True)),
-        ]
-        lines = [
-            [*texts, *(f"{each:,}" for each in numbers)]
-            for texts, numbers in zip(names, counts, strict=True)
-        ]
-        headings = [
-            *map(str.upper, dimensions),
-            "REQUESTS",
-            "PROMPT",
-            "ANSWER",
-            "OF THOSE, ESTIMATED",
-        ]
-        console().print(table(headings, [*lines, totals]))
+        typer.echo(f"No usage in the last {since}.")

@@ -47,10 +47,8 @@ class SharedObservations:
             span.start + sync.clock_offset + sync.clock_error,
             span.end + sync.clock_offset,
         )
-        options, prefixes = (
-            lease.demand.constraints.options,
-            [*prompt.prefixes.items()][-_PREFIXES_SENT:],
-        )
+        options = lease.demand.constraints.options
+        prefixes = [*prompt.prefixes.items()][-_PREFIXES_SENT:]
         sync.publish_finished(
             Finished(
                 key_of(runner),
@@ -95,9 +93,8 @@ class SharedObservations:
     def _note_slots(self, runner: Runner) -> _Found:
         found = self._found.setdefault(runner, _Found(runner.slots.resets, 1, 0))
         if found.resets != runner.slots.resets or found.most != runner.slots.count:
-            found = self._found[runner] = _Found(
-                runner.slots.resets, runner.slots.count, self._sync.now()
-            )
+            found = _Found(runner.slots.resets, runner.slots.count, self._sync.now())
+            self._found[runner] = found
         return found
 
     def _note_drains(self) -> None:

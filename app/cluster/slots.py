@@ -109,10 +109,8 @@ class SharedSlots:
         for model, queue in scheduler.queues.items():
             for lane in queue.lanes.values():
                 # Rounded, because the store's JSON keeps only 14 digits.
-                rank = (
-                    lane.priority - (now - lane.served) // _AGEING,
-                    round(self._served[model], 3),
-                )
+                urgency = lane.priority - (now - lane.served) // _AGEING
+                rank = (urgency, round(self._served[model], 3))
                 for runner in scheduler.pool.candidates(lane.constraints, now):
                     if not runner.has_room:  # it does not want one that it passes up
                         wants[key_of(runner)] = min(rank, wants.get(key_of(runner), rank))

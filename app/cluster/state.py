@@ -29,9 +29,8 @@ class ClusterState:
     async def put(self, kind: str, name: str, document: str, only_if_new: bool = False) -> bool:
         write = self._redis.hsetnx if only_if_new else self._redis.hset
         async with self._reporting():
-            return (
-                bool(await write(f"{_PREFIX}documents:{kind}", name, document)) or not only_if_new
-            )
+            is_new = await write(f"{_PREFIX}documents:{kind}", name, document)
+            return bool(is_new) or not only_if_new
 
     async def delete(self, kind: str, name: str) -> bool:
         async with self._reporting():
@@ -59,16 +58,13 @@ class ClusterState:
         totals: defaultdict[Group, list[int]] = defaultdict(lambda: [0] * len(COUNTS))
         places = [*map(DIMENSIONS.index, by)]
         async with self._reporting():
-            for hour in map(
-                int, await self._redis.zrangebyscore(f"{_PREFIX}hours", since_hour, "+inf")
-            ):
+            for hour in await self._hours(since_hour, "+inf"):
                 # An hour at a time, so that memory is flat and streams get their turns.
                 for field, count in (await self._redis.hgetall(f"{_PREFIX}usage:{hour}")).items():
                     values: Group = (*_names(field[1:]), hour // 24)
                     if client in (None, values[0]):
-                        totals[tuple([values[place] for place in places])][int(field[:1]) - 1] += (
-                            int(count)
-                        )
+                        group = tuple([values[place] for place in places])
+                        totals[group][int(field[:1]) - 1] += int(count)
         return totals
 
     async def spent(self, day: int) -> Counter[Spender]:
@@ -78,14 +74,15 @@ class ClusterState:
 
     async def prune_usage(self, before_hour: int, today: int) -> None:
         async with self._reporting():
-            for hour in map(
-                int, await self._redis.zrangebyscore(f"{_PREFIX}hours", 0, before_hour - 1)
-            ):
+            for hour in await self._hours(0, before_hour - 1):
                 await self._redis.unlink(f"{_PREFIX}usage:{hour}")
                 await self._redis.zrem(f"{_PREFIX}hours", hour)
 
     async def close(self) -> None:
         await self._redis.aclose()
+
+    async def _hours(self, first: int, last: int | str) -> list[int]:
+        return [*map(int, await self._redis.zrangebyscore(f"{_PREFIX}hours", first, last))]
 
     @asynccontextmanager
     async def _reporting(self) -> AsyncIterator[None]:

@@ -155,9 +155,8 @@ class SlotPool:
         # Recorded first, so that whatever happens next, deleting it still blanks the file.
         await files.put(number, replace(snapshot, weights=""))
         saved = await self._driver.save_slot(slot.number, files.name(number))
-        is_as_left = slot.tokens is None or saved in range(
-            slot.tokens - _TOKENS_UNREAD, slot.tokens + 1
-        )
+        left = slot.tokens
+        is_as_left = left is None or saved in range(left - _TOKENS_UNREAD, left + 1)
         if is_as_left:
             await files.put(number, snapshot)
         else:  # someone has used the server directly, and these are their tokens
@@ -177,6 +176,5 @@ class SlotPool:
         except (UpstreamError, InvalidReply, ReportedError, StateError) as error:
             if (problem := str(error)) != self._problem:
                 self._problem = problem
-                log.warning(
-                    "a cache was not saved or restored on %s: %s", self.backend.name, problem
-                )
+                name = self.backend.name
+                log.warning("a cache was not saved or restored on %s: %s", name, problem)

@@ -1,17 +1,14 @@
 """Conversations in one SQLite file."""
 
 import sqlite3
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from pathlib import Path
-from typing import TypeVar
 
 from msgspec.structs import replace
 
 from app.conversations.store import ConversationKey, Head, StoreError, Turn, decode, encode
-from app.database import Database, DatabaseError, Format
-
-T = TypeVar("T")
+from app.database import Database, Format
 
 FORMAT = 1
 _PRUNED_AT_ONCE = 200
@@ -38,7 +35,9 @@ _BY_KEY = "FROM conversations WHERE owner = ? AND id = ?"
 
 class SqliteStore:
     def __init__(self, path: Path):
-        self._db = Database(path, Format(b"Corl", FORMAT, _SCHEMA, "conversations.path"))
+        self._db = Database(
+            path, Format(b"Corl", FORMAT, _SCHEMA, "conversations.path"), StoreError
+        )
         self.problem = ""
 
     async def load(self, key: ConversationKey) -> tuple[Head, list[Turn]] | None:
@@ -46,11 +45,10 @@ class SqliteStore:
             if (row := db.execute(f"SELECT number, head {_BY_KEY}", key).fetchone()) is None:
                 return None
             query = "SELECT turn FROM turns WHERE conversation = ? ORDER BY position"
-            return decode(row[1], Head), [
-                decode(turn, Turn) for (turn,) in db.execute(query, row[:1])
-            ]
+            turns = [decode(turn, Turn) for (turn,) in db.execute(query, row[:1])]
+            return decode(row[1], Head), turns
 
-        return await _reported(self._db.read(load, None))
+        return await self._db.read(load, None)
 
     async def append(self, head: Head, turns: Sequence[Turn]) -> bool:
         def append(db: sqlite3.Connection) -> bool:
@@ -73,36 +71,34 @@ class SqliteStore:
             return True
 
         try:
-            is_stored, self.problem = await _reported(self._db.write(append)), ""
+            is_stored, self.problem = await self._db.write(append), ""
         except StoreError as error:
             self.problem = str(error)
             raise
         return is_stored
 
     async def delete(self, key: ConversationKey) -> bool:
-        return await _reported(
-            self._db.delete(lambda db: db.execute(f"DELETE {_BY_KEY}", key).rowcount > 0, False)
+        return await self._db.delete(
+            lambda db: db.execute(f"DELETE {_BY_KEY}", key).rowcount > 0, False
         )
 
     async def page(self, owner: str | None, before: int | None, limit: int) -> list[Head]:
         query, values = _older("head", owner, before or 2**62, limit)
-        return await _reported(
-            self._db.read(lambda db: [decode(h, Head) for (h,) in db.execute(query, values)], [])
+        return await self._db.read(
+            lambda db: [decode(h, Head) for (h,) in db.execute(query, values)], []
         )
 
     async def owners(self, conversation_id: str) -> list[str]:
         query = "SELECT owner FROM conversations WHERE id = ? ORDER BY owner"
-        return await _reported(
-            self._db.read(lambda db: [o for (o,) in db.execute(query, [conversation_id])], [])
+        return await self._db.read(
+            lambda db: [o for (o,) in db.execute(query, [conversation_id])], []
         )
 
     async def prune(self, owner: str | None, before: int) -> int:
         older, values = _older("number", owner, before, _PRUNED_AT_ONCE)
         query, total = f"DELETE FROM conversations WHERE number IN ({older})", 0
         # A few at a time, so that turns are stored in between.
-        while deleted := await _reported(
-            self._db.delete(lambda db: db.execute(query, values).rowcount, 0)
-        ):
+        while deleted := await self._db.delete(lambda db: db.execute(query, values).rowcount, 0):
             total += deleted
         return total
 
@@ -111,13 +107,6 @@ class SqliteStore:
 
     async def close(self) -> None:
         await self._db.close()
-
-
-async def _reported(work: Awaitable[T]) -> T:
-    try:
-        return await work
-    except DatabaseError as error:
-        raise StoreError(str(error)) from None
 
 
 def _older(column: str, owner: str | None, before: int, limit: int) -> tuple[str, list[object]]:

@@ -112,10 +112,8 @@ class Conversations:
         limit = self._settings.current.conversations.max_size
         if head.size + len(encode(turn)) > limit:
             advice = "it can still be read; start another"
-            raise ApiError(
-                413,
-                f"the conversation would pass {limit:,} bytes (conversations.max_size); {advice}",
-            )
+            problem = f"the conversation would pass {limit:,} bytes (conversations.max_size)"
+            raise ApiError(413, f"{problem}; {advice}")
 
     async def _append(self, head: Head, turn: Turn, call: Call) -> None:
         head = structs.replace(

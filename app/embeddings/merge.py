@@ -1,6 +1,7 @@
 """Joins the replies to a call's pieces into the one that a single server would have given."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -19,11 +20,8 @@ def merge(replies: Sequence[bytes], texts: int, seconds: float) -> bytes:
         pieces = [msgspec.json.decode(reply, type=Fields) for reply in replies]
         merged: dict[str, Any] = {**pieces[0], **_sums(pieces)}
         if "data" in merged:
-            items = (
-                item
-                for each in pieces
-                for item in msgspec.json.decode(each["data"], type=list[Fields])
-            )
+            data = (msgspec.json.decode(each["data"], type=list[Fields]) for each in pieces)
+            items = chain.from_iterable(data)
             vectors: list[Any] = [{**item, "index": index} for index, item in enumerate(items)]
             merged["data"] = vectors
         else:

@@ -40,7 +40,6 @@ class Pieces:
     def _share(self, runner: Runner) -> float:
         """One of unknown speed is taken to be as fast as this one."""
         own = runner.speed.per_character.value
-        speeds = (
-            own / (each.speed.per_character.value or own) for each in {*self._runners, runner}
-        )
+        runners = {*self._runners, runner}
+        speeds = (own / (each.speed.per_character.value or own) for each in runners)
         return 1 / sum(speeds)

@@ -40,9 +40,8 @@ class SplitEmbeddings:
         self._metrics = metrics
 
     async def run(self, call: Call, sink: Sink) -> None:
-        is_wanted = (
-            call.request.route.kind is Kind.EMBED and self._scheduler.routing.split_embeddings
-        )
+        is_embedding = call.request.route.kind is Kind.EMBED
+        is_wanted = is_embedding and self._scheduler.routing.split_embeddings
         if not (
             is_wanted
             and (texts := _texts_if_many(call.request))
@@ -172,7 +171,5 @@ def _texts_if_many(request: Request) -> list[str]:
     texts = request.json(keeps_nulls=True).fields.get("input")
     if not isinstance(texts, list) or not all(isinstance(each, str) for each in texts):
         return []
-    is_many = len(texts) >= _MANY_TEXTS or (
-        len(texts) > 1 and request.prompt.size >= _MANY_CHARACTERS
-    )
-    return texts if is_many else []
+    is_long = len(texts) > 1 and request.prompt.size >= _MANY_CHARACTERS
+    return texts if is_long or len(texts) >= _MANY_TEXTS else []

@@ -48,18 +48,16 @@ class Catalog:
 
         name = request.name
         if name is None or name.source is Source.CLOUD:  # needs no installed model
-            return Plan(
-                [Target(request.model, Constraints(None, labels, backend, takes_slot=False))]
-            )
+            anywhere = Constraints(None, labels, backend, takes_slot=False)
+            return Plan([Target(request.model, anywhere)])
         takes_slot = not request.is_lookup
         constraints = Constraints(
             name.key, labels, backend, options=request.options, takes_slot=takes_slot
         )
         plan = Plan([Target(request.model, constraints)])
         if alias := self.alias_for(request):
-            targets = [
-                self._target(alias.target, constraints._replace(labels=labels | alias.labels))
-            ]
+            labelled = constraints._replace(labels=labels | alias.labels)
+            targets = [self._target(alias.target, labelled)]
             targets += [self._target(model, constraints) for model in alias.fallback]
             plan = Plan(targets, alias.fallback_after)
 
@@ -68,17 +66,14 @@ class Catalog:
             await self._monitor.refresh_installed(_RECHECK_AFTER)
         while self._monitor.first_probes and not self.is_available(wanted):
             await asyncio.wait(self._monitor.first_probes, return_when=asyncio.FIRST_COMPLETED)
+        targets = plan.targets
         if request.route.path in self._pool.missing_routes:
-            plan = plan._replace(
-                targets=[self._barring_unfit(each, request) for each in plan.targets]
-            )
+            targets = [self._barring_unfit(each, request) for each in targets]
         if self._pool.has_other_kinds and request.is_lookup:  # Ollama knows more about a model
-            plan = plan._replace(targets=[*map(self._preferring_ollama, plan.targets)])
+            targets = [*map(self._preferring_ollama, targets)]
         elif self._pool.has_contexts and request.options.num_ctx is None:
-            plan = plan._replace(
-                targets=[self._avoiding_short(each, request) for each in plan.targets]
-            )
-        return plan
+            targets = [self._avoiding_short(each, request) for each in targets]
+        return plan if targets is plan.targets else plan._replace(targets=targets)
 
     def alias_for(self, request: Request) -> AliasSettings | None:
         settings = self._settings.current

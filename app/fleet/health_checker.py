@@ -105,14 +105,13 @@ class HealthChecker:
             return
 
         has_changed = server != backend.server
+        is_due = began - self._listed >= len(scheduler.pool.backends) / _LISTINGS_A_SECOND
         scheduler.server_described(backend, server, monotonic())
         if not backend.health.is_reachable:
             tags, ps = self.tags.request(), self.ps.request()
             await asyncio.wait([tags], timeout=settings.timeout)
             await asyncio.wait([ps], timeout=0.05)
-        elif (
-            has_changed or began - self._listed >= len(scheduler.pool.backends) / _LISTINGS_A_SECOND
-        ):
+        elif has_changed or is_due:
             self._listed = began
             self.tags.request()
             self.ps.request()

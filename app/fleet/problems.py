@@ -27,21 +27,12 @@ def find_problems(
             for runner in (each for each in runners if each.backend.health.is_reachable):
                 problems += _of_runner(runner, runners)
     for backend in scheduler.pool.backends.values():
-        if (
-            backend.installed == {}
-            and backend.health.is_reachable
-            and scheduler.pool.lacked_by(backend)
-        ):
-            problems.append(
-                Problem(
-                    "empty",
-                    backend.name,
-                    f"{backend.name} has no models; run `corral sync --to {backend.name}`",
-                )
-            )
-    if scheduler.routing.strategy == "least-inflight" and (
-        lost := scheduler.lost_time.if_clear(now)
-    ):
+        is_empty = backend.installed == {} and backend.health.is_reachable
+        if is_empty and scheduler.pool.lacked_by(backend):
+            text = f"{backend.name} has no models; run `corral sync --to {backend.name}`"
+            problems.append(Problem("empty", backend.name, text))
+    lost = scheduler.lost_time.if_clear(now)
+    if lost and scheduler.routing.strategy == "least-inflight":
         saving = f"about {lost[0]:.0f}s lately, {lost[1]:.0%} of the time that answers took"
         problems.append(Problem("strategy", "", f"`--strategy fastest` would have saved {saving}"))
     return problems
@@ -54,7 +45,8 @@ class ProblemLog:
         self._known: set[tuple[str, ...]] = set()
 
     def update(self, problems: Sequence[Problem]) -> None:
-        current = {each if each.backend else (each.kind,): each for each in problems}
+        # The figures in the advice on a strategy change all the time.
+        current = {(each.kind,) if each.kind == "strategy" else each: each for each in problems}
         for key in current.keys() - self._known:
             log.warning("%s", current[key].text)
         self._known = set(current)
@@ -71,9 +63,8 @@ def _of_model(model: str, runners: Sequence[Runner]) -> Iterator[Problem]:
     if len({runner.default_context for runner in known}) > 1:
         contexts = ", ".join(f"{each.backend.name} has {each.default_context:,}" for each in known)
         advice = "Long prompts go to the larger; set it alike on each (OLLAMA_CONTEXT_LENGTH)"
-        yield Problem(
-            "contexts", "", f"the default contexts of {model} differ: {contexts}. {advice}"
-        )
+        text = f"the default contexts of {model} differ: {contexts}. {advice}"
+        yield Problem("contexts", "", text)
 
 
 def _of_runner(runner: Runner, peers: Sequence[Runner]) -> Iterator[Problem]:
@@ -82,26 +73,16 @@ def _of_runner(runner: Runner, peers: Sequence[Runner]) -> Iterator[Problem]:
         advice = f"it is being brought up to date, as `corral sync {model}` would"
         yield Problem("stale", name, f"{name} missed a change to {model}; {advice}")
     if runner.penalties.is_hung:
-        yield Problem(
-            "hung", name, f"{name} answers probes, but no request for {model}; restart its Ollama"
-        )
+        text = f"{name} answers probes, but no request for {model}; restart its Ollama"
+        yield Problem("hung", name, text)
     if runner.penalties.gave_garbage and runner.penalties.strikes:
-        yield Problem(
-            "garbage",
-            name,
-            f"{name} gives garbage for {model}, where others answer; restart its Ollama",
-        )
-    if (
-        runner.is_on_cpu
-        and model in runner.backend.loaded
-        and any(each.backend.has_gpu for each in peers)
-    ):
+        text = f"{name} gives garbage for {model}, where others answer; restart its Ollama"
+        yield Problem("garbage", name, text)
+    is_on_cpu = runner.is_on_cpu and model in runner.backend.loaded
+    if is_on_cpu and any(each.backend.has_gpu for each in peers):
         advice = "if it has a GPU, check its driver and free memory, and restart its Ollama"
         yield Problem("cpu", name, f"{name} is running {model} on its CPU; {advice}")
     if runner.slots.source is SlotSource.UNKNOWN:
         advice = "set its `slots`" + " to its OLLAMA_NUM_PARALLEL" * runner.backend.server.is_ollama
-        yield Problem(
-            "slots",
-            name,
-            f"Corral cannot tell how many requests {name} runs at once for {model}: {advice}",
-        )
+        text = f"Corral cannot tell how many requests {name} runs at once for {model}: {advice}"
+        yield Problem("slots", name, text)

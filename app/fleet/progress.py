@@ -40,7 +40,6 @@ class MergedProgress:
 
     def _average(self, digest: str) -> Line:
         line, done = self._layer_lines[digest], self._layers[digest]
-        total = sum(done.get(name, 0) for name in self._working) + line["total"] * len(
-            self._finished
-        )
+        total = sum(done.get(name, 0) for name in self._working)
+        total += line["total"] * len(self._finished)
         return line | {"completed": total // (len(self._working) + len(self._finished))}

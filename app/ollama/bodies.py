@@ -157,9 +157,8 @@ def decompress(body: bytes, max_size: int) -> bytes:
     limit = min(max_size, _MAX_DECOMPRESSED)
     decompressor = zstandard.ZstdDecompressor(max_window_size=8 * 2**20)
     try:
-        plain = decompressor.stream_reader(io.BytesIO(body), read_across_frames=True).read(
-            limit + 1
-        )
+        reader = decompressor.stream_reader(io.BytesIO(body), read_across_frames=True)
+        plain = reader.read(limit + 1)
     except zstandard.ZstdError:
         raise ApiError(400, "the request body is not valid zstd") from None
     if len(plain) > limit:

@@ -46,11 +46,8 @@ def fingerprint(fields: Mapping[str, Any], is_streamed: bool = False) -> Prompt:
 def text_size(fields: Mapping[str, Any]) -> int:
     """Of a request for vectors."""
     texts = fields.get("input") or fields.get("prompt")
-    return sum(
-        len(each)
-        for each in (texts if isinstance(texts, list) else [texts])
-        if isinstance(each, str)
-    )
+    texts = texts if isinstance(texts, list) else [texts]
+    return sum(len(each) for each in texts if isinstance(each, str))
 
 
 def _text_of(value: object, depth: int = 4) -> str:

@@ -143,11 +143,9 @@ def v1_usage(usage: dict[str, Any], timings: dict[str, Any] | None = None) -> Us
 
 
 def _seconds(milliseconds: object) -> float:
-    return (
-        max(milliseconds, 0) / 1000
-        if isinstance(milliseconds, float)
-        else _count(milliseconds) / 1000
-    )
+    if isinstance(milliseconds, float):
+        return max(milliseconds, 0) / 1000
+    return _count(milliseconds) / 1000
 
 
 def _count(value: object) -> int:

@@ -168,10 +168,7 @@ def _read_json(request: Request, body: JsonBody) -> None:
         request.prompt = fingerprint(fields, request.streams)
 
     if not route.is_native:
-        limits = (
-            fields.get(name)
-            for name in ("max_completion_tokens", "max_tokens", "max_output_tokens")
-        )
+        limits = map(fields.get, ("max_completion_tokens", "max_tokens", "max_output_tokens"))
         request.max_tokens = _positive(next(filter(None, limits), None))
         # On these routes a repeated `model` key can reach the cloud without being the last.
         request.uses_cloud = any(map(_has_web_search, body.every("tools"))) or any(

@@ -106,11 +106,7 @@ def find_route(path: str, extra_paths: Collection[str] = ()) -> Route | None:
     if route := _BY_PATH.get(path):
         return route
     if path in extra_paths:
-        return Route(
-            path,
-            _POST,
-            Kind.GENERATE,
-            OpaqueCodec if path.startswith("/v1/") else NativeOpaqueCodec,
-        )
+        codec = OpaqueCodec if path.startswith("/v1/") else NativeOpaqueCodec
+        return Route(path, _POST, Kind.GENERATE, codec)
     parent, _, last = path.rpartition("/")
     return _BY_PATH.get(f"{parent}/*") if last else None

@@ -88,9 +88,8 @@ class Run:
 
         async def work_through() -> None:
             for index, item in pending:
-                results[index] = await steps.run(
-                    step, context, values | {"item": item, "index": index}
-                )
+                own = values | {"item": item, "index": index}
+                results[index] = await steps.run(step, context, own)
 
         # Each item's request may hold a copy of all that the client sent, such as an image.
         fitting = int(steps.buffers.limit * _SHARE_OF_BUFFERS) // len(context.call.request.body)

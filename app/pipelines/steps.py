@@ -61,12 +61,9 @@ class Steps:
         trace, status, problem = context.call.trace.for_step(step.name), 0, ""
         try:
             if step.url:
-                default = {"input": values["input"]}
-                body = (
-                    default
-                    if step.body is None
-                    else await within_timeout(step, self.fill(step.body, values))
-                )
+                body: object = {"input": values["input"]}
+                if step.body is not None:
+                    body = await within_timeout(step, self.fill(step.body, values))
                 connect = self._settings.current.timeouts.connect
                 result = await call_service(self._client, step, body, trace, connect)
             else:
@@ -106,9 +103,8 @@ class Steps:
         answer: Answer | None,
     ) -> Any:
         caller = context.call
-        body = encode(
-            await within_timeout(step, self._model_body(step, context, values, answer is not None))
-        )
+        making = self._model_body(step, context, values, is_last=answer is not None)
+        body = encode(await within_timeout(step, making))
         if step.backend and caller.backend not in (None, step.backend):
             raise ApiError(400, f"it runs on {step.backend}, which X-Corral-Backend rules out")
         # The items of a long list take their turns, and spend their quota, like anyone's backlog.
@@ -145,17 +141,13 @@ class Steps:
     ) -> dict[str, object]:
         messages = context.messages
         if step.prompt:
-            messages = [
-                {"role": "user", "content": await self.fill(step.prompt, values, as_text=True)}
-            ]
+            prompt = await self.fill(step.prompt, values, as_text=True)
+            messages = [{"role": "user", "content": prompt}]
             if "input" in step.prompt.variables and (images := context.messages[-1].get("images")):
                 messages[0]["images"] = images
         if step.system:
-            system = {
-                "role": "system",
-                "content": await self.fill(step.system, values, as_text=True),
-            }
-            messages = [system, *messages]
+            system = await self.fill(step.system, values, as_text=True)
+            messages = [{"role": "system", "content": system}, *messages]
         body: dict[str, object] = {"model": step.model, "messages": messages, "stream": False}
         body["options"] = step.options
         if "truncate" in context.chat.fields:

@@ -52,6 +52,5 @@ def _apply_to_v1(
         return request.overriding(changes) if changes else request, sink
     body = codec.native_request(fields)
     encoder = codec().answering(fields, alias.target, call.trace.context.id)
-    return native_request(body | _with_defaults(body, alias), request), TranscodingSink(
-        sink, encoder
-    )
+    native = native_request(body | _with_defaults(body, alias), request)
+    return native, TranscodingSink(sink, encoder)

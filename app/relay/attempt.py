@@ -108,20 +108,12 @@ class Attempt:
             return Bill()
         if self.usage and prompt:
             return Bill(prompt, answer)
-        if (
-            lease.runner
-            and not lease.first_byte_at
-            and lease.demand.generates
-            and not lease.demand.streams
-        ):
+        demand = lease.demand
+        if lease.runner and demand.generates and not (demand.streams or lease.first_byte_at):
             per_token = lease.runner.speed.per_token.value or inf
-            answer = int(
-                min(
-                    (monotonic() - lease.started) / per_token,
-                    lease.demand.max_tokens or _MOST_GUESSED,
-                )
-            )
-        prompt = prompt or ceil(lease.demand.prompt.size / _CHARACTERS_A_TOKEN)
+            guess = (monotonic() - lease.started) / per_token
+            answer = int(min(guess, demand.max_tokens or _MOST_GUESSED))
+        prompt = prompt or ceil(demand.prompt.size / _CHARACTERS_A_TOKEN)
         return Bill(prompt, answer, prompt + answer)
 
     async def _start(self, request: Request) -> Reply:
@@ -145,11 +137,9 @@ class Attempt:
         leg: Leg
         if transcript.pieces:
             leg = Continuation(request, transcript, self._lease.backend.server)
-            limit = (
-                request.max_tokens
-                if leg.has_own_limit
-                else await self._driver.token_limit(request.model)
-            )
+            limit = request.max_tokens
+            if not leg.has_own_limit:
+                limit = await self._driver.token_limit(request.model)
             request = await leg.next_request(self._render, limit)
         else:
             leg = Rerun(request, transcript)
@@ -162,9 +152,8 @@ class Attempt:
 
     async def _render(self, request: Request) -> Rendered:
         if (rendered := await self._driver.render_prompt(request)) is None:
-            raise Failure(
-                Fault.MISSING, "is too old to continue an answer (it needs Ollama 0.11.5)"
-            )
+            cause = "is too old to continue an answer (it needs Ollama 0.11.5)"
+            raise Failure(Fault.MISSING, cause)
         return rendered
 
     async def _stream(self, response: Response, leg: Leg | None = None) -> Reply:
@@ -204,11 +193,7 @@ class Attempt:
         reply = Reply(response.status, relayed_headers(response.headers), body.getvalue())
         if reply.status >= 400:
             message = error_text(reply.body)
-            fault = self._driver.classify(reply.status, message)
-            cause = (
-                KEPT_REPEATING if fault is Fault.GARBAGE else f"answered with status {reply.status}"
-            )
-            raise Failure(fault, cause, message, reply)
+            raise self._reported(reply.status, message, reply)
         return reply
 
     async def _send(self, request: Request) -> Response:
@@ -217,6 +202,11 @@ class Attempt:
         response = await self._driver.send(request)
         self._scheduler.backend_responded(self._lease.backend, monotonic())
         return response
+
+    def _reported(self, status: int, message: str, reply: Reply | None = None) -> Failure:
+        fault = self._driver.classify(status, message)
+        cause = f"answered with status {status}" if reply else "reported an error"
+        return Failure(fault, KEPT_REPEATING if fault is Fault.GARBAGE else cause, message, reply)
 
     def _as_failure(self, error: Exception) -> Failure:
         match error:
@@ -231,12 +221,7 @@ class Attempt:
             case InvalidReply():
                 return Failure(Fault.BROKEN, "sent something that is not valid JSON")
             case ReportedError():
-                fault = self._driver.classify(500, str(error))
-                return Failure(
-                    fault,
-                    KEPT_REPEATING if fault is Fault.GARBAGE else "reported an error",
-                    str(error),
-                )
+                return self._reported(500, str(error))
         return Failure(Fault.BROKEN, str(error))
 
 

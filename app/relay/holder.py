@@ -81,9 +81,8 @@ class Copy:
                 reply = await attempt.run(original.request)
                 self._end()
                 if attempt.usage and not attempt.has_streamed and not original.delivery.has_begun:
-                    original.attempt.progress.scope.interrupt(
-                        Overtaken(reply, lease, attempt.usage)
-                    )
+                    first = Overtaken(reply, lease, attempt.usage)
+                    original.attempt.progress.scope.interrupt(first)
 
     def _end(self, _: object = None) -> None:
         on_end, self._on_end = self._on_end, None

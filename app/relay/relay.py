@@ -98,9 +98,8 @@ class Relay:
         try:
             lease, was_queued = await self._queue.acquire([*demands], retries.plan.fallback_after)
             # A newcomer joins those who are already waiting out an outage.
-            retries.is_accepted |= (
-                was_queued or retries.plan.targets[0].constraints.model in self._scheduler.queues
-            )
+            is_awaited = retries.plan.targets[0].constraints.model in self._scheduler.queues
+            retries.is_accepted |= was_queued or is_awaited
             grace = self._settings.current.queue.outage_grace
             while not lease and (until := retries.outage_ends(grace)) > monotonic():
                 demands = retries.demands(waits_until=until)
@@ -130,12 +129,10 @@ class Relay:
         try:
             if call.check_quota and retries.attempts == 1:  # it may have been spent during the wait
                 call.check_quota()
-            request = (
-                call.choose_request(lease) if call.choose_request else call.request
-            ).for_model(target.model)
-            holder = AttemptHolder(
-                attempt, request, delivery, self._settings.current.retries.resume, self._start_copy
-            )
+            request = call.choose_request(lease) if call.choose_request else call.request
+            request = request.for_model(target.model)
+            may_resume = self._settings.current.retries.resume
+            holder = AttemptHolder(attempt, request, delivery, may_resume, self._start_copy)
             scheduler.attempt_began(lease, holder)
             self._watchdog.watch(progress)
             if len(request.body) > UNCOUNTED and request.body is not call.request.body:
@@ -143,7 +140,7 @@ class Relay:
             return await attempt.run(request, call.choose_slot), lease
         except Overtaken as first:
             scheduler.overtaken(lease, first.usage, monotonic())
-            call.trace.routed(first.lease.backend.name, "hedge", target.model * target.is_fallback)
+            call.trace.routed(first.lease.backend.name, "hedge", target.as_fallback)
             return first.reply, first.lease
         except FallbackDue:
             scheduler.abandoned_while_ahead(lease)
@@ -170,9 +167,8 @@ class Relay:
 
     def _start_copy(self, original: AttemptHolder, lease: Lease) -> Copy:
         trace = original.delivery.trace
-        attempt = self._new_attempt(
-            Progress(lease, False, ()), Delivery(Trace(trace.context), Collector())
-        )
+        unseen = Delivery(Trace(trace.context), Collector())
+        attempt = self._new_attempt(Progress(lease, is_lookup=False, targets=()), unseen)
 
         def release() -> None:
             self._scheduler.release(lease, monotonic(), attempt.usage)
@@ -188,9 +184,7 @@ class Relay:
     ) -> None:
         model = target.constraints.model or ""
         call.trace.model_resolved(model)
-        call.trace.routed(
-            lease.backend.name, retries.why or lease.why, target.model * target.is_fallback
-        )
+        call.trace.routed(lease.backend.name, retries.why or lease.why, target.as_fallback)
         if target.is_fallback and not target.failures and not retries.why:
             self._metrics.fallbacks(model).inc()
         if retries.attempts and not retries.why:
@@ -200,11 +194,10 @@ class Relay:
 
     def _count_displacement(self, lease: Lease, displaced: Displaced) -> None:
         model = lease.demand.constraints.model or ""
-        (
-            self._metrics.hedges(model, "moved")
-            if displaced.is_too_slow
-            else self._metrics.preemptions(model)
-        ).inc()
+        if displaced.is_too_slow:
+            self._metrics.hedges(model, "moved").inc()
+        else:
+            self._metrics.preemptions(model).inc()
 
     def _report_failure(self, call: Call, lease: Lease, failure: Failure) -> list[PendingFailure]:
         """Returns it if only the call's end can tell whose fault it was."""

@@ -1,6 +1,7 @@
 """Whether, and where, a failed call is tried again."""
 
 from dataclasses import dataclass
+from itertools import chain
 from time import monotonic
 
 from app.errors import REPEATED_ITSELF, ApiError
@@ -65,6 +66,11 @@ class TargetState:
     is_fallback: bool
     failures: int = 0
     crashes: int = 0
+
+    @property
+    def as_fallback(self) -> str:
+        """Its name, or nothing if it is the model that was asked for."""
+        return self.model if self.is_fallback else ""
 
     def failed_on(self, backend: str, fault: Fault, insists: bool, has_begun: bool) -> None:
         self.failures += 1
@@ -135,12 +141,8 @@ class RetryState:
         """Until when to wait for a holder that is down or draining. Zero if there is none."""
         if not self.is_accepted or self._call.request.is_lookup:
             return 0
-        absent = (
-            each
-            for target in self.targets
-            for each in self._catalog.absent_holders(target.constraints)
-        )
-        return max((backend.out_since + grace for backend in absent), default=0)
+        absent = (self._catalog.absent_holders(each.constraints) for each in self.targets)
+        return max((backend.out_since + grace for backend in chain(*absent)), default=0)
 
     def displaced(self, target: TargetState, lease: Lease, is_too_slow: bool) -> None:
         self.is_accepted, self.why = True, "moved" if is_too_slow else "resumed"
@@ -181,12 +183,8 @@ class RetryState:
         if is_refused and self._refusals < _MOST_REFUSALS:  # nothing was sent, and it is now down
             self._refusals += 1
             return
-        target.failed_on(
-            lease.backend.name,
-            failure.fault,
-            self._call.attempts is not None,
-            self._delivery.has_begun,
-        )
+        insists = self._call.attempts is not None
+        target.failed_on(lease.backend.name, failure.fault, insists, self._delivery.has_begun)
         if self._delivery.has_begun:
             self._prepare_to_continue(target, lease, settings.retries)
         limit = self._call.attempts or settings.retries.attempts
@@ -214,9 +212,8 @@ class RetryState:
             return failure.reply
         if failure.fault is Fault.UNSUPPORTED:
             raise ApiError(400, f"backend {self._failed_on} {failure.cause}", detail=failure.detail)
-        if failure.fault in _DEAD_BACKEND and not any(
-            catalog.is_available(target.constraints) for target in plan.targets
-        ):
+        is_any_left = any(catalog.is_available(target.constraints) for target in plan.targets)
+        if failure.fault in _DEAD_BACKEND and not is_any_left:
             raise catalog.explain(self._call.request, plan)
         raise self._gave_up(f"gave up at attempt {self.attempts}")
 

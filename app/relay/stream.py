@@ -70,9 +70,8 @@ class Stream:
                     frames = await self._begin(frames)
                 if transcript.finished:
                     return Reply(200, [], frames)
-                is_routine = (
-                    self._delivery.has_begun and not self._leg and not self._splitter.unfinished
-                )
+                is_unaltered = self._delivery.has_begun and not self._leg
+                is_routine = is_unaltered and not self._splitter.unfinished
 
             if frames:
                 if len(chunk) < _FRESH_READ:
@@ -116,9 +115,8 @@ class Stream:
 
     def _is_looping(self) -> bool:
         """Most routes do not say that this is why Ollama stopped."""
-        return self._transcript.repeats() >= (
-            garbage.FEW_REPEATS if self._held else garbage.REPEAT_GUARD
-        )
+        telling = garbage.FEW_REPEATS if self._held else garbage.REPEAT_GUARD
+        return self._transcript.repeats() >= telling
 
     def _body_ended(self) -> Failure | None:
         transcript = self._transcript

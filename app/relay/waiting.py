@@ -28,11 +28,8 @@ class LeaseQueue:
         self, demands: Sequence[Demand], fallback_after: float | None, since: float | None = None
     ) -> tuple[Lease | None, bool]:
         """None if no backend can take any of them. Also says whether it had to wait."""
-        scheduler, limits, began = (
-            self._scheduler,
-            self._settings.current.queue,
-            since or monotonic(),
-        )
+        scheduler, limits = self._scheduler, self._settings.current.queue
+        began = since or monotonic()
         while lease := await _wait(
             tickets := _Tickets(scheduler), demands, fallback_after, limits, began
         ):
@@ -64,23 +61,19 @@ class LeaseQueue:
             yield
 
     def refuse_if_full(self) -> None:
-        if (
-            self._scheduler.queued + self._scheduler.parked
-            >= self._settings.current.queue.max_requests
-        ):
+        waiting = self._scheduler.queued + self._scheduler.parked
+        if waiting >= self._settings.current.queue.max_requests:
             raise _full()
 
 
 def _full() -> ApiError:
-    return ApiError(
-        503, "the queue is full (queue.max_requests); try again", code=ErrorCode.QUEUE_FULL
-    )
+    message = "the queue is full (queue.max_requests); try again"
+    return ApiError(503, message, code=ErrorCode.QUEUE_FULL)
 
 
 def _timed_out(what: str, limits: QueueSettings) -> ApiError:
-    return ApiError(
-        504, f"{what} within {limits.timeout:g}s (queue.timeout)", code=ErrorCode.QUEUE_TIMEOUT
-    )
+    message = f"{what} within {limits.timeout:g}s (queue.timeout)"
+    return ApiError(504, message, code=ErrorCode.QUEUE_TIMEOUT)
 
 
 async def _wait(
@@ -100,9 +93,8 @@ async def _wait(
                 demand, joined = demands[joined], joined + 1
                 widen_at = min(now, widen_at) + pause if demands[joined:] else inf
                 tickets.submit(demand, now)
-                is_newcomer = (
-                    tickets.waiting == 1 and not demand.first_queued_at and not demand.waits_until
-                )
+                is_accepted = demand.first_queued_at or demand.waits_until
+                is_newcomer = tickets.waiting == 1 and not is_accepted
                 if is_newcomer and scheduler.queued + scheduler.parked > limits.max_requests:
                     raise _full()
             elif not tickets.waiting:

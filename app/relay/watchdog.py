@@ -79,9 +79,8 @@ class Watchdog:
         if (limit := progress.time_limit) and now - lease.granted > limit:
             return Failure(Fault.LATE, f"gave no whole answer within its timeout of {limit:g}s")
         silent_for = min(quiet_for, now - lease.first_byte_at) if lease.first_byte_at else 0
-        if silent_for > timeouts.stall and not (
-            progress.may_go_silent and backend.health.is_reachable
-        ):
+        may_be_silent = progress.may_go_silent and backend.health.is_reachable
+        if silent_for > timeouts.stall and not may_be_silent:
             return Failure(Fault.BROKEN, f"sent nothing for {timeouts.stall:g}s (timeouts.stall)")
         if silent_for > max(timeouts.stall, timeouts.first_byte):
             within = f"{timeouts.first_byte:g}s (timeouts.first_byte)"

@@ -66,9 +66,8 @@ class PromptCaches:
     def leave(self, prompt: Prompt, slots: int, now: float) -> None:
         probability = _reuse_probability(prompt)
         if prompt.prefix_hashes and (probability or not self._in_ram):
-            self._entries.append(
-                entry := CacheEntry(prompt.prefix_hashes, prompt.size, probability, now)
-            )
+            entry = CacheEntry(prompt.prefix_hashes, prompt.size, probability, now)
+            self._entries.append(entry)
             self._by_hash |= dict.fromkeys(entry.prefix_hashes, entry)
             self._trim(slots)
 

@@ -165,9 +165,8 @@ class Dispatcher:
         ):
             self._stop_copies(each.backend for each in candidates)
             return [], candidates  # in a moment those backends are idle
-        ready = [each for each in candidates if each.has_room] or [
-            each for each in candidates if each.can_go_ahead(now)
-        ]
+        ready = [each for each in candidates if each.has_room]
+        ready = ready or [each for each in candidates if each.can_go_ahead(now)]
         if priority is not Priority.LOW and self._low_leases and self.routing.preempt:
             # Inside the server it could no longer be let past the low work.
             ready = [
@@ -185,9 +184,8 @@ class Dispatcher:
     ) -> Lease | None:
         if ticket.passed_up_since is None:
             ticket.passed_up_since = now
-        context = PickContext(
-            ticket.demand, *choices, queued_before, now - ticket.passed_up_since, now
-        )
+        passed_up_for = now - ticket.passed_up_since
+        context = PickContext(ticket.demand, *choices, queued_before, passed_up_for, now)
         strategy = self.routing.strategy
         runner, why = STRATEGIES[strategy](context)
         if not runner.has_room and not runner.can_go_ahead(now):
@@ -212,9 +210,8 @@ class Dispatcher:
             slots.sent_ahead(now)
         size, options = runner.info.size, runner.heeds(demand.constraints.options)
         lease.shares_backend = len(backend.leases) > len(runner.leases)
-        lease.is_cold = backend.memory.use(
-            runner.model, size, options, now, not lease.shares_backend
-        )
+        evicts = not lease.shares_backend
+        lease.is_cold = backend.memory.use(runner.model, size, options, now, evicts)
         if lease.is_cold:
             runner.caches.clear()
             self.swaps.load_began(runner, now)

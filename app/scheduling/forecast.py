@@ -35,11 +35,8 @@ def time_to_a_slot(runner: Runner, now: float) -> float:
         return 0
     running = (time_left(lease, now) for lease in runner.leases if not lease.is_ahead)
     soonest = min(running, default=runner.speed.slot_time.value / 2)  # another replica has them all
-    return (
-        soonest
-        + sum(time_left(lease, now) for lease in runner.leases if lease.is_ahead)
-        / runner.slots.count
-    )
+    ahead = sum(time_left(lease, now) for lease in runner.leases if lease.is_ahead)
+    return soonest + ahead / runner.slots.count
 
 
 def time_once_granted(runner: Runner, demand: Demand, now: float) -> float:
@@ -90,11 +87,8 @@ def cache_loss(runner: Runner, now: float) -> float:
     """The time that overwriting a cached prompt is expected to cost its next turn."""
     if (displaced := runner.caches.displaced(now)) is None:
         return 0
-    return (
-        displaced.reuse_probability
-        * displaced.size
-        * max(_per_character(runner), _LEAST_PER_CHARACTER)
-    )
+    per_character = max(_per_character(runner), _LEAST_PER_CHARACTER)
+    return displaced.reuse_probability * displaced.size * per_character
 
 
 def _per_character(runner: Runner) -> float:

@@ -76,20 +76,15 @@ class Health:
             self._ejections = 0
         length = min(_FIRST_EJECTION * 2**self._ejections, _LONGEST_EJECTION)
         self._ejections = min(self._ejections + 1, 10)
-        self.ejected_until, self.reason, self.slow_start_limit, self._failures = (
-            now + length,
-            reason,
-            1,
-            0,
-        )
+        self.ejected_until, self.reason = now + length, reason
+        self.slow_start_limit, self._failures = 1, 0
         return True
 
     def succeeded(self, now: float) -> None:
         self._failures = 0
         if self.slow_start_limit is not None and now >= self.ejected_until:
-            self.slow_start_limit = (
-                self.slow_start_limit + 1 if self.slow_start_limit < _SLOW_START_END else None
-            )
+            limit = self.slow_start_limit + 1
+            self.slow_start_limit = limit if limit <= _SLOW_START_END else None
 
 
 class Penalties:

@@ -39,13 +39,8 @@ def stragglers(
         for each in backends
         if not each.load_elsewhere and all(lease.is_copy for lease in each.leases)
     ]
-    running = [
-        lease
-        for each in backends
-        if idle
-        for lease in each.leases
-        if now - lease.granted > _LEAST_GAIN
-    ]
+    leases = (lease for each in backends for lease in each.leases) if idle else ()
+    running = [lease for lease in leases if now - lease.granted > _LEAST_GAIN]
     for lease in sorted(running, key=lambda each: each.granted):
         demand, slow = lease.demand, lease.runner
         if not slow or lease.is_copy or lease.has_been_hurried or lease.is_leaving:
@@ -60,12 +55,9 @@ def stragglers(
             if (each := backend.runners.get(slow.model)) and _can_help(each, lease, now)
         ]
         fast = min(helpers, key=lambda each: forecast.run_time(each, demand, 0), default=None)
-        if (
-            fast
-            and _is_much_sooner(lease, slow, fast, now)
-            and lease.holder
-            and lease.holder.can_stop()
-        ):
+        if fast is None or not _is_much_sooner(lease, slow, fast, now):
+            continue
+        if lease.holder and lease.holder.can_stop():
             idle.remove(fast.backend)
             yield lease, fast
 
@@ -93,11 +85,10 @@ def _is_much_sooner(lease: Lease, slow: Runner, fast: Runner, now: float) -> boo
     there = forecast.run_time(fast, demand, fast.caches.cached_size(demand.prompt))
     if lease.chunks_received > 2:  # a stream shows its own speed, and would not start again
         per_token = (now - lease.first_byte_at) / (lease.chunks_received - 1)
-        tokens = max(
-            forecast.answer_tokens(fast, demand) - lease.chunks_received, lease.chunks_received / 4
-        )
+        usual, received = forecast.answer_tokens(fast, demand), lease.chunks_received
+        tokens = max(usual - received, received / 4)
         here = tokens * per_token
-        there += (tokens - forecast.answer_tokens(fast, demand)) * fast.speed.per_token.value
+        there += (tokens - usual) * fast.speed.per_token.value
     elif not slow.speed.is_known(demand.generates):
         late = elapsed - (forecast.load_time(slow) if lease.is_cold else 0)
         return late > max(1.25 * there, _WAIT_FOR_UNKNOWN)

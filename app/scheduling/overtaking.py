@@ -40,6 +40,5 @@ def _gain(ticket: Ticket, choices_for: Callable[[Ticket], Choices]) -> int:
     """How much more of it is cached on a ready runner than on any that it could wait for."""
     (ready, candidates), prompt = choices_for(ticket), ticket.demand.prompt
     here = max((each.caches.cached_size(prompt) for each in ready), default=0)
-    return here - max(
-        (each.caches.cached_size(prompt) for each in candidates if each not in ready), default=0
-    )
+    busy = (each for each in candidates if each not in ready)
+    return here - max((each.caches.cached_size(prompt) for each in busy), default=0)

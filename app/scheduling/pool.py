@@ -54,9 +54,8 @@ class BackendPool:
                 self.update_installed(backend, backend.listed)
 
     def update_installed(self, backend: Backend, listing: dict[str, ModelInfo]) -> None:
-        missed = {
-            model: each for (name, model), each in self.missed.items() if name == backend.name
-        }
+        name = backend.name
+        missed = {model: each for (whose, model), each in self.missed.items() if whose == name}
         backend.listed = listing
         backend.installed = {
             model: info
@@ -88,10 +87,8 @@ class BackendPool:
         best_rank = 8
         for runner in self.holders.get(constraints.model or "", ()):
             backend = runner.backend
-            if not self.is_eligible(backend, constraints) or constraints.digest not in (
-                None,
-                runner.info.digest,
-            ):
+            is_right_build = constraints.digest in (None, runner.info.digest)
+            if not (is_right_build and self.is_eligible(backend, constraints)):
                 continue
             rank = (
                 4 * runner.is_stale
@@ -147,9 +144,8 @@ class BackendPool:
                 del self.holders[model], self._fleet_speeds[model]
         for model, info in servable.items():
             if model not in backend.runners:
-                runner = backend.runners[model] = Runner(
-                    backend, model, info, self._fleet_speeds[model]
-                )
+                runner = Runner(backend, model, info, self._fleet_speeds[model])
+                backend.runners[model] = runner
                 self.holders.setdefault(model, []).append(runner)
                 # A model that was removed and is back may still have requests running.
                 for lease in backend.leases:

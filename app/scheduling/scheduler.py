@@ -286,10 +286,8 @@ class Scheduler(Dispatcher):
         runner.slots.stream_ended()
         backend.answer_tokens += usage.answer_tokens if usage else lease.chunks_received
         # In each of these cases it may have kept other models waiting too.
-        is_shared = (
-            backend.health.slow_start_limit or self.swaps.may_hold_back(now) or lease.is_copy
-        )
-        freed = self.queues.keys() if is_shared else self._held_back
+        is_limited = backend.health.slow_start_limit or self.swaps.may_hold_back(now)
+        freed = self.queues.keys() if is_limited or lease.is_copy else self._held_back
         if usage:
             self._learn(runner, lease, usage, now)
         if self._observer:
@@ -365,9 +363,8 @@ class Scheduler(Dispatcher):
         lease.has_been_hurried = True
         if lease.demand.streams:
             if lease.runner and lease.chunks_received > 1:
-                lease.runner.speed.per_token.add(
-                    now - lease.first_byte_at, lease.chunks_received - 1
-                )
+                seconds = now - lease.first_byte_at
+                lease.runner.speed.per_token.add(seconds, lease.chunks_received - 1)
                 lease.runner.speed.measured_at = now
             self._displace([lease], is_too_slow=True)
             return

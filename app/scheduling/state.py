@@ -111,10 +111,7 @@ class Backend:
         for model, info in listing.items():
             self.has_gpu |= bool(info.is_on_gpu)
             if runner := self.runners.get(model):
-                runner.was_listed(
-                    info,
-                    has_default_context=not is_loading and self.memory.has_default_context(model),
-                )
+                runner.was_listed(info, not is_loading and self.memory.has_default_context(model))
         self.memory.correct(listing, self.installed or {}, busy, is_loading, asked)
 
     def reset(self) -> None:
@@ -179,10 +176,8 @@ class Runner:
 
         Behind a long answer that gains next to nothing, and each stands before the next request.
         """
-        overhead, slot_time = (
-            self.speed.overhead.value or _USUAL_OVERHEAD,
-            self.speed.slot_time.value,
-        )
+        overhead = self.speed.overhead.value or _USUAL_OVERHEAD
+        slot_time = self.speed.slot_time.value
         if not slot_time or overhead < _WORTHWHILE_GAIN * slot_time:
             return 0
         running_for = now - next(reversed(self.leases)).started if self.leases else 0
@@ -203,11 +198,9 @@ class Runner:
         if not any(options):
             return options
         server = self.backend.server
-        return (
-            options.as_heeded_by(server.version, self.info.engine)
-            if server.is_ollama
-            else LoadOptions()
-        )
+        if not server.is_ollama:
+            return LoadOptions()
+        return options.as_heeded_by(server.version, self.info.engine)
 
     def is_loaded_for(self, options: LoadOptions) -> bool:
         return self.backend.memory.holds(self.model, self.heeds(options))

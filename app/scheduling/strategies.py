@@ -40,11 +40,9 @@ def least_inflight(context: PickContext) -> Choice:
     loads = [(each.backend.in_flight + 1) / each.backend.settings.weight for each in ready]
     least = min(loads) * (1 + 1e-9)  # 3 / 0.6 and 2 / 0.4 must tie
     tied = [runner for runner, load in zip(ready, loads, strict=True) if load <= least]
-    return (
-        (tied[0], "least-inflight")
-        if len(tied) == 1
-        else break_tie(tied, context.demand, context.now)
-    )
+    if len(tied) == 1:
+        return tied[0], "least-inflight"
+    return break_tie(tied, context.demand, context.now)
 
 
 def fastest(context: PickContext) -> Choice:

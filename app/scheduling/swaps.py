@@ -33,10 +33,8 @@ class Swaps:
 
     def load_began(self, runner: Runner, now: float) -> None:
         if now >= self._trial_ends and _is_unproven(runner):
-            self._trial, self._trial_ends = (
-                runner,
-                now + _LOADS_A_TRIAL * forecast.load_time(runner),
-            )
+            self._trial = runner
+            self._trial_ends = now + _LOADS_A_TRIAL * forecast.load_time(runner)
 
     def loaded_listed(self, backend: Backend, knew_before: bool) -> list[Lease]:
         """Returns the requests that wait inside it for a swap that has only now been foreseen."""
@@ -80,9 +78,8 @@ class Swaps:
         else:
             return False
         is_likely_too_much = _size([runner, *_busy(runner)]) >= (self._too_much or inf)
-        return now < self._trial_ends or (
-            is_likely_too_much and now - runner.backend.memory.last_load < patience
-        )
+        is_early = now - runner.backend.memory.last_load < patience
+        return now < self._trial_ends or (is_likely_too_much and is_early)
 
     def _ends_before_a_load(self, runner: Runner) -> bool:
         """Whether the backlog would be gone before this copy could answer any of it."""
@@ -91,9 +88,8 @@ class Swaps:
             return False
         queue = self._queues.get(runner.model)
         rate = sum(each.slots.count / each.speed.slot_time.value for each in timed)
-        return (len(queue or ()) + 1) / rate < forecast.load_time(runner) and all(
-            each.backend.health.is_reachable for each in timed
-        )
+        ends_soon = (len(queue or ()) + 1) / rate < forecast.load_time(runner)
+        return ends_soon and all(each.backend.health.is_reachable for each in timed)
 
     def _is_due(self, other: Runner, resident: Runner, now: float) -> bool:
         """Whether the resident model's run should end for the other's."""
@@ -105,9 +101,8 @@ class Swaps:
         for lane in queue.lanes.values():
             waited = now - max(lane.served, resident.backend.memory.last_load)
             is_urgent = own is not None and lane.priority < own.best_priority
-            if (is_urgent or waited > patience) and other in self._pool.candidates(
-                lane.constraints, now
-            ):
+            is_due = is_urgent or waited > patience
+            if is_due and other in self._pool.candidates(lane.constraints, now):
                 return True
         return False
 
@@ -115,11 +110,8 @@ class Swaps:
 def rivals(runner: Runner) -> set[Runner]:
     """The busy models that would have to stop for this one to run."""
     too_much = runner.backend.memory.too_much
-    return (
-        busy
-        if too_much and (busy := _busy(runner)) and _size([runner, *busy]) >= too_much
-        else set()
-    )
+    busy = _busy(runner) if too_much else set()
+    return busy if too_much and _size([runner, *busy]) >= too_much else set()
 
 
 def _is_unproven(runner: Runner) -> bool:

@@ -35,36 +35,30 @@ def break_tie(tied: Sequence[Runner], demand: Demand, now: float) -> tuple[Runne
         displaced = None if cached_size else runner.caches.displaced(now)
         chance = displaced.reuse_probability if displaced else 0
         # A dialogue is spared at any cost, since it would be read again at every turn.
-        is_precious = chance == 1 or (
-            chance and load_time and forecast.cache_loss(runner, now) > load_time
-        )
+        is_costly = chance and load_time and forecast.cache_loss(runner, now) > load_time
+        is_precious = chance == 1 or is_costly
+        evicts = not is_loaded and runner.backend.memory.victim(runner.model, runner.info.size)
         return (
             runner in slow,
             -cached_size,
             chance if is_precious else 0,
             not is_loaded,
-            not is_loaded
-            and runner.backend.memory.victim(runner.model, runner.info.size) is not None,
+            bool(evicts),
             chance,
             # Requests for a title or tags keep to the slot of the last, and spare the chat's.
             -displaced.used if displaced and is_one_message and 0 < chance < 0.5 else 0,
             runner.backend.last_turn,
         )
 
-    (best, index), (second, _), *_ = sorted(
-        (each, i) for i, each in enumerate(map(preference, tied, loaded))
-    )
+    ranked = sorted((each, i) for i, each in enumerate(map(preference, tied, loaded)))
+    (best, index), (second, _), *_ = ranked
     deciding = (why for why, a, b in zip(_REASONS, best, second, strict=True) if a != b)
     return tied[index], next(deciding, "turn")
 
 
 def _clearly_slower(tied: Sequence[Runner], demand: Demand, now: float) -> set[Runner]:
     has_gpu = any(each.backend.has_gpu and not each.is_on_cpu for each in tied)
-    slow = (
-        {each for each in tied if each.is_on_cpu and not each.speed.measured_at}
-        if has_gpu
-        else set()
-    )
+    slow = {each for each in tied if has_gpu and each.is_on_cpu and not each.speed.measured_at}
     times = {
         each: forecast.run_time(each, demand, 0)
         for each in tied
@@ -72,10 +66,8 @@ def _clearly_slower(tied: Sequence[Runner], demand: Demand, now: float) -> set[R
     }
     best = min(times.values(), default=0)
     for runner, seconds in times.items():
-        if (
-            seconds > _CLEARLY_SLOWER * best + _NOTICEABLE
-            and now - runner.speed.measured_at < _MEASURED_FOR
-        ):
+        is_recent = now - runner.speed.measured_at < _MEASURED_FOR
+        if is_recent and seconds > _CLEARLY_SLOWER * best + _NOTICEABLE:
             with_cache = forecast.run_time(runner, demand, runner.caches.cached_size(demand.prompt))
             slow |= {runner} if with_cache > best else set()
     return slow

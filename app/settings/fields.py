@@ -107,7 +107,7 @@ def check_store_url(url: str) -> str:
     return url
 
 
-def expand_home(path: Path) -> Path:
+def _expand_home(path: Path) -> Path:
     try:
         return path.expanduser()
     except RuntimeError:
@@ -143,6 +143,7 @@ def repeated(values: Iterable[str]) -> str | None:
 Duration = Annotated[float, PlainValidator(parse_duration)]
 DurationOrZero = Annotated[float, PlainValidator(_duration_or_zero)]
 Size = Annotated[int, PlainValidator(parse_size)]
+File = Annotated[Path, AfterValidator(_expand_home)]
 Count = Annotated[int, Field(ge=1)]
 Name = Annotated[str, AfterValidator(check_name)]
 Model = Annotated[str, AfterValidator(check_model)]

@@ -62,9 +62,8 @@ class _Loader(yaml.SafeLoader):
         if text.lower() in ("true", "false"):
             return text.lower() == "true"
         for number in (int, float):
-            if re.fullmatch(r"-?[0-9]{1,18}(\.[0-9]+)?", text) and ("." in text) == (
-                number is float
-            ):
+            is_its_kind = ("." in text) == (number is float)
+            if is_its_kind and re.fullmatch(r"-?[0-9]{1,18}(\.[0-9]+)?", text):
                 return number(text) if str(number(text)) == text else text
         return text
 

@@ -27,6 +27,7 @@ from app.settings.fields import (
     Duration,
     DurationOrZero,
     ExtraRoute,
+    File,
     Headers,
     Labels,
     Model,
@@ -42,7 +43,6 @@ from app.settings.fields import (
     check_sha256,
     check_store_url,
     check_user_header,
-    expand_home,
     hash_key,
     is_pattern,
     parse_keep_alive,
@@ -51,6 +51,7 @@ from app.settings.fields import (
 )
 from app.settings.pipelines import PipelineSettings
 
+Strategy = Literal["least-inflight", "fastest", "weighted"]
 _THIS_MACHINE = re.compile(r"//(127\.0\.0\.1|0\.0\.0\.0):")
 
 
@@ -68,9 +69,7 @@ class BackendSettings(Section):
     headers: Headers = Field(default_factory=dict, repr=False)
     discover: bool = False
     keep_loaded: Annotated[tuple[Model, ...], BeforeValidator(as_list)] = ()
-    ca: Annotated[Path, AfterValidator(expand_home), AfterValidator(check_certificate)] | None = (
-        None
-    )
+    ca: Annotated[File, AfterValidator(check_certificate)] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -148,9 +147,7 @@ class ClientSettings(Limits):
 
 
 class RoutingSettings(Section):
-    strategy: Annotated[Literal["least-inflight", "fastest", "weighted"], AnyCase] = (
-        "least-inflight"
-    )
+    strategy: Annotated[Strategy, AnyCase] = "least-inflight"
 
     split_embeddings: bool = True
     hedge: bool = True
@@ -194,7 +191,7 @@ class LogSettings(Section):
 
 
 class ConversationSettings(Section):
-    path: Annotated[Path, AfterValidator(expand_home)] | None = None
+    path: File | None = None
     max_age: Duration = 30 * 86400
     max_size: Size = 8 * 2**20
     snapshots: Annotated[int, Field(ge=0)] = 32
@@ -206,7 +203,7 @@ class ConversationSettings(Section):
 
 
 class StateSettings(Section):
-    path: Annotated[Path, AfterValidator(expand_home)] | None = None
+    path: File | None = None
     usage_max_age: DurationOrZero = 400 * 86400
 
     @property
@@ -233,8 +230,8 @@ class ClusterSettings(Section):
 
 
 class TlsSettings(Section):
-    cert: Annotated[Path, AfterValidator(expand_home)] | None = None
-    key: Annotated[Path, AfterValidator(expand_home)] | None = None
+    cert: File | None = None
+    key: File | None = None
 
     @model_validator(mode="after")
     def _can_be_served(self) -> Self:

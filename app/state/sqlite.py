@@ -2,14 +2,11 @@
 
 import sqlite3
 from collections import Counter
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
 
-from app.database import Database, DatabaseError, Format
+from app.database import Database, Format
 from app.state.store import COUNTS, FORMAT, Counts, Group, Spender, StateError, UsageKey
-
-T = TypeVar("T")
 
 _SCHEMA = (
     """CREATE TABLE documents (
@@ -44,25 +41,22 @@ _COLUMNS = {
 
 class SqliteState:
     def __init__(self, path: Path):
-        self._db = Database(path, Format(b"CorS", FORMAT, _SCHEMA, "state.path"))
+        self._db = Database(path, Format(b"CorS", FORMAT, _SCHEMA, "state.path"), StateError)
 
     async def documents(self, kind: str) -> dict[str, str]:
         query = "SELECT name, document FROM documents WHERE kind = ?"
-        return await _reported(self._db.read(lambda db: dict(db.execute(query, [kind])), {}))
+        return await self._db.read(lambda db: dict(db.execute(query, [kind])), {})
 
     async def put(self, kind: str, name: str, document: str, only_if_new: bool = False) -> bool:
-        query = (
-            f"INSERT OR {'IGNORE' if only_if_new else 'REPLACE'} INTO documents VALUES (?, ?, ?)"
-        )
-        return await _reported(
-            self._db.write(lambda db: db.execute(query, (kind, name, document)).rowcount > 0)
+        conflict = "IGNORE" if only_if_new else "REPLACE"
+        query = f"INSERT OR {conflict} INTO documents VALUES (?, ?, ?)"
+        return await self._db.write(
+            lambda db: db.execute(query, (kind, name, document)).rowcount > 0
         )
 
     async def delete(self, kind: str, name: str) -> bool:
         query = "DELETE FROM documents WHERE kind = ? AND name = ?"
-        return await _reported(
-            self._db.delete(lambda db: db.execute(query, (kind, name)).rowcount > 0, False)
-        )
+        return await self._db.delete(lambda db: db.execute(query, (kind, name)).rowcount > 0, False)
 
     async def add_usage(
         self, batch: str, usage: Mapping[UsageKey, Counts], spent: Mapping[Spender, int]
@@ -72,47 +66,37 @@ class SqliteState:
             db.executemany(_ADD_USAGE, ((*key, *counts) for key, counts in usage.items()))
             db.executemany(_ADD_SPENT, ((*key, tokens) for key, tokens in spent.items()))
 
-        await _reported(self._db.write(add))
+        await self._db.write(add)
 
     async def usage(
         self, since_hour: int, by: Sequence[str], client: str | None
     ) -> Mapping[Group, Counts]:
-        groups, sums = (
-            ", ".join(_COLUMNS[name] for name in by),
-            ", ".join(f"sum({name})" for name in COUNTS),
-        )
+        groups = ", ".join(_COLUMNS[name] for name in by)
+        sums = ", ".join(f"sum({name})" for name in COUNTS)
         query = (
             f"SELECT {groups}, {sums} FROM usage"
             f" WHERE hour >= ?1 AND (?2 IS NULL OR client = ?2) GROUP BY {groups}"
         )
 
         def read(db: sqlite3.Connection) -> dict[Group, Counts]:
-            return {
-                row[: len(by)]: row[len(by) :] for row in db.execute(query, (since_hour, client))
-            }
+            rows = db.execute(query, (since_hour, client))
+            return {row[: len(by)]: row[len(by) :] for row in rows}
 
-        return await _reported(self._db.read(read, {}))
+        return await self._db.read(read, {})
 
     async def spent(self, day: int) -> Counter[Spender]:
         def read(db: sqlite3.Connection) -> Counter[Spender]:
             rows = db.execute("SELECT * FROM spent WHERE day = ?", [day])
             return Counter({Spender(*row[:3]): row[3] for row in rows})
 
-        return await _reported(self._db.read(read, Counter()))
+        return await self._db.read(read, Counter())
 
     async def prune_usage(self, before_hour: int, today: int) -> None:
         def prune(db: sqlite3.Connection) -> None:
             db.execute("DELETE FROM usage WHERE hour < ?", [before_hour])
             db.execute("DELETE FROM spent WHERE day < ?", [today])
 
-        await _reported(self._db.delete(prune, None))
+        await self._db.delete(prune, None)
 
     async def close(self) -> None:
         await self._db.close()
-
-
-async def _reported(work: Awaitable[T]) -> T:
-    try:
-        return await work
-    except DatabaseError as error:
-        raise StateError(str(error)) from None

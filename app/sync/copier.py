@@ -62,10 +62,8 @@ class Copier:
 
     async def copy(self, copy: Copy, report: Report) -> dict[Backend, ApiError | None]:
         """Returns each target's failure."""
-        registry, backends = (
-            Registry(self._blobs, copy.targets, copy.info.digest),
-            [copy.source, *copy.targets],
-        )
+        registry = Registry(self._blobs, copy.targets, copy.info.digest)
+        backends = [copy.source, *copy.targets]
         names: dict[Backend, str] = {}
         self.running, self.bytes_done = copy, {}
         try:
@@ -95,12 +93,10 @@ class Copier:
         self, copy: Copy, registry: Registry, names: dict[Backend, str], report: Report
     ) -> dict[Backend, ApiError | None]:
         async def push(source: Backend) -> None:
-            await self._change(
-                source, "/api/copy", source=copy.info.name, destination=names[source]
-            )
-            pushing = self._drivers.ollama(source).change_models(
-                own_change("/api/push", model=names[source], insecure=True)
-            )
+            name = names[source]
+            await self._change(source, "/api/copy", source=copy.info.name, destination=name)
+            change = own_change("/api/push", model=name, insecure=True)
+            pushing = self._drivers.ollama(source).change_models(change)
             async with _reaching(registry), aclosing(pushing) as lines:
                 async for line in lines:
                     self._scheduler.backend_responded(source, monotonic())
@@ -111,11 +107,10 @@ class Copier:
                         await report([line | {"status": f"copying {digest[7:19]}"}])
 
         async def install(target: Backend) -> None:
+            name = names[target]
             async with _reaching(registry):
-                await self._change(target, "/api/pull", model=names[target], insecure=True)
-            await self._change(
-                target, "/api/copy", source=names[target], destination=copy.info.name
-            )
+                await self._change(target, "/api/pull", model=name, insecure=True)
+            await self._change(target, "/api/copy", source=name, destination=copy.info.name)
 
         await on_each(self._scheduler, [copy.source], push)
         await self._monitor.await_installed(copy.source)
@@ -130,9 +125,8 @@ class Copier:
         return results
 
     async def _change(self, backend: Backend, path: str, **fields: object) -> None:
-        async with aclosing(
-            self._drivers.ollama(backend).change_models(own_change(path, **fields))
-        ) as lines:
+        changing = self._drivers.ollama(backend).change_models(own_change(path, **fields))
+        async with aclosing(changing) as lines:
             async for _ in lines:
                 pass
 

@@ -1,12 +1,14 @@
 """Makes a pull, create, copy or delete end alike on every backend that it applies to."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from app.errors import ApiError
 from app.fleet.changes import Changes, Report
 from app.fleet.fanout import LostContact, raise_for_failures
 from app.fleet.placement import Placement
 from app.ollama.changes import Change
+from app.ollama.inventory import ModelInfo
 from app.scheduling.missed import Missed
 from app.scheduling.state import Backend
 from app.sync.copier import Copier
@@ -32,44 +34,28 @@ class FleetChanges:
 
     async def _apply(self, change: Change, placement: Placement, report: Report) -> dict[str, str]:
         model, is_delete = change.model, change.path == "/api/delete"
-        before = {
-            each: info.digest
-            for each in placement.targets
-            if (info := (each.installed or {}).get(model))
-        }
+        before = tuple(info.digest for info in _versions(placement.targets, model).values())
         results = await self._changes.apply(change, placement.targets, report)
         done = [each for each, error in results.items() if error is None]
-        away = [
-            *placement.down,
-            *(each for each, error in results.items() if isinstance(error, LostContact)),
-        ]
-        made = next(
-            ((each, info) for each in done if (info := (each.installed or {}).get(model))), None
-        )
-        if done and (is_delete or made):
+        lost = [each for each, error in results.items() if isinstance(error, LostContact)]
+        made = {} if is_delete else _versions(done, model)
+        if made or (done and is_delete):
             pull = change.body.decode(errors="replace") if change.path == "/api/pull" else None
-            digest = made[1].digest if made and not is_delete else None
-            await self._missed.record(away, model, Missed(digest, tuple(before.values()), pull))
+            digest = next((info.digest for info in made.values()), None)
+            await self._missed.record([*placement.down, *lost], model, Missed(digest, before, pull))
             await self._missed.clear(done, model)
         raise_for_failures(results)
-        if is_delete or made is None or change.path == "/api/pull":
+        if not made or change.path == "/api/pull":
             return {}
 
         # Creating from files records each server's own folder, and so gives several digests.
-        source, info = made
-        unlike = [
-            each
-            for each in done
-            if (other := (each.installed or {}).get(model))
-            and other.engine == info.engine
-            and other.digest != info.digest
-        ]
-        failures = await self._spread(
-            Copy(model, info, source, [*placement.lacking, *unlike]), report
-        )
-        return {
-            each.name: f"lacks {change.source}" for each in placement.lacking if each in failures
-        }
+        source, info = next(iter(made.items()))
+        same_engine = (each for each in made if made[each].engine == info.engine)
+        unlike = [each for each in same_engine if made[each].digest != info.digest]
+        copy = Copy(model, info, source, [*placement.lacking, *unlike])
+        failures = await self._spread(copy, report)
+        unreached = (each for each in placement.lacking if each in failures)
+        return {each.name: f"lacks {change.source}" for each in unreached}
 
     async def _spread(self, copy: Copy, report: Report) -> dict[Backend, str]:
         if not copy.targets:
@@ -83,7 +69,10 @@ class FleetChanges:
                 results = dict.fromkeys(copy.targets, error)
             failures = {each: str(error) for each, error in results.items() if error}
             await self._missed.clear(results.keys() - failures.keys(), copy.model)
-        await report(
-            [{"status": f"no copy reached {each.name}: {why}"} for each, why in failures.items()]
-        )
+        for backend, why in failures.items():
+            await report([{"status": f"no copy reached {backend.name}: {why}"}])
         return failures
+
+
+def _versions(backends: Iterable[Backend], model: str) -> dict[Backend, ModelInfo]:
+    return {each: info for each in backends if (info := (each.installed or {}).get(model))}

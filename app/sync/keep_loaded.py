@@ -28,12 +28,8 @@ _FOR_EVER = 365 * 86400
 
 def due_to_load(pool: BackendPool, now: float, date: float) -> Iterator[Runner]:
     for backend in pool.backends.values():
-        if (
-            backend.settings.keep_loaded
-            and backend.server.is_ollama
-            and backend.health.is_reachable
-            and not (backend.is_draining or backend.in_flight)
-        ):
+        is_idle = backend.health.is_reachable and not (backend.is_draining or backend.in_flight)
+        if backend.settings.keep_loaded and backend.server.is_ollama and is_idle:
             runners = (backend.runners.get(model) for model in backend.settings.kept_keys)
             yield from (each for each in runners if each and _is_due(each, now, date))
 
@@ -51,11 +47,8 @@ def _is_due(runner: Runner, now: float, date: float) -> bool:
     if size <= memory.room:
         return True
     kept = backend.settings.kept_keys
-    if any(
-        now - (memory.last_used(each.model) or 0) < _QUIET_FOR
-        for each in others
-        if each.model not in kept
-    ):
+    last_uses = (memory.last_used(each.model) or 0 for each in others if each.model not in kept)
+    if any(now - used < _QUIET_FOR for used in last_uses):
         return False
     # Two kept models that do not fit together must not take turns for ever.
     kept_size = runner.info.size + sum(each.info.size for each in others if each.model in kept)
@@ -97,10 +90,8 @@ class KeepLoaded:
         async with asyncio.TaskGroup() as loads:
             while True:
                 await asyncio.sleep(_LOOK_EVERY)
-                due = (
-                    each
-                    for each in due_to_load(self._scheduler.pool, monotonic(), time.time())
-                    if self._may_try(each)
+                due = filter(
+                    self._may_try, due_to_load(self._scheduler.pool, monotonic(), time.time())
                 )
                 for runner in {each.backend: each for each in reversed([*due])}.values():
                     loads.create_task(self._load(runner))
@@ -129,16 +120,10 @@ class KeepLoaded:
         self._not_before[runner] = (inf, backend.health.up_since)
         error = (await results_on_each(self._scheduler, [backend], load))[backend]
         if error:
-            log.warning(
-                "%s could not load %s, which it should keep loaded: %s",
-                backend.name,
-                runner.model,
-                error,
-            )
+            message = "%s could not load %s, which it should keep loaded: %s"
+            log.warning(message, backend.name, runner.model, error)
         else:
             self._scheduler.preloaded(runner, monotonic())
-        self._not_before[runner] = (
-            monotonic() + (_QUIET_FOR if error else _SETTLES_IN),
-            backend.health.up_since,
-        )
+        pause = _QUIET_FOR if error else _SETTLES_IN
+        self._not_before[runner] = (monotonic() + pause, backend.health.up_since)
         self._monitor.list_loaded_now(backend)

@@ -56,9 +56,8 @@ def _bind(host: str, port: int) -> socket.socket:
     try:
         return socket.create_server((host, port))
     except OSError as error:
-        raise ApiError(
-            500, f"cannot listen on {host}:{port} for the copy ({error.strerror}); set sync.listen"
-        ) from None
+        problem = f"cannot listen on {host}:{port} for the copy ({error.strerror})"
+        raise ApiError(500, f"{problem}; set sync.listen") from None
 
 
 async def _own_address(backend: Backend) -> str:

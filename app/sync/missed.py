@@ -73,7 +73,6 @@ def _parse(documents: dict[str, str]) -> MissedChanges:
     missed = {}
     for name, document in documents.items():
         with suppress(ValueError):
-            missed[msgspec.json.decode(name, type=tuple[str, str])] = msgspec.json.decode(
-                document, type=Missed
-            )
+            key = msgspec.json.decode(name, type=tuple[str, str])
+            missed[key] = msgspec.json.decode(document, type=Missed)
     return missed

@@ -65,15 +65,11 @@ def _plan_one(
     holders = [*_holders(model, pool)]
     if not holders and model in pool.holders:
         raise _Obstacle(f"{model} can be copied only from an Ollama that has it under that name")
-    current = (
-        [each for each in holders if each.backend is source]
-        if source
-        else [each for each in holders if not each.is_stale]
-    )
+    current = [
+        each for each in holders if (each.backend is source if source else not each.is_stale)
+    ]
     if not current:
-        raise _Obstacle(
-            f"{source.name if source else 'no backend'} {'lacks' if source else 'has'} {model}"
-        )
+        raise _Obstacle(f"{source.name} lacks {model}" if source else f"no backend has {model}")
     # Builds for different engines are one version, and each stays where it is.
     best = min(
         current,
@@ -104,15 +100,11 @@ def _describe(runner: Runner) -> str:
 
 
 def _needs(backend: Backend, model: str, wanted: ModelInfo) -> bool:
-    if (
-        not backend.health.is_reachable
-        or backend.installed is None
-        or not backend.can_change(model)
-    ):
+    if not backend.health.is_reachable or backend.installed is None:
         return False
     has = backend.installed.get(model)
     is_current = has is not None and (has.digest == wanted.digest or has.engine != wanted.engine)
-    return backend.may_serve(model) and not is_current
+    return backend.may_serve(model) and backend.can_change(model) and not is_current
 
 
 def _holders(model: str, pool: BackendPool) -> Iterator[Runner]:
@@ -125,6 +117,7 @@ def catching_up(pool: BackendPool) -> Iterator[Chore]:
         if not backend or not backend.health.is_reachable or backend.installed is None:
             continue
         has = backend.listed.get(model)
+        is_wanted = backend.may_serve(model) and backend.can_change(model)
         holders = [
             each for each in pool.holders.get(model, ()) if each.info.digest == missed.digest
         ]
@@ -134,16 +127,11 @@ def catching_up(pool: BackendPool) -> Iterator[Chore]:
             if each.backend.health.is_reachable and not why_not_copyable(model, each.info)
         ]
         if missed.digest is None:
-            yield Chore(
-                backend,
-                model,
-                own_change("/api/delete", model=has.name)
-                if has and missed.deletes(has.digest)
-                else None,
-            )
-        elif (has and has.digest == missed.digest) or not (
-            backend.may_serve(model) and backend.can_change(model)
-        ):
+            deletion = None
+            if has and missed.deletes(has.digest):
+                deletion = own_change("/api/delete", model=has.name)
+            yield Chore(backend, model, deletion)
+        elif (has and has.digest == missed.digest) or not is_wanted:
             yield Chore(backend, model, None)
         elif sources:
             yield Chore(backend, model, Copy(model, sources[0].info, sources[0].backend, [backend]))

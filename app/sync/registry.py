@@ -67,9 +67,9 @@ class Registry:
         await response(scope, receive, send)
 
     async def _answer(self, request: Request, resource: str, digest: str | None) -> Response:
-        accepted = Response(
-            status_code=202, headers={"location": str(request.url.replace(query=""))}
-        )
+        location = str(request.url.replace(query=""))
+        accepted = Response(status_code=202, headers={"location": location})
+        size = int(request.headers.get("content-length", 2**62))
         match request.method, resource:
             case "HEAD", _ if digest:
                 found = await self._blobs.who_has(f"/api/blobs/{digest}", self.targets)
@@ -78,9 +78,8 @@ class Registry:
                 return Response(status_code=404 if self._layer[1] else 200)
             case "POST", "blobs/uploads/" if self._layer:
                 await self.aclose()
-                self._upload = self._blobs.begin_upload(
-                    f"/api/blobs/{self._layer[0]}", self._layer[1]
-                )
+                layer, lacking = self._layer
+                self._upload = self._blobs.begin_upload(f"/api/blobs/{layer}", lacking)
                 return accepted
             case "PATCH", "blobs/uploads/" if self._upload:
                 await self._pipe(request, self._upload)
@@ -88,9 +87,7 @@ class Registry:
             case "PUT", "blobs/uploads/" if self._upload:
                 self._note(await self._upload.finish())
                 return Response(status_code=201)
-            case "PUT", "manifests/latest" if (
-                int(request.headers.get("content-length", 2**62)) < _MAX_MANIFEST
-            ):
+            case "PUT", "manifests/latest" if size < _MAX_MANIFEST:
                 self._manifest = _as_stored(await request.body(), self._digest)
                 return Response(status_code=201)
             case "GET", "manifests/latest" if self._manifest:

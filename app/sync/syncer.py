@@ -71,9 +71,8 @@ class Syncer:
                 for copy in copies:
                     await report([_announcement(copy)])
                     results = await self._copier.copy(copy, report)
-                    await self._missed.clear(
-                        (each for each in results if not results[each]), copy.model
-                    )
+                    reached = (each for each in results if not results[each])
+                    await self._missed.clear(reached, copy.model)
                     problems += [
                         f"{copy.model} did not reach {each.name}: {error}"
                         for each, error in results.items()
@@ -87,9 +86,8 @@ class Syncer:
         while True:
             await asyncio.sleep(_LOOK_EVERY)
             await self._missed.refresh()
-            has_leftovers = not self._copier.running and any(
-                map(leftovers, self._pool.backends.values())
-            )
+            backends = self._pool.backends.values()
+            has_leftovers = not self._copier.running and any(map(leftovers, backends))
             if has_leftovers or self._next_chore():
                 with suppress(ApiError):  # the cluster's store is down, which status says
                     async with self._copier.turn():
@@ -110,11 +108,8 @@ class Syncer:
                     "completed": done,
                     "total": copy.info.size,
                 }
-        pending = (
-            {(chore.backend.name, chore.model) for chore in self._chores()}
-            if self._failures
-            else set()
-        )
+        chores = self._chores() if self._failures else ()
+        pending = {(chore.backend.name, chore.model) for chore in chores}
         status["warnings"] += [each.text for key, each in self._failures.items() if key in pending]
 
     async def _plan(self, wishes: Wishes) -> Plan:
@@ -135,9 +130,8 @@ class Syncer:
     def _next_chore(self) -> Chore | None:
         for chore in self._chores():
             failure = self._failures.get((chore.backend.name, chore.model))
-            if chore.model not in self._fleet_changes.under_way and not (
-                failure and monotonic() < failure.retry_at
-            ):
+            is_pausing = failure and monotonic() < failure.retry_at
+            if not is_pausing and chore.model not in self._fleet_changes.under_way:
                 return chore
         return None
 
@@ -152,20 +146,12 @@ class Syncer:
         error, missed = None, self._pool.missed.get((backend.name, model))
         if isinstance(action, Copy):
             error = (await self._copier.copy(action, _ignore))[backend]
-            action = (
-                read_change("/api/pull", missed.pull.encode())
-                if error and missed and missed.pull
-                else None
-            )
+            pull = missed.pull if missed and error else None
+            action = read_change("/api/pull", pull.encode()) if pull else None
         if action:
             error = (await self._changes.apply(action, [backend], _ignore))[backend]
-            log.info(
-                "%s %s its missed %s of %s",
-                backend.name,
-                "failed at" if error else "has made",
-                action.path[5:],
-                model,
-            )
+            verb, change = "failed at" if error else "has made", action.path.removeprefix("/api/")
+            log.info("%s %s its missed %s of %s", backend.name, verb, change, model)
         earlier = self._failures.pop((backend.name, model), None)
         if error:
             pause = min(2 * earlier.pause, _LONGEST_PAUSE) if earlier else _FIRST_PAUSE

@@ -52,9 +52,8 @@ class LlamaCppDriver(OpenAIDriver):
             return None
         fields = request.json(keeps_nulls=True).fields | {"_debug_render_only": False}
         try:
-            _, body = requests.generation(
-                fields, request.route is routes.CHAT, self._abilities(info)
-            )
+            is_chat = request.route is routes.CHAT
+            _, body = requests.generation(fields, is_chat, self._abilities(info))
         except Unsupported as reason:
             raise NotResumable(f"{self._backend.name} {reason}") from None
         rendering = self._post("/apply-template", body, request, info)
@@ -88,9 +87,8 @@ class LlamaCppDriver(OpenAIDriver):
         return {} if request.slot is None else {"id_slot": request.slot}
 
     async def _act_on_slot(self, slot: int, action: str, **body: str) -> dict[str, Any]:
-        return read_line(
-            await body_of(self._post(f"/slots/{slot}?action={action}", body), MAX_LINE)
-        )
+        acting = self._post(f"/slots/{slot}?action={action}", body)
+        return read_line(await body_of(acting, MAX_LINE))
 
     async def _inspect(self, props: models.Props) -> None:
         if not (listed := await self._list()):

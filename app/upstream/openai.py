@@ -117,9 +117,8 @@ class OpenAIDriver(Driver):
         try:
             return models.read_models(await self._get("/v1/models", timeouts=1))
         except InvalidReply:
-            raise OtherKind(
-                "does not list models as OpenAI does; is this the right port?"
-            ) from None
+            problem = "does not list models as OpenAI does; is this the right port?"
+            raise OtherKind(problem) from None
 
     def _target(self, path: str) -> str:
         """Such servers' addresses are usually written with the /v1."""

@@ -52,32 +52,25 @@ class Ledger:
 
     def spent_today(self, client: str, user: str = "") -> int:
         key = Spender(today(), client, user)
-        return (
-            self._stored[key]
-            + self._batch.spent[key]
-            + (self._saving.spent[key] if self._saving else 0)
-        )
+        saving = self._saving.spent[key] if self._saving else 0
+        return self._stored[key] + saving + self._batch.spent[key]
 
     def spenders_today(self, client: str) -> set[str]:
         day = today()
-        return {
-            key.user
-            for key in (*self._stored, *self._batch.spent)
-            if key[:2] == (day, client) and key.user
-        }
+        keys = (*self._stored, *self._batch.spent)
+        return {key.user for key in keys if key[:2] == (day, client) and key.user}
 
     def record(self, result: RequestResult) -> None:
-        if not result.is_inference or (
-            result.outcome is Outcome.REJECTED and not result.answer_tokens + result.prompt_tokens
-        ):
+        is_rejected = result.outcome is Outcome.REJECTED
+        was_refused = is_rejected and not (result.prompt_tokens or result.answer_tokens)
+        if was_refused or not result.is_inference:
             return
         hour, batch, context = int(time.time() // 3600), self._batch, result.context
         client, user, tokens = context.client, context.user, 0
         if is_recording := self.is_recording and len(batch.usage) < _MOST_UNSAVED:
             # A pipeline is one request, and its steps add only their tokens.
-            batch.usage[UsageKey(hour, client, user, result.model, result.backend)][
-                0
-            ] += not context.step
+            counts = batch.usage[UsageKey(hour, client, user, result.model, result.backend)]
+            counts[0] += not context.step
         for attempt in result.attempts:
             bill = attempt.bill
             tokens += bill.prompt_tokens + bill.answer_tokens
@@ -112,11 +105,9 @@ class Ledger:
             if self._saving is None:
                 self._saving, self._batch = self._batch, _Batch()
             batch = self._saving
-            spent = {
-                key: n
-                for key, n in batch.spent.items()
-                if self.is_recording or key.client in quotas
-            }
+            spent = dict(batch.spent)
+            if not self.is_recording:
+                spent = {key: tokens for key, tokens in spent.items() if key.client in quotas}
             if batch.usage or spent:
                 await self._store.add_usage(batch.id, batch.usage, spent)
             self._stored.update(spent)
@@ -125,7 +116,6 @@ class Ledger:
         self._stored = await self._store.spent(today()) if quotas else Counter()
         if time.monotonic() - self._pruned > _PRUNE_EVERY:
             max_age = self._settings.current.state.usage_max_age
-            await self._store.prune_usage(
-                int((time.time() - max_age) // 3600) if max_age else 0, today()
-            )
+            first_hour = int((time.time() - max_age) // 3600) if max_age else 0
+            await self._store.prune_usage(first_hour, today())
             self._pruned = time.monotonic()

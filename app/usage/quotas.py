@@ -18,11 +18,8 @@ class Quotas:
 
     async def run(self, call: Call, sink: Sink) -> None:
         client = call.inbound.caller.client if call.inbound else None
-        if (
-            client
-            and (client.tokens_per_day or client.per_user.tokens_per_day)
-            and not call.request.is_lookup
-        ):
+        has_quota = client and (client.tokens_per_day or client.per_user.tokens_per_day)
+        if client and has_quota and not call.request.is_lookup:
             call.check_quota = partial(self._check, client, call.trace.context.user)
             call.check_quota()
         await self._inner.run(call, sink)
@@ -38,9 +35,6 @@ class Quotas:
 def _spent(subject: Subject, quota: int) -> ApiError:
     midnight = (today() + 1) * 86400
     when = datetime.fromtimestamp(midnight, UTC).strftime("%Y-%m-%d 00:00 UTC")
-    message = (
-        f"{subject} has used its {quota:,} tokens for today (tokens_per_day); that resets at {when}"
-    )
-    return ApiError(
-        429, message, code=ErrorCode.QUOTA_SPENT, retry_after=int(midnight - time.time()) + 1
-    )
+    problem = f"{subject} has used its {quota:,} tokens for today (tokens_per_day)"
+    message, wait = f"{problem}; that resets at {when}", int(midnight - time.time()) + 1
+    return ApiError(429, message, code=ErrorCode.QUOTA_SPENT, retry_after=wait)

@@ -19,11 +19,8 @@ class StreamCounts:
 
     async def run(self, call: Call, sink: Sink) -> None:
         request = call.request
-        if (
-            request.streams
-            and issubclass(request.route.codec, OpenAICodec)
-            and (self._ledger.is_recording or call.check_quota)
-        ):
+        is_counted = self._ledger.is_recording or call.check_quota
+        if request.streams and is_counted and issubclass(request.route.codec, OpenAICodec):
             wishes = request.json().fields.get("stream_options", {})
             if isinstance(wishes, dict) and not wishes.get("include_usage"):
                 request.needs_counts, sink = True, _WithoutCounts(sink)

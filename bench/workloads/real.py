@@ -63,32 +63,23 @@ async def run(bench: Bench) -> None:
                     before, rate = corral.cpu_seconds(), await _rate(ways[name], requests, ask)
                     rates[name] += rate
                     if name == DEFAULT_CORRAL:
-                        cpu, seconds = (
-                            cpu + corral.cpu_seconds() - before,
-                            seconds + requests / rate,
-                        )
+                        cpu += corral.cpu_seconds() - before
+                        seconds += requests / rate
             for name in balancers:
-                share, target = (
-                    rates[name] / rates["direct"],
-                    0.95 * (name == DEFAULT_CORRAL and kind != "embeddings"),
-                )
+                share = rates[name] / rates["direct"]
+                target = 0.95 * (name == DEFAULT_CORRAL and kind != "embeddings")
                 bench.report(f"real, {kind}", name, share, "of direct", at_least=target)
             bench.report(f"real, {kind}", "Corral's own CPU", cpu / seconds / 2, "of the two cores")
 
         random = Random(bench.seed)
         texts = [" ".join(random.choices(_WORDS, k=40)) for _ in range(300)]
-        calls = [
-            1
-            / await _rate(
-                [url], 1, lambda s, _: post(s, "/api/embed", {"model": "mini", "input": texts})
-            )
-            for url in (
-                direct[0],
-                balancers[DEFAULT_CORRAL].url,
-                balancers[DEFAULT_CORRAL].url,
-                direct[1],
-            )
-        ]
+
+        def embed_all(session: aiohttp.ClientSession, _: int) -> Awaitable[object]:
+            return post(session, "/api/embed", {"model": "mini", "input": texts})
+
+        through = balancers[DEFAULT_CORRAL].url
+        urls = (direct[0], through, through, direct[1])
+        calls = [1 / await _rate([url], 1, embed_all) for url in urls]
         speed_up = (calls[0] + calls[3]) / (calls[1] + calls[2])
         bench.report(
             "real, one call of 300 texts", DEFAULT_CORRAL, speed_up, "x one server", at_least=1.7

@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 
 from app.api.server import listen
-from app.main import Proxy
+from app.proxy import Proxy
 from app.settings import Settings
 from simulator.server import SimulatedOllama
 from simulator.spec import OLD, Spec

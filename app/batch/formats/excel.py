@@ -46,18 +46,16 @@ def read(path: Path, options: ReadOptions) -> Table:
     if not tops:
         which = f"sheet {options.sheet!r}" if options.sheet else "sheet"
         raise BatchError(f"it has no {which} with rows; the sheets are {names}")
-    titles = [title for title, top in tops.items() if find_header(top, options.wanted)[1]] or [
-        *tops
-    ]
+    with_columns = [title for title, top in tops.items() if find_header(top, options.wanted)[1]]
+    titles = with_columns or [*tops]
     if len(titles) > 1:
         raise BatchError(f"choose one of its sheets with --sheet: {', '.join(map(repr, titles))}")
     header_at, _ = find_header(tops[titles[0]], options.wanted)
 
     def rows() -> Iterator[Row]:
         with _workbook(path) as book, _workbook(path, formulas=True) as formulas:
-            yield from map(
-                Row, filter(filled, islice(_cells(book[titles[0]], formulas), header_at + 1, None))
-            )
+            below_header = islice(_cells(book[titles[0]], formulas), header_at + 1, None)
+            yield from map(Row, filter(filled, below_header))
 
     return measured(tops[titles[0]][header_at], rows)
 
@@ -127,6 +125,5 @@ def _value(cell: Any, as_written: Any) -> object:
     if cell.value is not None:
         return Formatted(cell.value, cell.number_format)
     is_uncomputed = as_written.data_type == "f" and cell.data_type == "n"
-    return (
-        Uncomputed(getattr(as_written.value, "text", as_written.value)) if is_uncomputed else None
-    )
+    formula = getattr(as_written.value, "text", as_written.value)
+    return Uncomputed(formula) if is_uncomputed else None

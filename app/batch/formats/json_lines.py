@@ -46,11 +46,8 @@ def read(path: Path, options: ReadOptions) -> Table:
 def write(path: Path, columns: list[str], rows: Iterable[Answered]) -> None:
     keys: list[str] = []
     for column in columns:  # a table may have a name twice, or none
-        keys.append(
-            column
-            if column and column not in keys
-            else free_name(column or "column", keys + columns)
-        )
+        is_usable = column and column not in keys
+        keys.append(column if is_usable else free_name(column or "column", keys + columns))
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
         for row, response, error in rows:
             results = _dump(dict(zip(keys[-2:], (response, error), strict=True)))

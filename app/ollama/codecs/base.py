@@ -105,19 +105,12 @@ class TextCodec(Codec):
     def native_request(cls, fields: Fields) -> dict[str, Any]:
         """The same request for `/api/chat` or, if it has no `messages`, for `/api/generate`."""
         try:
-            body = {
-                key: value
-                for key, value in cls._native_request(fields).items()
-                if value is not None
-            }
+            native = cls._native_request(fields)
         except (AttributeError, LookupError, TypeError, ValueError):
             raise ApiError(400, "a message or a tool has an unknown shape") from None
         stream = bool(fields.get("stream", cls.streams_by_default))
-        return body | {
-            "model": fields.get("model"),
-            "options": cls.options(fields),
-            "stream": stream,
-        }
+        native |= {"model": fields.get("model"), "options": cls.options(fields), "stream": stream}
+        return {key: value for key, value in native.items() if value is not None}
 
     @classmethod
     @abstractmethod
@@ -196,9 +189,8 @@ def call_id(call: Mapping[str, Any]) -> str:
 
 def think_for(effort: object) -> object:
     """OpenAI's reasoning effort as Ollama's `think`."""
-    return {"none": False, "minimal": "low", "xhigh": "high", "": None}.get(
-        str(effort or ""), effort
-    )
+    levels = {"none": False, "minimal": "low", "xhigh": "high", "": None}
+    return levels.get(str(effort or ""), effort)
 
 
 def text_in(value: object) -> str:

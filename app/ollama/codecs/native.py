@@ -78,9 +78,8 @@ class NativeCodec(ChatCodec):
         return encode(line | native_counts(event.usage) if event.usage else line)
 
     def start_again(self, has_thought: bool) -> bytes:
-        return (
-            self.encode(Event(thinking="\n\n", native_fields=envelope(self._model))) * has_thought
-        )
+        pause = Event(thinking="\n\n", native_fields=envelope(self._model))
+        return self.encode(pause) if has_thought else b""
 
     def splice(self, frame: bytes) -> bytes:
         return frame

@@ -83,9 +83,8 @@ class OpenAICodec(ChatCodec):
         names = {call.get("id"): call["function"]["name"] for call in calls}
         for message in messages:
             if message.get("role") == "tool":
-                message["tool_name"] = message.get("name") or names.get(
-                    message.get("tool_call_id"), ""
-                )
+                called = names.get(message.get("tool_call_id"), "")
+                message["tool_name"] = message.get("name") or called
         effort = fields.get("reasoning", {}).get("effort") or fields.get("reasoning_effort")
         kept = {name: fields.get(name) for name in ("tools", "logprobs", "top_logprobs")}
         return kept | {
@@ -132,11 +131,8 @@ class OpenAICodec(ChatCodec):
         message = self.from_native(native_message(event))
         for call in message.get("tool_calls", ()):
             call["index"], self._tool_calls = self._tool_calls, self._tool_calls + 1
-        reason = (
-            "tool_calls"
-            if self._tool_calls and event.finish_reason == "stop"
-            else event.finish_reason
-        )
+        has_called = self._tool_calls and event.finish_reason == "stop"
+        reason = "tool_calls" if has_called else event.finish_reason
         return {"index": 0, key: message, "finish_reason": reason or None}
 
     def _decode(self, frame: bytes) -> Event:
@@ -183,9 +179,8 @@ class CompletionsCodec(OpenAICodec):
 
     @classmethod
     def _native_request(cls, fields: Fields) -> dict[str, Any]:
-        logprobs = (
-            {"logprobs": True, "top_logprobs": fields["logprobs"]} if fields.get("logprobs") else {}
-        )
+        top = fields.get("logprobs")
+        logprobs = {"logprobs": True, "top_logprobs": top} if top else {}
         return {"prompt": fields.get("prompt", ""), "suffix": fields.get("suffix")} | logprobs
 
     def _choice(self, key: str, event: Event) -> dict[str, Any]:

@@ -106,12 +106,10 @@ class ResponsesCodec(TextCodec):
             yield self._about_item(_THOUGHT, summary_index=0, delta=event.thinking)
         if event.text:
             if self._open.get("type") != "message":
-                yield from self._open_item(
-                    "msg", {"type": "message", "role": "assistant", "content": []}
-                )
-                yield self._about_item(
-                    "response.content_part.added", content_index=0, part=_part("")
-                )
+                item: Item = {"type": "message", "role": "assistant", "content": []}
+                yield from self._open_item("msg", item)
+                added = "response.content_part.added"
+                yield self._about_item(added, content_index=0, part=_part(""))
             yield self._about_item(_TEXT, content_index=0, delta=event.text, logprobs=[])
         for call in event.tool_calls:
             item = {
@@ -154,11 +152,8 @@ class ResponsesCodec(TextCodec):
         yield {"type": _DONE, "output_index": len(self._items), "item": item}
 
     def _about_item(self, kind: str, **fields: object) -> Item:
-        return {
-            "type": kind,
-            "item_id": self._open.get("id"),
-            "output_index": len(self._items),
-        } | fields
+        place = {"item_id": self._open.get("id"), "output_index": len(self._items)}
+        return {"type": kind} | place | fields
 
     def _completed(self, usage: Usage | None) -> dict[str, Any]:
         usage = usage or Usage()
@@ -201,9 +196,8 @@ class ResponsesCodec(TextCodec):
         if kind == _THOUGHT:
             return Event(thinking=text_in(value["delta"]))
         if kind in _LAST:
-            return Event(
-                usage=v1_usage(response["usage"]) if response.get("usage") else None, is_last=True
-            )
+            counts = response.get("usage")
+            return Event(usage=v1_usage(counts) if counts else None, is_last=True)
         is_other_item = kind == _ADDED and self._open["type"] not in ("message", "reasoning")
         # Once its text is closed, the answer has no place where more could go.
         reason = "stop" if kind == "response.output_text.done" else ""
