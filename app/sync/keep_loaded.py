@@ -9,7 +9,7 @@ from time import monotonic
 
 from app.errors import ApiError
 from app.fleet.catalog import Catalog
-from app.fleet.fanout import results_on_each
+from app.fleet.fanout import LostContact, results_on_each
 from app.fleet.monitor import Monitor
 from app.ollama.names import parse_name
 from app.relay.call import Call, Handler, Sink
@@ -124,6 +124,7 @@ class KeepLoaded:
             log.warning(message, backend.name, runner.model, error)
         else:
             self._scheduler.preloaded(runner, monotonic())
-        pause = _QUIET_FOR if error else _SETTLES_IN
+        was_refused = error and not isinstance(error, LostContact)
+        pause = _QUIET_FOR if was_refused else _SETTLES_IN
         self._not_before[runner] = (monotonic() + pause, backend.health.up_since)
         self._monitor.list_loaded_now(backend)

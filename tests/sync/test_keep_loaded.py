@@ -12,11 +12,24 @@ def loaded(backend):
 
 async def test_they_are_loaded_at_the_start_and_after_a_restart(fleet):
     a = await fleet.backend("m", "embed", "other")
-    await fleet.corral(a.entry(keep_loaded=["m", "embed"]))
+    corral = await fleet.corral(a.entry(keep_loaded=["m", "embed"]))
     for _ in range(2):
         await eventually(lambda: loaded(a) == ["embed:latest", "m:latest"])
+        await eventually(lambda: len(corral.core.pool.backends["a"].loaded) == 2)
         await a.kill()
         await a.start()
+
+
+async def test_a_load_that_is_cut_is_soon_tried_again(fleet):
+    a = await fleet.backend()
+
+    async def cut_once(request):
+        a.intercept = None
+        request.transport.abort()
+
+    a.answer_with(cut_once)
+    await fleet.corral(a.entry(keep_loaded=["m"]))
+    await eventually(lambda: len(a.log) > 1 and loaded(a))
 
 
 async def test_only_an_admin_unloads_them_and_no_request_shortens_their_stay(fleet):
