@@ -1,10 +1,10 @@
-"""Finds a running request that an idle backend would finish much sooner."""
+"""Finds a running request that a backend with a free slot would finish much sooner."""
 
 from collections.abc import Collection, Iterator
 
 from app.scheduling import forecast
 from app.scheduling.pool import BackendPool
-from app.scheduling.state import Lease, Runner
+from app.scheduling.state import Backend, Lease, Runner
 
 _MUCH_SOONER = 2
 _LEAST_GAIN = 0.2
@@ -34,12 +34,8 @@ def stragglers(
 ) -> Iterator[tuple[Lease, Runner]]:
     """Each with the runner that should take it on. `waiting` are the models that have a queue."""
     backends = pool.backends.values()
-    idle = [
-        each
-        for each in backends
-        if not each.load_elsewhere and all(lease.is_copy for lease in each.leases)
-    ]
-    leases = (lease for each in backends for lease in each.leases) if idle else ()
+    spare = [each for each in backends if not each.load_elsewhere and _has_a_free_slot(each)]
+    leases = (lease for each in backends for lease in each.leases) if spare else ()
     running = [lease for lease in leases if now - lease.granted > _LEAST_GAIN]
     for lease in sorted(running, key=lambda each: each.granted):
         demand, slow = lease.demand, lease.runner
@@ -51,15 +47,19 @@ def stragglers(
             continue
         helpers = [
             each
-            for backend in idle
+            for backend in spare
             if (each := backend.runners.get(slow.model)) and _can_help(each, lease, now)
         ]
         fast = min(helpers, key=lambda each: forecast.run_time(each, demand, 0), default=None)
         if fast is None or not _is_much_sooner(lease, slow, fast, now):
             continue
         if lease.holder and lease.holder.can_stop():
-            idle.remove(fast.backend)
+            spare.remove(fast.backend)
             yield lease, fast
+
+
+def _has_a_free_slot(backend: Backend) -> bool:
+    return all(lease.runner and lease.runner.has_room for lease in backend.leases)
 
 
 def _can_help(runner: Runner, lease: Lease, now: float) -> bool:
@@ -68,6 +68,8 @@ def _can_help(runner: Runner, lease: Lease, now: float) -> bool:
     return (
         runner.speed.is_known(lease.demand.generates)
         and runner.has_room
+        and len(backend.leases) == len(runner.leases)  # a copy must not compete with another model
+        and backend is not lease.backend
         and backend.health.slow_start_limit is None
         and runner.is_loaded_for(constraints.options)
         and BackendPool.is_eligible(backend, constraints)

@@ -120,6 +120,18 @@ def test_under_fastest_a_slow_stream_moves():
     assert (slow.on, slow.is_told_to_stop, slow.copy) == ("a", True, None)
 
 
+@pytest.mark.parametrize("others", [1, 2])
+def test_a_copy_needs_only_a_free_slot(others):
+    desk = Desk(a=ONE, b={"slots": 2})
+    desk.run(20, backend="a")
+    desk.run(1, backend="b")
+    for _ in range(others):
+        desk.ask(backend="b")
+    slow = desk.ask()
+    desk.wait(1)
+    assert (slow.on, bool(slow.copy)) == ("a", others == 1)
+
+
 def test_copies_have_a_budget():
     desk, copies = measured(a=20, b=1), 0
     for _ in range(30):
