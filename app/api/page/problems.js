@@ -9,8 +9,12 @@ export function problems({ backends, stopping, warnings }) {
     ...byCause(backends.filter((each) => each.draining), () => "Drained").map((text) => ["warn", text]),
     ...warnings.map((text) => ["warn", text]),
   ].filter(Boolean);
-  const list = (shown) => element("ul", "", shown.map(([level, text]) => element("li", level, text)));
+  const list = (shown) => element("ul", "", shown.map(([level, text]) => element("li", level, withCode(text))));
   return found.length ? folded("problems", found, 6, list) : [];
+}
+
+function withCode(text) {
+  return text.split("`").map((part, index) => (index % 2 ? element("code", "", part) : part));
 }
 
 function whyOut({ state, reason }) {
