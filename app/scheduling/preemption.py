@@ -24,6 +24,22 @@ def victims(candidates: Sequence[Runner], waited: float, now: float) -> list[Lea
     return min(options, key=lambda leases: sum(_loss(each, now) for each in leases), default=[])
 
 
+def blockers(waiter: Lease, now: float) -> list[Lease]:
+    """The same for a request that was sent ahead, and waits inside the server."""
+    runner = waiter.runner
+    if not runner or not waiter.is_ahead or waiter.first_byte_at:
+        return []
+    if waiter.demand.priority is Priority.LOW or any(each.is_leaving for each in runner.leases):
+        return []
+    low = [each for each in runner.leases if _can_give_way(each)]
+    running = [each for each in low if not each.is_ahead]
+    soonest = min((forecast.time_left(each, now) for each in running), default=None)
+    if soonest is None or now - waiter.granted + soonest <= PATIENCE:
+        return []
+    ahead = [each for each in low if each.is_ahead]
+    return [*ahead, min(running, key=lambda lease: _loss(lease, now))]
+
+
 def _wait(runner: Runner, now: float) -> float:
     others = (
         forecast.time_left(lease, now) for each in swaps.rivals(runner) for lease in each.leases

@@ -19,7 +19,7 @@ from app.scheduling.demand import Constraints, Demand, Priority
 from app.scheduling.dispatcher import Dispatcher
 from app.scheduling.hedging import HedgeBudget, stragglers
 from app.scheduling.missed import MissedChanges
-from app.scheduling.preemption import PATIENCE, victims
+from app.scheduling.preemption import PATIENCE, blockers, victims
 from app.scheduling.slots import Span
 from app.scheduling.speed import cached_size, learn_from_defeat, learn_speed
 from app.scheduling.state import Backend, Holder, Lease, Runner
@@ -65,10 +65,8 @@ class Scheduler(Dispatcher):
         if self.routing.hedge and strategy != "weighted":
             for lease, runner in stragglers(self.pool, self.queues, strategy == "fastest", now):
                 self._hurry(lease, runner, now)
-        for runner in self._urgent_elsewhere if self._low_leases and self.routing.preempt else ():
-            if now - runner.displaced_at > PATIENCE and (leases := victims([runner], 0, now)):
-                runner.displaced_at = now  # that replica's wish stays on record for a moment
-                self._displace(leases)
+        if self._low_leases and self.routing.preempt:
+            self._preempt_for_unqueued(now)
 
     @contextmanager
     def parking(self) -> Iterator[None]:
@@ -356,6 +354,16 @@ class Scheduler(Dispatcher):
         if runner.model in self.queues and runner.slots.begin_probe():
             self.probing.add(runner)
             self._probes_due.append(runner)
+
+    def _preempt_for_unqueued(self, now: float) -> None:
+        """For requests that wait inside a server, or on another replica."""
+        for backend in self.pool.backends.values():
+            for lease in backend.leases:
+                self._displace(blockers(lease, now))
+        for runner in self._urgent_elsewhere:
+            if now - runner.displaced_at > PATIENCE and (leases := victims([runner], 0, now)):
+                runner.displaced_at = now  # that replica's wish stays on record for a moment
+                self._displace(leases)
 
     def _hurry(self, lease: Lease, runner: Runner, now: float) -> None:
         if not lease.holder or not self._hedges.spend():

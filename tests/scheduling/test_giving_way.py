@@ -15,6 +15,15 @@ def measured(strategy="least-inflight", routing=None, **seconds):
     return desk
 
 
+def test_low_work_gives_way_to_a_chat_that_was_sent_ahead_on_a_wrong_forecast():
+    (desk := Desk(a={})).run(0.1)
+    low, chat = desk.ask(priority="low"), desk.ask()
+    desk.wait(0.5)
+    assert (chat.lease.is_ahead, low.is_told_to_stop) == (True, False)
+    desk.wait(0.5)
+    assert (low.is_told_to_stop, chat.is_told_to_stop) == (True, False)
+
+
 def test_the_low_work_that_loses_least_gives_way_at_once():
     desk = measured(a=9, b=9)
     old = desk.ask(priority="low")
