@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from weakref import WeakValueDictionary
@@ -50,19 +50,22 @@ class Conversations:
         self._settings = settings
         self._locks: WeakValueDictionary[ConversationKey, asyncio.Lock] = WeakValueDictionary()
 
-    async def run(self, call: Call, sink: Sink) -> None:
+    def run(self, call: Call, sink: Sink) -> Awaitable[None]:
         request = call.request
         call.choose_slot = self._snapshots.chooser()  # any request may displace a conversation
         if not (call.conversation and call.inbound and request.route.kind is Kind.GENERATE):
-            await self._inner.run(call, sink)
-            return
+            return self._inner.run(call, sink)
+        return self._take_turn(call.inbound.caller.name or "", call, sink)
+
+    async def _take_turn(self, owner: str, call: Call, sink: Sink) -> None:
+        request = call.request
         if len(call.conversation) > MAX_ID:
             raise ApiError(400, f"X-Corral-Conversation has a limit of {MAX_ID} characters")
         if request.route not in CHAT_ROUTES:
             raise ApiError(400, f"X-Corral-Conversation works only on {CHAT_PATHS}")
         body = request.json(self._settings.current.limits.max_body, keeps_nulls=True)
         chat, model = Chat.read(request.route, body.fields), body.text("model")
-        key = ConversationKey(call.inbound.caller.name or "", call.conversation)
+        key = ConversationKey(owner, call.conversation)
         if key in self._locks and self._locks[key].locked():
             self._queue.refuse_if_full()
         async with self._queue.waiting_for(self._turn(key), "the turn before it did not end"):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Awaitable
 from dataclasses import replace
 from time import monotonic
 
@@ -39,14 +40,15 @@ class SplitEmbeddings:
         self._buffers = buffers
         self._metrics = metrics
 
-    async def run(self, call: Call, sink: Sink) -> None:
+    def run(self, call: Call, sink: Sink) -> Awaitable[None]:
         is_embedding = call.request.route.kind is Kind.EMBED
         is_wanted = is_embedding and self._scheduler.routing.split_embeddings
-        if not (
-            is_wanted
-            and (texts := _texts_if_many(call.request))
-            and (runners := await self._runners(call))
-        ):
+        if is_wanted and (texts := _texts_if_many(call.request)):
+            return self._share(texts, call, sink)
+        return self._inner.run(call, sink)
+
+    async def _share(self, texts: list[str], call: Call, sink: Sink) -> None:
+        if not (runners := await self._runners(call)):
             await self._inner.run(call, sink)
             return
         call.trace.model_resolved(runners[0].model)

@@ -1,5 +1,7 @@
 """The link of the chain that takes the calls that name a pipeline."""
 
+from collections.abc import Awaitable
+
 from app.errors import ApiError
 from app.ollama import routes
 from app.ollama.chats import CHAT_PATHS, CHAT_ROUTES, Chat
@@ -12,6 +14,7 @@ from app.pipelines.run import Run
 from app.pipelines.steps import Steps
 from app.relay.call import JSON, Call, Handler, Sink
 from app.settings import SettingsRef
+from app.settings.pipelines import PipelineSettings
 
 
 class Pipelines:
@@ -25,12 +28,14 @@ class Pipelines:
         keyed = zip(settings.pipelines_by_key, settings.pipelines.items(), strict=True)
         return {key: card(name, pipeline) for key, (name, pipeline) in keyed}
 
-    async def run(self, call: Call, sink: Sink) -> None:
-        request = call.request
-        pipeline = self._settings.current.pipelines_by_key.get(key := request.key or "")
+    def run(self, call: Call, sink: Sink) -> Awaitable[None]:
+        pipeline = self._settings.current.pipelines_by_key.get(key := call.request.key or "")
         if pipeline is None:
-            await self._inner.run(call, sink)
-            return
+            return self._inner.run(call, sink)
+        return self._answer(key, pipeline, call, sink)
+
+    async def _answer(self, key: str, pipeline: PipelineSettings, call: Call, sink: Sink) -> None:
+        request = call.request
 
         call.trace.model_resolved(key)
         if request.route.kind is Kind.SHOW:

@@ -1,5 +1,6 @@
 """The link of the chain that gives a request its alias's `options` and `keep_alive`."""
 
+from collections.abc import Awaitable
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,7 @@ class AliasDefaults:
         self._inner = inner
         self._catalog = catalog
 
-    async def run(self, call: Call, sink: Sink) -> None:
+    def run(self, call: Call, sink: Sink) -> Awaitable[None]:
         request, route = call.request, call.request.route
         alias = self._catalog.alias_for(request)
         has_defaults = alias and (alias.options or alias.keep_alive is not None)
@@ -30,7 +31,7 @@ class AliasDefaults:
             # The fingerprint stays, since a conversation may have marked it.
             request = replace(read_request(request, request.target), prompt=call.request.prompt)
             call = replace(call, request=request)
-        await self._inner.run(call, sink)
+        return self._inner.run(call, sink)
 
 
 def _with_defaults(fields: dict[str, Any], alias: AliasSettings) -> dict[str, object]:

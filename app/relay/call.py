@@ -80,7 +80,8 @@ class Sink(Protocol):
 class Handler(Protocol):
     """One link of the chain. It answers a call itself, or passes it to the next link."""
 
-    async def run(self, call: Call, sink: Sink) -> None: ...
+    def run(self, call: Call, sink: Sink) -> Awaitable[None]:
+        """A link with nothing to do returns the next one's, and so costs no coroutine."""
 
 
 @dataclass(slots=True)

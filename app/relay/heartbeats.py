@@ -17,13 +17,15 @@ class Heartbeats:
         self._inner = inner
         self._settings = settings
 
-    async def run(self, call: Call, sink: Sink) -> None:
+    def run(self, call: Call, sink: Sink) -> Awaitable[None]:
         settings = self._settings.current
         if settings.timeouts.heartbeat is None or not call.request.route.answers_in_tokens:
-            await self._inner.run(call, sink)
-            return
-        stream = _KeptAlive(sink, call.request, settings.limits.max_body)
-        beating = asyncio.create_task(stream.keep_beating(settings.timeouts.heartbeat))
+            return self._inner.run(call, sink)
+        return self._keep_alive(call, sink, settings.timeouts.heartbeat)
+
+    async def _keep_alive(self, call: Call, sink: Sink, interval: float) -> None:
+        stream = _KeptAlive(sink, call.request, self._settings.current.limits.max_body)
+        beating = asyncio.create_task(stream.keep_beating(interval))
         try:
             await self._inner.run(call, stream)
         finally:

@@ -1,6 +1,7 @@
 """The link of the chain that sends a request to unload to every backend that has the model."""
 
 import asyncio
+from collections.abc import Awaitable
 from dataclasses import replace
 
 from app.errors import ApiError
@@ -17,11 +18,10 @@ class Unloads:
         self._inner = inner
         self._catalog = catalog
 
-    async def run(self, call: Call, sink: Sink) -> None:
+    def run(self, call: Call, sink: Sink) -> Awaitable[None]:
         if call.request.unloads and call.backend is None:
-            await self._unload_everywhere(call, sink)
-        else:
-            await self._inner.run(call, sink)
+            return self._unload_everywhere(call, sink)
+        return self._inner.run(call, sink)
 
     async def _unload_everywhere(self, call: Call, sink: Sink) -> None:
         async def unload(backend: Backend) -> Collector | ApiError | None:

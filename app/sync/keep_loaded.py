@@ -74,7 +74,7 @@ class KeepLoaded:
         self._not_before: dict[Runner, tuple[float, float]] = {}
         """When to try again, unless the backend has come up again since the second time."""
 
-    async def run(self, call: Call, sink: Sink) -> None:
+    def run(self, call: Call, sink: Sink) -> Awaitable[None]:
         request = call.request
         if request.sets_keep_alive and call.inbound and (kept := self._kept(call)):
             if call.inbound.caller.is_admin and request.unloads:
@@ -84,7 +84,7 @@ class KeepLoaded:
                 raise ApiError(403, f"{keeping}; only an admin can unload it")
             else:
                 call = replace(call, request=request.overriding({"keep_alive": -1}))
-        await self._inner.run(call, sink)
+        return self._inner.run(call, sink)
 
     async def keep_loading(self) -> None:
         async with asyncio.TaskGroup() as loads:

@@ -1,6 +1,7 @@
 """The link of the chain that refuses a client or a user who has spent the day's tokens."""
 
 import time
+from collections.abc import Awaitable
 from datetime import UTC, datetime
 from functools import partial
 
@@ -16,13 +17,13 @@ class Quotas:
         self._inner = inner
         self._ledger = ledger
 
-    async def run(self, call: Call, sink: Sink) -> None:
+    def run(self, call: Call, sink: Sink) -> Awaitable[None]:
         client = call.inbound.caller.client if call.inbound else None
         has_quota = client and (client.tokens_per_day or client.per_user.tokens_per_day)
         if client and has_quota and not call.request.is_lookup:
             call.check_quota = partial(self._check, client, call.trace.context.user)
             call.check_quota()
-        await self._inner.run(call, sink)
+        return self._inner.run(call, sink)
 
     def _check(self, client: ClientSettings, user: str) -> None:
         own = [Subject(client.name, user, client.per_user)] if user else []

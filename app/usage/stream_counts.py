@@ -17,14 +17,14 @@ class StreamCounts:
         self._inner = inner
         self._ledger = ledger
 
-    async def run(self, call: Call, sink: Sink) -> None:
+    def run(self, call: Call, sink: Sink) -> Awaitable[None]:
         request = call.request
         is_counted = self._ledger.is_recording or call.check_quota
         if request.streams and is_counted and issubclass(request.route.codec, OpenAICodec):
             wishes = request.json().fields.get("stream_options", {})
             if isinstance(wishes, dict) and not wishes.get("include_usage"):
                 request.needs_counts, sink = True, _WithoutCounts(sink)
-        await self._inner.run(call, sink)
+        return self._inner.run(call, sink)
 
 
 class _WithoutCounts:

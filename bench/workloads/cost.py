@@ -75,7 +75,7 @@ async def per_token(balancer: Balancer, streams: int) -> tuple[float, float, flo
             transport.write(head + body)
             readers.append(reader)
             await asyncio.sleep(0.002)
-        async with asyncio.timeout(90):
+        async with asyncio.timeout(300):  # slots are learned one by one, and slowly on a full CPU
             while not all(reader.tokens for reader in readers):  # noqa: ASYNC110
                 await asyncio.sleep(0.2)
         await asyncio.sleep(1)
