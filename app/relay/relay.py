@@ -98,8 +98,7 @@ class Relay:
         try:
             lease, was_queued = await self._queue.acquire([*demands], retries.plan.fallback_after)
             # A newcomer joins those who are already waiting out an outage.
-            is_awaited = retries.plan.targets[0].constraints.model in self._scheduler.queues
-            retries.is_accepted |= was_queued or is_awaited
+            retries.is_accepted |= was_queued or bool(self._scheduler.queued)
             grace = self._settings.current.queue.outage_grace
             while not lease and (until := retries.outage_ends(grace)) > monotonic():
                 demands = retries.demands(waits_until=until)

@@ -171,6 +171,7 @@ class RetryState:
         self._failure, self._failed_on, self.why = failure, lease.backend.name, ""
         is_refused = isinstance(failure.__cause__, Unreachable)
         self.is_accepted |= failure.fault in (Fault.BROKEN, Fault.FROZEN, Fault.CRASH)
+        self.is_accepted |= is_refused and bool(lease.backend.leases)  # it died only just now
         if failure.fault is Fault.CLIENT:
             self.targets = []
             return

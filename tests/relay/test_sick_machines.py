@@ -129,6 +129,20 @@ async def test_a_cut_stream_waits_for_its_only_holder_too(fleet):
     assert (await asked).answer.text == answer_to("hi")
 
 
+async def test_a_newcomer_joins_an_outage_that_others_wait_out_for_any_model(fleet):
+    a = await fleet.backend("m", "other")
+    corral, _ = await fleet.corral(a), a.hold()
+    running = asyncio.ensure_future(corral.chat())
+    await eventually(lambda: a.log)
+    await a.kill()
+    await eventually(lambda: corral.core.scheduler.queued)
+    newcomer = asyncio.ensure_future(corral.chat(model="other"))
+    await eventually(lambda: corral.core.scheduler.queued == 2)
+    a.intercept = None
+    await a.start()
+    assert ((await running).status, (await newcomer).status) == (200, 200)
+
+
 async def test_the_wait_for_a_holder_has_an_end_and_a_newcomer_alone_is_told_at_once(fleet):
     a = await fleet.backend()
     corral = await fleet.corral(a.entry(slots=1), queue={"outage_grace": "300ms"})
