@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import chain
+from math import inf
 from time import monotonic
 
 from app.errors import REPEATED_ITSELF, ApiError
@@ -31,6 +32,7 @@ _DEAD_BACKEND = (Fault.UNREACHABLE, Fault.BROKEN, Fault.FROZEN)
 _PASSED_ON = (Fault.CLIENT, Fault.MISSING, Fault.UNSUPPORTED, Fault.BUSY)
 """If no backend does better, the client is best told in the backend's own words."""
 _MOST_REFUSALS = 10
+_SAME_OUTAGE_WITHIN = 1.0
 _MOST_DISPLACEMENTS = 3
 _MOST_CRASHES = 2
 """A request that crashes two runners, or gets garbage from both, is probably the cause."""
@@ -116,6 +118,7 @@ class RetryState:
         self._has_free_move = True
         self._failure: Failure | None = None
         self._failed_on = ""
+        self._broke_at = -inf
 
     def demands(self, waits_until: float = 0) -> dict[Demand, TargetState]:
         call, request = self._call, self._call.request
@@ -185,7 +188,12 @@ class RetryState:
             self._refusals += 1
             return
         insists = self._call.attempts is not None
-        target.failed_on(lease.backend.name, failure.fault, insists, self._delivery.has_begun)
+        if self._is_same_outage(target, lease, failure):
+            target.avoid(lease.backend.name)
+        else:
+            target.failed_on(lease.backend.name, failure.fault, insists, self._delivery.has_begun)
+        if failure.fault is Fault.BROKEN:
+            self._broke_at = monotonic()
         if self._delivery.has_begun:
             self._prepare_to_continue(target, lease, settings.retries)
         limit = self._call.attempts or settings.retries.attempts
@@ -217,6 +225,18 @@ class RetryState:
         if failure.fault in _DEAD_BACKEND and not is_any_left:
             raise catalog.explain(self._call.request, plan)
         raise self._gave_up(f"gave up at attempt {self.attempts}")
+
+    def _is_same_outage(self, target: TargetState, lease: Lease, failure: Failure) -> bool:
+        """Machines that go down together cost a stream one attempt, and not one each.
+
+        A request that has had no answer yet gets no such credit: it may be what brings them down.
+        """
+        return (
+            self._delivery.has_begun
+            and failure.fault is Fault.BROKEN
+            and monotonic() - self._broke_at < _SAME_OUTAGE_WITHIN
+            and lease.backend.name not in target.constraints.tried
+        )
 
     def _prepare_to_continue(
         self, target: TargetState, lease: Lease, settings: RetrySettings

@@ -58,6 +58,21 @@ async def test_a_cut_stream_goes_on_elsewhere_as_if_nothing_had_happened(fleet, 
     assert await corral.metric("corral_failed_attempts_total", backend="a") == 1
 
 
+@pytest.mark.parametrize(
+    ("within", "attempts", "survives"), [(60, 3, True), (0, 3, False), (60, 1, False)]
+)
+async def test_machines_that_go_down_together_cost_a_stream_one_attempt(
+    fleet, monkeypatch, within, attempts, survives
+):
+    monkeypatch.setattr("app.relay.retries._SAME_OUTAGE_WITHIN", within)
+    backends = [await fleet.backend() for _ in range(4)]
+    for backend in backends[:3]:
+        backend.inference.sabotage = Sabotage("cut", 2, times=99)
+    entries = [each.entry(tier=tier) for tier, each in enumerate(backends)]
+    answer = (await (await fleet.corral(*entries, retries={"attempts": attempts})).chat()).answer
+    assert (answer.is_complete, answer.text == answer_to("hi")) == (survives, survives)
+
+
 @pytest.mark.parametrize("path", CHATTING)
 @pytest.mark.parametrize("limit", [4, 7])
 async def test_the_token_limit_covers_both_legs(fleet, path, limit):
