@@ -9,7 +9,7 @@ from itertools import count
 from typing import Protocol
 
 from app.ollama.replies import Usage
-from app.scheduling import overtaking, preemption, strategies
+from app.scheduling import forecast, overtaking, preemption, strategies
 from app.scheduling.demand import Constraints, Demand, Priority
 from app.scheduling.lost_time import LostTime
 from app.scheduling.overtaking import Choices
@@ -107,7 +107,7 @@ class Dispatcher:
 
     def _serve_one(self, model: str, suitable: dict[Constraints, list[Runner]], now: float) -> bool:
         queue = self.queues[model]
-        priority, open_lanes = queue.best_priority if self._low_leases else Priority.LOW, []
+        priority, open_lanes = queue.best_priority, []
         known: dict[Constraints, Choices] = {}
 
         def choices_for(constraints: Constraints) -> Choices:
@@ -130,7 +130,7 @@ class Dispatcher:
             return False
 
         front = in_order(open_lanes, _LOOKAHEAD, now)
-        first = 0
+        first, is_default = 0, self.routing.strategy == "least-inflight"
         if len(front) > 1 and self.routing.strategy != "weighted":
             first = overtaking.best_cached(front, lambda each: choices_for(each.demand.constraints))
         for position in dict.fromkeys((first, *range(len(front)))) if first else range(len(front)):
@@ -139,6 +139,8 @@ class Dispatcher:
             is_last = ticket is front[-1] and len(queue) > len(front)
             before = len(queue) - 1 if is_last else position * (position != first)
             choices = choices_for(ticket.demand.constraints)
+            if is_default and ticket.demand.client != front[-1].demand.client:
+                choices = _without_slow_trials(choices, now)
             if choices[0] and (lease := self._place(ticket, choices, before, now)):
                 if first and position == first:
                     overtaking.note_overtaking(ticket, front[:first])
@@ -167,12 +169,11 @@ class Dispatcher:
             return [], candidates  # in a moment those backends are idle
         ready = [each for each in candidates if each.has_room]
         ready = ready or [each for each in candidates if each.can_go_ahead(now)]
-        if priority is not Priority.LOW and self._low_leases and self.routing.preempt:
-            # Inside the server it could no longer be let past the low work.
+        if (self._low_leases or priority is Priority.LOW) and self.routing.preempt:
             ready = [
                 each
                 for each in ready
-                if each.has_room or not preemption.is_held_by_low_work(each, now)
+                if each.has_room or preemption.may_go_ahead(each, priority, now)
             ]
         if len(ready) > 1:
             tier = min(each.backend.settings.tier for each in ready)
@@ -263,3 +264,15 @@ class Dispatcher:
         self.queued -= 1
         if not self.queues[model].lanes:
             del self.queues[model]
+
+
+def _without_slow_trials(choices: Choices, now: float) -> Choices:
+    """A trial that will probably wait longest is left to a call that is further back."""
+    ready, candidates = choices
+    if not any(each.slots.trial_would_wait for each in ready):
+        return choices
+    waits = {each: forecast.time_to_a_slot(each, now) for each in candidates}
+    soonest = min(waits.values())
+    return [
+        each for each in ready if not each.slots.trial_would_wait or waits[each] <= soonest
+    ], candidates

@@ -9,9 +9,12 @@ from app.scheduling.state import Lease, Runner
 PATIENCE = 1.0
 
 
-def is_held_by_low_work(runner: Runner, now: float) -> bool:
-    has_low = any(lease.demand.priority is Priority.LOW for lease in runner.leases)
-    return has_low and forecast.time_to_a_slot(runner, now) > PATIENCE
+def may_go_ahead(runner: Runner, priority: Priority, now: float) -> bool:
+    """Once requests are inside the server, their order is out of Corral's hands."""
+    low = [lease for lease in runner.leases if lease.demand.priority is Priority.LOW]
+    if priority is Priority.LOW:  # it could beat a request that was sent just before it to the slot
+        return all(lease.first_byte_at or lease in low for lease in runner.leases)
+    return not low or forecast.time_to_a_slot(runner, now) <= PATIENCE
 
 
 def victims(candidates: Sequence[Runner], waited: float, now: float) -> list[Lease]:

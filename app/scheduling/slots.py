@@ -69,6 +69,11 @@ class SlotLearner:
         self._misses = 0
         self._blind_trials = 0
 
+    @property
+    def trial_would_wait(self) -> bool:
+        """One has already, though not yet enough of them to be sure."""
+        return self._misses > 0 and self.source is SlotSource.LEARNING
+
     def sent_ahead(self, now: float) -> None:
         self._last_sent_ahead = now
 

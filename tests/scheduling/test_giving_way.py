@@ -75,6 +75,15 @@ def test_low_work_that_was_sent_ahead_leaves_too_and_the_chat_is_not_sent_behind
     assert (running.is_told_to_stop, ahead.is_told_to_stop, chat.on) == (True, True, None)
 
 
+def test_low_work_is_not_sent_ahead_while_it_could_beat_a_chat_to_the_slot():
+    desk = Desk(a={})
+    chat, low = desk.ask(), desk.ask(priority="low")
+    assert (chat.on, low.on) == ("a", None)
+    desk.token(chat)
+    desk.wait(0.1)
+    assert low.lease.is_ahead
+
+
 def test_an_idle_backend_races_a_far_slower_one_and_gives_way_to_a_new_request():
     desk = measured(a=20, b=1)
     fast, slow = desk.ask(), desk.ask()
