@@ -164,12 +164,14 @@ class Runner:
 
     def can_go_ahead(self, now: float) -> bool:
         """Whether to send it a request for which it has no free slot."""
-        if self.slots.source is SlotSource.CONFIGURED or not self._is_admitting:
+        slots = self.slots
+        ahead = len(self.leases) + self.held_elsewhere + self.reserved - slots.count
+        if not 0 <= ahead < slots.count * _MOST_AHEAD_FOR_A_SLOT:
             return False
-        ahead = len(self.leases) + self.held_elsewhere + self.reserved - self.slots.count
-        if ahead == 0 and self.slots.source is not SlotSource.LEARNED:
-            return True  # a trial, which may reveal another slot
-        return 0 <= ahead < self.useful_ahead(now)
+        if slots.source is SlotSource.CONFIGURED or not self._is_admitting:
+            return False
+        is_trial = ahead == 0 and slots.source is not SlotSource.LEARNED  # it may reveal a slot
+        return is_trial or ahead < self.useful_ahead(now)
 
     def useful_ahead(self, now: float) -> int:
         """How many it takes to overlap the server's work before the slot with others' answers.
