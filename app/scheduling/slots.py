@@ -74,6 +74,16 @@ class SlotLearner:
         """One has already, though not yet enough of them to be sure."""
         return self._misses > 0 and self.source is SlotSource.LEARNING
 
+    def wants_trial(self, running: Iterable[Timeline]) -> bool:
+        """Not behind one that was seen to wait, so that the slot comes free for whoever is due."""
+        return self.source is not SlotSource.LEARNED and not any(
+            each.tested_slot_count == self.count
+            and each.demand.streams
+            and each.started - each.granted >= _TELLING_WAIT
+            and not 0 < each.first_byte_at < each.started
+            for each in running
+        )
+
     def sent_ahead(self, now: float) -> None:
         self._last_sent_ahead = now
 

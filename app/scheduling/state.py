@@ -170,8 +170,7 @@ class Runner:
             return False
         if slots.source is SlotSource.CONFIGURED or not self._is_admitting:
             return False
-        is_trial = ahead == 0 and slots.source is not SlotSource.LEARNED  # it may reveal a slot
-        return is_trial or ahead < self.useful_ahead(now)
+        return (ahead == 0 and slots.wants_trial(self.leases)) or ahead < self.useful_ahead(now)
 
     def useful_ahead(self, now: float) -> int:
         """How many it takes to overlap the server's work before the slot with others' answers.

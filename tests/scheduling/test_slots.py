@@ -129,3 +129,13 @@ def test_a_trial_that_will_probably_wait_is_left_to_the_backlog(has_waited, goes
     desk.wait(1)
     desk.finish(first, 1)
     assert (chat.on == "a", len(desk["a"].leases)) == (goes_ahead, 2)
+
+
+@pytest.mark.parametrize(("had_begun", "in_flight"), [(False, 1), (True, 2)])
+def test_no_trial_follows_right_behind_a_stream_that_had_to_wait(desk, had_begun, in_flight):
+    first, trial, *_ = (desk.ask(streams=True) for _ in range(9))
+    if had_begun:
+        desk.token(trial)
+    desk.wait(5)
+    desk.finish(first, 5)
+    assert len(desk["a"].leases) == in_flight
