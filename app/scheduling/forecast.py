@@ -12,12 +12,16 @@ _GUESSED_LOAD_BYTES_PER_SECOND = 1e9
 
 
 def run_time(runner: Runner, demand: Demand, cached_size: int) -> float:
-    reading = _per_character(runner) * (demand.prompt.size - cached_size)
+    reading = reading_time(runner, demand.prompt.size - cached_size)
     if not demand.generates:
         return reading
     fleet = runner.fleet_speed
     per_token = runner.speed.per_token.value or fleet.per_token.value or _GUESSED_PER_TOKEN
     return reading + per_token * answer_tokens(runner, demand)
+
+
+def reading_time(runner: Runner, characters: int) -> float:
+    return _per_character(runner) * characters
 
 
 def answer_tokens(runner: Runner, demand: Demand) -> float:

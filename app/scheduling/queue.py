@@ -147,9 +147,12 @@ class ModelQueue:
             lane.users[demand.client].remove(ticket, served is not None)
             if not lane.users[demand.client].tickets:
                 del lane.users[demand.client]
+        # The round stays with the lane's first call, or a newcomer would join behind all that
+        # were passed over.
+        round_ = _place(lane.tickets[0])[0]
         del lane.tickets[bisect_left(lane.tickets, ticket.place, key=_place)]
         if demand.first_queued_at is None:
-            self._rounds[demand.priority].leave(demand.client, ticket.place[0], served is not None)
+            self._rounds[demand.priority].leave(demand.client, round_, served is not None)
         ticket.place = None
         if not lane.tickets:
             del self.lanes[key]

@@ -50,8 +50,15 @@ def fastest(context: PickContext) -> Choice:
     if len(runners) == 1:
         return runners[0], "only-free"
     finishes = finish_times(context)
-    best = min(finishes, key=lambda each: (finishes[each], each.backend.last_turn))
-    is_cached = best.caches.cached_size(demand.prompt)
+    cached = {each: each.caches.cached_size(demand.prompt) for each in finishes}
+    most_cached = max(cached.values())
+
+    def cost(runner: Runner) -> tuple[float, int]:
+        """Reading a prompt again counts twice, since that runner's own chats wait for it too."""
+        repeated = forecast.reading_time(runner, most_cached - cached[runner])
+        return finishes[runner] + repeated, runner.backend.last_turn
+
+    is_cached = cached[best := min(finishes, key=cost)]
     if not is_cached and (unmeasured := _worth_measuring(context)):
         return unmeasured, "unmeasured"
     if not best.is_loaded_for(demand.constraints.options):

@@ -115,6 +115,28 @@ def test_fastest_waits_for_a_quick_machine_until_the_backlog_needs_the_slow_one(
     assert len(desk["slow"].leases) == 1
 
 
+def test_a_newcomer_does_not_queue_behind_a_backlog_that_waits_for_the_quick_machine():
+    desk = warm_desk("fastest", quick=ONE, slow=ONE)
+    desk.run(1, backend="quick")
+    desk.run(10, backend="slow")
+    backlog = [desk.ask(client="hog") for _ in range(14)]
+    assert desk["slow"].leases
+    chat = desk.ask(client="person")
+    for running in backlog[:3]:
+        if chat.is_waiting:
+            desk.finish(running)
+    assert chat.on == "quick"
+
+
+@pytest.mark.parametrize(("busy_for", "goes_to"), [(15, None), (25, "b")])
+def test_fastest_takes_a_chat_from_its_cache_only_for_a_clear_gain(busy_for, goes_to):
+    desk = warm_desk("fastest", a=ONE, b=ONE)
+    desk["a"].runners["m"].caches.expect_ram_cache(True)
+    desk.run(0.1, prompt_seconds=10, messages=turns(LONG), backend="a")
+    desk.ask(messages=turns("x" * (len(LONG) * busy_for // 10)), backend="a")
+    assert desk.ask(messages=turns(LONG, "Yes", "Go on")).on == goes_to
+
+
 def test_fastest_loads_a_second_copy_only_when_the_backlog_pays_for_it():
     desk = Desk("fastest", a=ONE, b=ONE)
     assert desk.run(1, load_seconds=20).on == "a"
