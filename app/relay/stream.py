@@ -17,8 +17,11 @@ from app.upstream.errors import UpstreamError
 from app.upstream.responses import Response
 
 MAX_FRAME = 16 * 2**20
-_FRESH_READ = 2048
-"""A larger read is a backlog, from a backend that may have moved on to another request."""
+_FRESH_READ = 2**15
+"""A larger read is a backlog, from a backend that may have moved on to another request.
+
+Smaller ones are usual for a token with `logprobs`, or for a few tokens on a busy CPU.
+"""
 
 
 class Stream:

@@ -196,3 +196,21 @@ async def test_a_deadline_in_the_middle_of_a_large_reply_breaks_the_connection(f
         await eventually(lambda: corral.metric("corral_requests_total", outcome="timeout"))
         with pytest.raises(aiohttp.ClientError):
             await response.read()
+
+
+async def test_streams_of_large_frames_still_reveal_slots(fleet):
+    async def speak(request):
+        response = await open_stream(request)
+        for number in range(1000):
+            await response.write(line(f"{number} " * 2000))
+            await asyncio.sleep(0.02)
+        return response
+
+    async def slots():
+        (backend,) = (await corral.status())["backends"]
+        return backend["models"][0]["slots"] == 2
+
+    (backend := await fleet.backend()).answer_with(speak, "/api/chat")
+    corral = await fleet.corral(backend)
+    async with corral.stream(), corral.stream():
+        await eventually(slots)
