@@ -64,5 +64,5 @@ def _on_signal(name: str, action: Callable[[], object]) -> None:
     if number := getattr(signal, name, None):  # Windows has no SIGHUP
         try:
             loop.add_signal_handler(number, action)
-        except NotImplementedError:  # nor this
+        except NotImplementedError:  # Windows loops take no signal handlers
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(action))

@@ -267,7 +267,10 @@ class Dispatcher:
 
 
 def _without_slow_trials(choices: Choices, now: float) -> Choices:
-    """A trial that will probably wait longest is left to a call that is further back."""
+    """A trial that will probably wait longest is left to a call that is further back.
+
+    Only the default needs this: `fastest` forecasts the wait, and `weighted` keeps to its shares.
+    """
     ready, candidates = choices
     if not any(each.slots.trial_would_wait for each in ready):
         return choices

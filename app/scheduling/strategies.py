@@ -58,7 +58,8 @@ def fastest(context: PickContext) -> Choice:
         repeated = forecast.reading_time(runner, most_cached - cached[runner])
         return finishes[runner] + repeated, runner.backend.last_turn
 
-    is_cached = cached[best := min(finishes, key=cost)]
+    best = min(finishes, key=cost)
+    is_cached = cached[best]
     if not is_cached and (unmeasured := _worth_measuring(context)):
         return unmeasured, "unmeasured"
     if not best.is_loaded_for(demand.constraints.options):
