@@ -31,6 +31,7 @@ _SAME_AGAIN = (
 _DEAD_BACKEND = (Fault.UNREACHABLE, Fault.BROKEN, Fault.FROZEN)
 _PASSED_ON = (Fault.CLIENT, Fault.MISSING, Fault.UNSUPPORTED, Fault.BUSY)
 """If no backend does better, the client is best told in the backend's own words."""
+_DECLINED = (Fault.BUSY, Fault.LOAD, Fault.MISSING, Fault.UNEXPLAINED)
 _MOST_REFUSALS = 10
 _SAME_OUTAGE_WITHIN = 1.0
 _MOST_DISPLACEMENTS = 3
@@ -190,6 +191,9 @@ class RetryState:
         insists = self._call.attempts is not None
         if self._is_same_outage(target, lease, failure):
             target.avoid(lease.backend.name)
+        elif self._declined_to_continue(lease, failure):
+            self._refusals += 1
+            target.bar(lease.backend.name)
         else:
             target.failed_on(lease.backend.name, failure.fault, insists, self._delivery.has_begun)
         if failure.fault is Fault.BROKEN:
@@ -236,6 +240,15 @@ class RetryState:
             and failure.fault is Fault.BROKEN
             and monotonic() - self._broke_at < _SAME_OUTAGE_WITHIN
             and lease.backend.name not in target.constraints.tried
+        )
+
+    def _declined_to_continue(self, lease: Lease, failure: Failure) -> bool:
+        """That costs no attempt: the client cannot ask again for the rest of an answer."""
+        return (
+            self._delivery.has_begun
+            and failure.fault in _DECLINED
+            and not lease.first_byte_at
+            and self._refusals < _MOST_REFUSALS
         )
 
     def _prepare_to_continue(

@@ -9,6 +9,7 @@ from simulator.answers import CHATTING, GENERATING, Answer
 from simulator.dialects import BY_PATH
 from simulator.inference import Sabotage
 from simulator.language import CALL_A_TOOL, answer_to
+from simulator.wire import Refusal
 from tests.support.fleet import line, open_stream
 
 QUESTION = [{"role": "user", "content": "hi"}]
@@ -71,6 +72,31 @@ async def test_machines_that_go_down_together_cost_a_stream_one_attempt(
     entries = [each.entry(tier=tier) for tier, each in enumerate(backends)]
     answer = (await (await fleet.corral(*entries, retries={"attempts": attempts})).chat()).answer
     assert (answer.is_complete, answer.text == answer_to("hi")) == (survives, survives)
+
+
+@pytest.mark.parametrize("model", ["m", "think"], ids=["in text", "in thought"])
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        Refusal(503, "server busy, please try again."),
+        Refusal(500, "model requires more system memory than is available"),
+        Refusal(404, "model not found"),
+        Refusal(500, "something new"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("is_one_well", [True, False])
+async def test_a_refusal_to_go_on_costs_a_stream_no_attempt(fleet, model, refusal, is_one_well):
+    first, *others = [await fleet.backend(model) for _ in range(5)]
+    entries = [each.entry(tier=tier) for tier, each in enumerate([first, *others])]
+    corral = await fleet.corral(*entries)
+    first.inference.sabotage = Sabotage("cut", 2, times=99)
+    for backend in others[:3] if is_one_well else others:
+        backend.refusal = refusal
+    answer = (await corral.chat(model=model)).answer
+    assert (answer.is_complete, answer.text == answer_to("hi")) == (is_one_well, is_one_well)
+    for name in "bcd":
+        assert await corral.metric("corral_failed_attempts_total", backend=name) == 1
 
 
 @pytest.mark.parametrize("path", CHATTING)
