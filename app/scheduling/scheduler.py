@@ -109,7 +109,10 @@ class Scheduler(Dispatcher):
         backend.last_response_at = now
 
     def server_described(self, backend: Backend, server: ServerInfo, now: float) -> None:
-        has_restarted = not backend.health.is_reachable or server != backend.server
+        # One that only failed probes under load still has its streams. A restart ends them.
+        is_streaming = any(lease.first_byte_at for lease in backend.leases)
+        was_away = not backend.health.is_reachable and not is_streaming
+        has_restarted = was_away or server != backend.server
         backend.server, backend.last_response_at = server, now
         self.pool.has_other_kinds |= not server.is_ollama
         if has_restarted:

@@ -1,6 +1,7 @@
 import pytest
 
 from app.ollama.replies import Usage
+from app.ollama.servers import ServerInfo
 from tests.support.scheduling import Desk
 
 
@@ -105,6 +106,21 @@ def test_the_count_is_relearned_once_the_model_has_been_unloaded(desk):
     serve(desk, 3, seconds=5, rounds=12)
     desk.loaded("a")
     assert desk.slots("a") == (1, "learning")
+
+
+@pytest.mark.parametrize(
+    ("still_streams", "version", "slots"), [(True, "", 4), (False, "", 1), (True, "0.40.0", 1)]
+)
+def test_the_count_outlasts_failed_probes_unless_the_server_may_have_restarted(
+    desk, still_streams, version, slots
+):
+    desk.scheduler.slots_probed(desk["a"].runners["m"], 4, True, desk.now)
+    desk.token(stream := desk.ask(streams=True))
+    desk.down("a")
+    if not still_streams:
+        desk.scheduler.release(stream.lease, desk.now)
+    desk.scheduler.server_described(desk["a"], ServerInfo(version=version), desk.now)
+    assert desk.slots("a")[0] == slots
 
 
 def test_a_configured_count_is_a_hard_cap():
