@@ -58,7 +58,7 @@ class Anthropic(OpenAIChat):
             usage["cache_read_input_tokens"] = result.cached_tokens
         reason = {"length": "max_tokens", "stop": "end_turn"}.get(result.reason)
         return {
-            "id": f"msg_{id(self)}",
+            "id": f"msg_{self.id}",
             "type": "message",
             "role": "assistant",
             "model": self.model,

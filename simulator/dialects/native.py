@@ -1,6 +1,7 @@
 """`/api/chat` and `/api/generate`. The other dialects build on the first, as Ollama's do."""
 
 from dataclasses import dataclass, field
+from secrets import token_hex
 from typing import Any
 
 from simulator.language import Token, render
@@ -40,6 +41,7 @@ class Chat:
     can_render = True
 
     def __init__(self, body: dict[str, Any], spec: Spec):
+        self.id = token_hex(6)
         self.body = body
         self.spec = spec
         self.model = body["model"]

@@ -44,7 +44,7 @@ class OpenAIChat(Chat):
 
     def _envelope(self, kind: str, choice: dict[str, Any]) -> dict[str, Any]:
         return {
-            "id": f"chatcmpl-{id(self) // 16 % 999}",
+            "id": f"chatcmpl-{int(self.id, 16) % 999}",
             "object": kind,
             "created": 1767225600,
             "model": self.model,

@@ -60,7 +60,7 @@ class Responses(OpenAIChat):
         cached = {"cached_tokens": result.cached_tokens * self.spec.is_new}
         counts = {"input_tokens": result.prompt_tokens, "output_tokens": result.answer_tokens}
         return {
-            "id": f"resp_{id(self)}",
+            "id": f"resp_{self.id}",
             "object": "response",
             "status": "completed",
             "model": self.model,
@@ -70,7 +70,7 @@ class Responses(OpenAIChat):
         }
 
     def _item(self, token: Token) -> dict[str, Any]:
-        item = {"id": f"{token.kind}_{id(self)}"}
+        item = {"id": f"{token.kind}_{self.id}"}
         if token.kind == "thought":
             return item | {
                 "type": "reasoning",
