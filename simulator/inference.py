@@ -148,12 +148,19 @@ class Inference:
         if not dialect.streams:
             spoken += tokens
             await _spend(len(spoken), spec.tokens_per_second, began)
+        rate, unsent = spec.tokens_per_second, b""
         for token in tokens:
             spoken.append(token)
-            await _spend(len(spoken), spec.tokens_per_second, began)
+            await _spend(len(spoken), rate, began)
             if response is None:  # no headers come before the first token
                 response = await _open(request, dialect)
-            await response.write(dialect.token(token))
+            unsent += dialect.token(token)
+            # Overdue tokens share a write, or a simulator on a full core would never catch up.
+            if not rate or monotonic() < began + (len(spoken) + 1) / rate:
+                await response.write(unsent)
+                unsent = b""
+        if response is not None and unsent:
+            await response.write(unsent)
         if sabotage:
             return await self._sabotage(sabotage.how, request, dialect, response)
         result.reason = "length" if len(spoken) == limit else "stop"
