@@ -39,6 +39,7 @@ async def serve(load: Callable[[], Settings]) -> None:
     async with proxy.serving(listener):
         gc.freeze()  # what exists by now lives for ever, and need not be scanned again and again
         gc.set_threshold(20_000, 2, 10)  # only failed requests leave cycles to collect
+        gc.enable()
         scheme = "https" if settings.tls.cert else "http"
         address = replace(settings.listen, scheme=scheme, port=listener.getsockname()[1]).url
         log.info(

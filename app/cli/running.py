@@ -1,5 +1,6 @@
 """`corral serve` and `corral check`."""
 
+import gc
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -29,6 +30,7 @@ def serve(
     strategy: Strategy = None,
 ) -> None:
     """Run the proxy."""
+    gc.disable()  # until it listens: scanning what the imports make delays the start
     from app import main
     from app.settings import SettingsError, load_settings
 
