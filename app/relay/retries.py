@@ -117,6 +117,7 @@ class RetryState:
             del self.targets[1:]
             self.targets[0].constraints = self.targets[0].constraints._replace(digest=call.digest)
         self._has_free_move = True
+        self._lost_a_backend = False
         self._failure: Failure | None = None
         self._failed_on = ""
         self._broke_at = -inf
@@ -174,6 +175,7 @@ class RetryState:
         """Raises ApiError if the call must end although a backend could still be asked."""
         self._failure, self._failed_on, self.why = failure, lease.backend.name, ""
         is_refused = isinstance(failure.__cause__, Unreachable)
+        self._lost_a_backend |= failure.fault in (Fault.BROKEN, Fault.FROZEN)
         self.is_accepted |= failure.fault in (Fault.BROKEN, Fault.FROZEN, Fault.CRASH)
         self.is_accepted |= is_refused and bool(lease.backend.leases)  # it died only just now
         if failure.fault is Fault.CLIENT:
@@ -191,7 +193,7 @@ class RetryState:
         insists = self._call.attempts is not None
         if self._is_same_outage(target, lease, failure):
             target.avoid(lease.backend.name)
-        elif self._declined_to_continue(lease, failure):
+        elif self._declined_to_take_over(lease, failure, insists):
             self._refusals += 1
             target.bar(lease.backend.name)
         else:
@@ -242,12 +244,12 @@ class RetryState:
             and lease.backend.name not in target.constraints.tried
         )
 
-    def _declined_to_continue(self, lease: Lease, failure: Failure) -> bool:
-        """That costs no attempt: the client cannot ask again for the rest of an answer."""
+    def _declined_to_take_over(self, lease: Lease, failure: Failure, insists: bool) -> bool:
+        """That costs no attempt, or a machine's death would lose a call that another can answer."""
         return (
-            self._delivery.has_begun
+            (self._delivery.has_begun or (self._lost_a_backend and not insists))
             and failure.fault in _DECLINED
-            and not lease.first_byte_at
+            and not lease.chunks_received
             and self._refusals < _MOST_REFUSALS
         )
 

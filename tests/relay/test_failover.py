@@ -254,3 +254,28 @@ async def test_a_busy_backend_does_not_draw_every_request_by_refusing_quickly(fl
     assert {reply.status for reply in await corral.chats(200)} == {200}
     assert len(a.log) <= 2
     assert await corral.has_states(a="up")
+
+
+@pytest.mark.parametrize("streams", [True, False])
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        Refusal(503, "server busy, please try again."),
+        Refusal(500, OUT_OF_MEMORY),
+        Refusal(404, "model not found"),
+        Refusal(500, "something new"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("first_dies", [True, False])
+async def test_refusals_cost_no_attempt_once_a_machine_has_died_under_a_request(
+    fleet, first_dies, refusal, streams
+):
+    backends = [await fleet.backend() for _ in range(5)]
+    corral = await fleet.corral(*(each.entry(tier=tier) for tier, each in enumerate(backends)))
+    for backend in backends[first_dies:4]:
+        backend.refusal = refusal
+    backends[0].inference.sabotage = Sabotage("cut", after_tokens=0, times=9)
+    reply = await corral.chat(stream=streams)
+    assert reply.backend == ("e" if first_dies else "c")
+    assert reply.answer.is_complete == first_dies
