@@ -50,6 +50,8 @@ class Relay:
         self._metrics = metrics
         self._settings = settings
         self._budget = RetryBudget()
+        self._waiting = 0
+        """Calls that want a slot. The queue is empty for an instant when an outage begins."""
 
     async def run(self, call: Call, sink: Sink) -> None:
         """Gives the sink a complete answer, or raises ApiError, perhaps in mid-stream."""
@@ -95,15 +97,17 @@ class Relay:
         self, call: Call, retries: RetryState
     ) -> tuple[TargetState, Lease] | None:
         demands, began = retries.demands(), monotonic()
+        self._waiting += 1
         try:
             lease, was_queued = await self._queue.acquire([*demands], retries.plan.fallback_after)
             # A newcomer joins those who are already waiting out an outage.
-            retries.is_accepted |= was_queued or bool(self._scheduler.queued)
+            retries.is_accepted |= was_queued or self._waiting > 1
             grace = self._settings.current.queue.outage_grace
             while not lease and (until := retries.outage_ends(grace)) > monotonic():
                 demands = retries.demands(waits_until=until)
                 lease, _ = await self._queue.acquire([*demands], fallback_after=0, since=began)
         finally:
+            self._waiting -= 1
             call.trace.waited(waited := monotonic() - began)
             retries.waited += waited
         return (demands[lease.demand], lease) if lease else None

@@ -144,10 +144,11 @@ class RetryState:
 
     def outage_ends(self, grace: float) -> float:
         """Until when to wait for a holder that is down or draining. Zero if there is none."""
+        absent = [*chain(*(self._catalog.absent_holders(t.constraints) for t in self.targets))]
+        self.is_accepted |= any(each.leases and not each.health.is_reachable for each in absent)
         if not self.is_accepted or self._call.request.is_lookup:
             return 0
-        absent = (self._catalog.absent_holders(each.constraints) for each in self.targets)
-        return max((backend.out_since + grace for backend in chain(*absent)), default=0)
+        return max((backend.out_since + grace for backend in absent), default=0)
 
     def displaced(self, target: TargetState, lease: Lease, is_too_slow: bool) -> None:
         self.is_accepted, self.why = True, "moved" if is_too_slow else "resumed"

@@ -1,10 +1,12 @@
 """Backends that pass probes, and fail in other ways."""
 
 import asyncio
+from time import monotonic
 
 import pytest
 from aiohttp import web
 
+from app.relay.attempt import Attempt
 from simulator.answers import GENERATING
 from simulator.inference import Sabotage
 from simulator.language import answer_to, embed
@@ -140,6 +142,40 @@ async def test_a_newcomer_joins_an_outage_that_others_wait_out_for_any_model(fle
     await eventually(lambda: corral.core.scheduler.queued == 2)
     a.intercept = None
     await a.start()
+    assert ((await running).status, (await newcomer).status) == (200, 200)
+
+
+async def test_the_request_that_finds_the_outage_waits_with_those_behind_it(fleet, monkeypatch):
+    a = await fleet.backend()
+    corral = await fleet.corral(a.entry(slots=1), health={"interval": "1h"})
+    may_connect, send = asyncio.Event(), Attempt._send
+
+    async def send_late(self, request):
+        await may_connect.wait()
+        return await send(self, request)
+
+    monkeypatch.setattr(Attempt, "_send", send_late)
+    await a.kill()
+    burst = asyncio.ensure_future(corral.chats(3))
+    await eventually(lambda: corral.core.scheduler.queued == 2)
+    may_connect.set()
+    await eventually(lambda: corral.core.scheduler.queued == 3)
+    await a.start()
+    corral.core.monitor.probe_now(corral.core.pool.backends["a"])
+    assert [reply.status for reply in await burst] == [200] * 3
+
+
+async def test_a_newcomer_joins_an_outage_that_running_requests_have_yet_to_notice(fleet):
+    a = await fleet.backend()
+    corral, gate = await fleet.corral(a, health={"interval": "1h"}), a.hold()
+    running = asyncio.ensure_future(corral.chat())
+    await eventually(lambda: a.log)
+    backend = corral.core.pool.backends["a"]
+    corral.core.scheduler.connection_failed(backend, "refuses connections", monotonic())
+    newcomer = asyncio.ensure_future(corral.chat())
+    await eventually(lambda: corral.core.scheduler.queued)
+    gate.set()
+    corral.core.monitor.probe_now(backend)
     assert ((await running).status, (await newcomer).status) == (200, 200)
 
 
