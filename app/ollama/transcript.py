@@ -4,13 +4,14 @@ from dataclasses import replace
 from itertools import takewhile
 
 from app.ollama.codecs.base import Codec, Event
+from app.ollama.frames import FrameSplitter
 from app.ollama.replies import InvalidReply, ReportedError, Usage
 
 _MAX_KEPT = 250_000
 """Pieces of text, past which an answer is no longer kept."""
 _MAX_KEPT_CHARACTERS = 32 * 2**20
-_ORDINARY_SIZE = 1024
-_DECODED_AT_ONCE = 64
+_DECODED_AT_ONCE = 8192
+"""Bytes, which hold about 64 tokens."""
 _MOST_REPEATS = 128
 
 
@@ -23,8 +24,8 @@ class Transcript:
 
     def __init__(self, codec: Codec):
         self.codec = codec
-        self._token_endings = codec.token_endings
-        self._deferred: list[bytes] = []
+        self._token_ending = codec.token_ending
+        self._deferred = bytearray()
         self._characters = 0
         self.pieces: list[str] = []
         self.thoughts: list[str] = []
@@ -38,30 +39,35 @@ class Transcript:
         self.usage = Usage()
 
     def defer(self, chunk: bytes) -> bool:
-        """Takes a chunk if it is exactly one ordinary token, as nearly all are."""
-        if not (
-            chunk.endswith(self._token_endings)
-            and len(chunk) < _ORDINARY_SIZE
-            and chunk.find(b"\n") >= len(chunk) - 2
-            and b'"model":""' not in chunk
-        ):
+        """Takes a chunk if it is only whole frames that end as tokens do, as nearly all are."""
+        ending = self._token_ending
+        if not (ending and chunk.endswith(ending)) or b'"model":""' in chunk:
             return False
-        self._deferred.append(chunk)
+        is_several = chunk.find(b"\n") < len(chunk) - 2
+        if is_several and chunk.count(b"\n") != chunk.count(ending) * ending.count(b"\n"):
+            return False
+        self._deferred += chunk
         if len(self._deferred) >= _DECODED_AT_ONCE:
             self.flush()
         return True
 
     def flush(self) -> None:
-        deferred, self._deferred = self._deferred, []
+        if not self._deferred:
+            return
+        frames, self._deferred = bytes(self._deferred), bytearray()
         try:
-            for frame in deferred:
-                self.add(self.codec.decode(frame))
-        except (InvalidReply, ReportedError):
-            self.not_resumable_reason = "a frame that cannot be read"
+            tokens = self.codec.decode_tokens(frames)
+        except ValueError:
+            self._add_one_by_one(frames)
+            return
+        thoughts = [thought for _, thought in tokens if thought]
+        self.has_thought |= bool(thoughts)
+        self._keep(thoughts, self.thoughts)
+        self._keep([text for text, _ in tokens if text], self.pieces)
+        self.tokens += sum(map(any, tokens))
 
     def read(self, frame: bytes) -> None:
-        if self._deferred:
-            self.flush()
+        self.flush()
         if not self.finished:
             self.add(self.codec.decode(frame))
 
@@ -70,9 +76,9 @@ class Transcript:
             self.not_resumable_reason = "a tool call, an image or a sound"
         if event.thinking:
             self.has_thought = True
-            self._keep(event.thinking, self.thoughts)
+            self._keep([event.thinking], self.thoughts)
         if event.text:
-            self._keep(event.text, self.pieces)
+            self._keep([event.text], self.pieces)
         if event.text or event.thinking or event.tool_calls or event.is_opaque:
             self.tokens += 1
         if event.finish_reason:
@@ -96,9 +102,16 @@ class Transcript:
         tail = [piece.strip() for piece in (self.pieces or self.thoughts)[-_MOST_REPEATS:]]
         return len([*takewhile(lambda piece: piece == tail[-1], reversed(tail))])
 
-    def _keep(self, piece: str, pieces: list[str]) -> None:
-        self._characters += len(piece)
-        if len(pieces) < _MAX_KEPT and self._characters < _MAX_KEPT_CHARACTERS:
-            pieces.append(piece)
+    def _add_one_by_one(self, frames: bytes) -> None:
+        try:
+            for frame in FrameSplitter(self.codec.stream_type).feed(frames):
+                self.add(self.codec.decode(frame))
+        except (InvalidReply, ReportedError):
+            self.not_resumable_reason = "a frame that cannot be read"
+
+    def _keep(self, new: list[str], kept: list[str]) -> None:
+        self._characters += sum(map(len, new))
+        if len(kept) + len(new) <= _MAX_KEPT and self._characters < _MAX_KEPT_CHARACTERS:
+            kept += new
         else:
             self.not_resumable_reason = "too much text"

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from secrets import token_hex
 from typing import Any
 
+import msgspec
+
 from simulator.language import Token, render
 from simulator.spec import Spec
 from simulator.wire import dump
@@ -72,7 +74,8 @@ class Chat:
         return b""
 
     def token(self, token: Token) -> bytes:
-        return dump(self.saying(Result([token])) | {"done": False}) + b"\n"
+        # With `dump`, one core could not make the 50,000 tokens a second that a benchmark needs.
+        return msgspec.json.encode(self.saying(Result([token])) | {"done": False}) + b"\n"
 
     def closing(self, result: Result) -> bytes:
         last = self.whole(result) | self.saying(Result([]))

@@ -35,6 +35,10 @@ class Event(msgspec.Struct):
     """The whole frame, if it was native, so that a native codec can keep its unknown fields."""
 
 
+class Plain(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    """A part of a frame that holds an ordinary token. Any other field makes it fail to decode."""
+
+
 class Codec(ABC):
     """Class methods describe a dialect's requests and errors. An instance follows one answer."""
 
@@ -42,7 +46,7 @@ class Codec(ABC):
     """Its name, which stored conversations record."""
     stream_type: ClassVar[str] = EVENT_STREAM
     streams_by_default: ClassVar[bool] = False
-    token_endings: ClassVar[tuple[bytes, ...]] = ()
+    token_ending: ClassVar[bytes] = b""
     """How a frame ends if it is neither an error nor the last, where its ending tells."""
     has_last_frame: ClassVar[bool] = True
     """If not, a stream is complete when its body ends."""
@@ -72,6 +76,13 @@ class Codec(ABC):
             return self._decode(frame) if frame.strip() else Event()
         except (AttributeError, LookupError, TypeError):
             raise InvalidReply from None
+
+    def decode_tokens(self, frames: bytes) -> list[tuple[str, str]]:
+        """The text and the thought of each frame, at a tenth of the cost of `decode`.
+
+        Raises ValueError unless they are all ordinary tokens. Needed only with a `token_ending`.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def _decode(self, frame: bytes) -> Event:

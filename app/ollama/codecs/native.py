@@ -3,13 +3,33 @@
 from datetime import UTC, datetime
 from typing import Any, Self
 
+import msgspec
+
 from app.errors import ApiError
-from app.ollama.codecs.base import ChatCodec, Event, Fields, Message, text_in
+from app.ollama.codecs.base import ChatCodec, Event, Fields, Message, Plain, text_in
 from app.ollama.frames import NDJSON
 from app.ollama.replies import NATIVE_COUNTS, native_counts, native_usage, read_line
 from app.ollama.wire import encode
 
 _REWRITTEN = frozenset(("message", "response", "thinking", "tool_calls", *NATIVE_COUNTS))
+
+
+class _Message(Plain):
+    role: str = ""
+    content: str = ""
+    thinking: str = ""
+
+
+class _Token(Plain):
+    model: str
+    done: bool
+    created_at: str = ""
+    message: _Message | None = None
+    response: str = ""
+    thinking: str = ""
+
+
+_decode_tokens = msgspec.json.Decoder(_Token).decode_lines
 
 
 class NativeCodec(ChatCodec):
@@ -18,7 +38,7 @@ class NativeCodec(ChatCodec):
     dialect = "native"
     stream_type = NDJSON
     streams_by_default = True
-    token_endings = (b'"done":false}\n',)
+    token_ending = b'"done":false}\n'
 
     def __init__(self) -> None:
         self._renamed: dict[str, str] = {}
@@ -83,6 +103,14 @@ class NativeCodec(ChatCodec):
 
     def splice(self, frame: bytes) -> bytes:
         return frame
+
+    def decode_tokens(self, frames: bytes) -> list[tuple[str, str]]:
+        return [
+            (said.content, said.thinking)
+            if (said := each.message)
+            else (each.response, each.thinking)
+            for each in _decode_tokens(frames)
+        ]
 
     def _content(self, event: Event) -> dict[str, Any]:
         original = (event.native_fields or {}).get("message") or {}

@@ -6,7 +6,18 @@ from datetime import UTC, datetime
 from types import MappingProxyType
 from typing import Any, Self
 
-from app.ollama.codecs.base import ChatCodec, Event, Fields, Message, event_data, text_in, think_for
+import msgspec
+
+from app.ollama.codecs.base import (
+    ChatCodec,
+    Event,
+    Fields,
+    Message,
+    Plain,
+    event_data,
+    text_in,
+    think_for,
+)
 from app.ollama.codecs.native import native_message
 from app.ollama.replies import ReportedError, Usage, read_line, v1_usage
 from app.ollama.wire import encode
@@ -16,9 +27,34 @@ _IMAGE_TYPES = {"/9j/": "jpeg", "R0lG": "gif", "UklG": "webp"}
 """By how their Base64 begins."""
 
 
+class _Delta(Plain):
+    role: str = ""
+    content: str = ""
+    reasoning: str = ""
+
+
+class _Choice(Plain):
+    index: int
+    finish_reason: None
+    delta: _Delta = msgspec.field(default_factory=_Delta)
+    text: str = ""
+
+
+class _Token(Plain):
+    id: str
+    object: str
+    created: int
+    model: str
+    choices: tuple[_Choice]
+    system_fingerprint: str = ""
+
+
+_decode_tokens = msgspec.json.Decoder(_Token).decode_lines
+
+
 class OpenAICodec(ChatCodec):
     dialect = "openai"
-    token_endings = (b'"finish_reason":null}]}\n\n',)
+    token_ending = b'"finish_reason":null}]}\n\n'
 
     option_names = MappingProxyType(
         {"max_tokens": "num_predict", "max_completion_tokens": "num_predict"}
@@ -126,6 +162,11 @@ class OpenAICodec(ChatCodec):
     def encode_reply(self, event: Event) -> bytes:
         answer = {"object": self._reply_kind, "choices": [self._choice("message", event)]}
         return encode(self._envelope | answer | {"usage": _counts(event.usage)})
+
+    def decode_tokens(self, frames: bytes) -> list[tuple[str, str]]:
+        lines = frames.removeprefix(b"data:").replace(b"\ndata:", b"")
+        choices = [each.choices[0] for each in _decode_tokens(lines)]
+        return [(each.delta.content or each.text, each.delta.reasoning) for each in choices]
 
     def _choice(self, key: str, event: Event) -> dict[str, Any]:
         message = self.from_native(native_message(event))
