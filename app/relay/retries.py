@@ -117,7 +117,7 @@ class RetryState:
             del self.targets[1:]
             self.targets[0].constraints = self.targets[0].constraints._replace(digest=call.digest)
         self._has_free_move = True
-        self._lost_a_backend = False
+        self._lost_a_backend = self._is_out_of_attempts = False
         self._failure: Failure | None = None
         self._failed_on = ""
         self._broke_at = -inf
@@ -204,6 +204,7 @@ class RetryState:
         if self._delivery.has_begun:
             self._prepare_to_continue(target, lease, settings.retries)
         limit = self._call.attempts or settings.retries.attempts
+        self._is_out_of_attempts = target.failures >= limit and not insists
         self.targets = [each for each in self.targets if not each.is_spent(limit)]
         if not any(self._catalog.is_available(each.constraints) for each in self.targets):
             return  # it waits if a holder may come back, and otherwise ends
@@ -220,7 +221,8 @@ class RetryState:
         if failure.fault is Fault.CLIENT and (self._delivery.has_begun or not failure.reply):
             raise ApiError(500, f"backend {self._failed_on} {failure.cause}", detail=failure.detail)
         if self._delivery.has_begun:
-            raise self._gave_up("the answer was cut and no backend could continue it")
+            within = " within retries.attempts" * self._is_out_of_attempts
+            raise self._gave_up(f"the answer was cut and no backend could continue it{within}")
         is_wrong_place = failure.fault in (Fault.MISSING, Fault.UNSUPPORTED)
         if is_wrong_place and (unavailable := catalog.holders_out(plan)):
             raise unavailable

@@ -72,6 +72,7 @@ async def test_machines_that_go_down_together_cost_a_stream_one_attempt(
     entries = [each.entry(tier=tier) for tier, each in enumerate(backends)]
     answer = (await (await fleet.corral(*entries, retries={"attempts": attempts})).chat()).answer
     assert (answer.is_complete, answer.text == answer_to("hi")) == (survives, survives)
+    assert survives or "within retries.attempts" in answer.error
 
 
 @pytest.mark.parametrize("model", ["m", "think"], ids=["in text", "in thought"])
@@ -283,7 +284,7 @@ async def test_neither_other_weights_nor_an_old_server_continue_an_answer(fleet,
     )
     async with corral.stream() as response:
         await a.kill()
-        assert "no backend could continue" in Answer(await response.read()).error
+        assert "no backend could continue it;" in Answer(await response.read()).error
     assert not b.bodies("/api/generate")
 
 
