@@ -78,7 +78,7 @@ class Inference:
         prompt = dialect.prompt()
         if prompt is None and body.get("keep_alive") in (0, "0s", "0"):
             self.machine.runners.pop(model, None)
-            return json_reply(dialect.saying(Result([])) | {"done": True, "done_reason": "unload"})
+            return json_reply(dialect.saying([]) | {"done": True, "done_reason": "unload"})
         if "embed" in model:
             raise Refusal(400, f'"{body["model"]}" does not support chat')
         options = body.get("options") or {} if request.path.startswith("/api/") else {}
@@ -90,9 +90,7 @@ class Inference:
         async with self.machine.runner(model, context) as runner:
             loaded = monotonic()
             if prompt is None:
-                return json_reply(
-                    dialect.saying(Result([])) | {"done": True, "done_reason": "load"}
-                )
+                return json_reply(dialect.saying([]) | {"done": True, "done_reason": "load"})
             if (
                 body.get("_debug_render_only")
                 and dialect.can_render

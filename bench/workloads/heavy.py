@@ -63,6 +63,7 @@ async def _measure(work: Work) -> tuple[float, float, float]:
             stack.callback(process.kill)
         session, times = await stack.enter_async_context(client(corral.url)), []
         stream = await session.post("/api/chat", json={"model": "ticker", "messages": [said("Hi")]})
+        stack.callback(stream.close)
 
         async def listen() -> None:
             while await stream.content.readany():

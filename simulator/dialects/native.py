@@ -74,11 +74,11 @@ class Chat:
         return b""
 
     def token(self, token: Token) -> bytes:
-        # With `dump`, one core could not make the 50,000 tokens a second that a benchmark needs.
-        return msgspec.json.encode(self.saying(Result([token])) | {"done": False}) + b"\n"
+        # With `dump`, a slow core could not make the 50,000 tokens a second of a benchmark.
+        return msgspec.json.encode(self.saying([token]) | {"done": False}) + b"\n"
 
     def closing(self, result: Result) -> bytes:
-        last = self.whole(result) | self.saying(Result([]))
+        last = self.whole(result) | self.saying([])
         return dump({key: value for key, value in last.items() if key != "thinking"}) + b"\n"
 
     def error(self, message: str) -> bytes:
@@ -86,22 +86,24 @@ class Chat:
 
     def whole(self, result: Result) -> dict[str, Any]:
         if not result.reason:
-            return self.saying(result) | {"done": False}
+            return self.saying(result.joined()) | {"done": False}
         counts = {"prompt_eval_count": result.prompt_tokens, "eval_count": result.answer_tokens}
         if self.spec.is_new:
             counts["prompt_eval_cached_count"] = result.cached_tokens
         return (
-            self.saying(result)
+            self.saying(result.joined())
             | {"done": True, "done_reason": result.reason}
             | counts
             | result.durations
         )
 
-    def saying(self, result: Result) -> dict[str, Any]:
-        message: dict[str, Any] = {"role": "assistant", "content": result.said()}
-        if thought := result.said("thought"):
+    def saying(self, tokens: list[Token]) -> dict[str, Any]:
+        """At most one token of each kind."""
+        said = dict(tokens)
+        message: dict[str, Any] = {"role": "assistant", "content": said.get("text", "")}
+        if thought := said.get("thought"):
             message["thinking"] = thought
-        for name in result.of_kind("call"):
+        if name := said.get("call"):
             message["tool_calls"] = [
                 {"id": "call_1", "function": {"name": name, "arguments": ARGUMENTS}}
             ]
@@ -124,6 +126,7 @@ class Generate(Chat):
     def prompt(self) -> str | None:
         return (self.body.get("prompt") or None) if self.body.get("raw") else super().prompt()
 
-    def saying(self, result: Result) -> dict[str, Any]:
-        thought = {"thinking": text} if (text := result.said("thought")) else {}
-        return self._stamp() | {"response": result.said()} | thought
+    def saying(self, tokens: list[Token]) -> dict[str, Any]:
+        said = dict(tokens)
+        thought = {"thinking": text} if (text := said.get("thought")) else {}
+        return self._stamp() | {"response": said.get("text", "")} | thought
