@@ -62,7 +62,7 @@ def learn_speed(
     prompt_seconds, answer_seconds = usage.prompt_seconds, usage.answer_seconds
     is_preload = not request.demand.prompt.size and not usage.answer_tokens
     if request.is_cold and (usage.load_seconds or is_preload):
-        for speed in () if request.shares_backend and fleet.load.value else (here, fleet):
+        for speed in () if request.shares_backend else (here, fleet):
             speed.load.add(usage.load_seconds or now - request.granted)
     elif usage.load_seconds and not request.shares_backend:
         on_the_wire = min(max(now - request.granted - usage.total_seconds, 0), _LONGEST_ROUND_TRIP)

@@ -17,6 +17,8 @@ _LOADS_A_RUN = 12
 _FEW = 2
 _LONGEST_RUN = 120.0
 _LOADS_A_TRIAL = 4
+_LOADS_OVERDUE = 2
+"""A load that has taken this many times its forecast is probably waiting for room."""
 
 
 class Swaps:
@@ -27,17 +29,24 @@ class Swaps:
         """The least that any backend has been seen not to fit."""
         self._trial: Runner | None = None
         self._trial_ends = 0.0
+        self._load_due: dict[Runner, float] = {}
+        """For each that is loading beside busy models with which it may not fit."""
 
     def may_hold_back(self, now: float) -> bool:
-        return bool(self._too_much) or now < self._trial_ends
+        return bool(self._too_much or self._load_due) or now < self._trial_ends
 
     def load_began(self, runner: Runner, now: float) -> None:
-        if now >= self._trial_ends and _is_unproven(runner):
+        if not _is_unproven(runner):
+            return
+        if runner.backend.server.is_ollama:
+            self._load_due[runner] = now + _LOADS_OVERDUE * forecast.load_time(runner)
+        if now >= self._trial_ends:
             self._trial = runner
             self._trial_ends = now + _LOADS_A_TRIAL * forecast.load_time(runner)
 
     def loaded_listed(self, backend: Backend, knew_before: bool) -> list[Lease]:
         """Returns the requests that wait inside it for a swap that has only now been foreseen."""
+        self._load_due = {each: due for each, due in self._load_due.items() if _is_loading(each)}
         if self._trial and self._trial.backend is backend and self._trial.model in backend.loaded:
             self._trial, self._trial_ends = None, 0
         if knew_before or not (too_much := backend.memory.too_much):
@@ -51,6 +60,8 @@ class Swaps:
         ]
 
     def must_wait(self, runner: Runner, now: float) -> bool:
+        if runner.leases and self._may_block_a_load(runner, now):
+            return True
         if not runner.backend.memory.too_much:
             return self._should_spare_a_trial(runner, now)
         if rivals(runner):
@@ -66,6 +77,13 @@ class Swaps:
 
     def running(self, model: str) -> list[Runner]:
         return [each for each in self._pool.holders.get(model, ()) if each.in_flight]
+
+    def _may_block_a_load(self, runner: Runner, now: float) -> bool:
+        """Ollama unloads only an idle model, and one with a backlog would never be idle."""
+        return runner not in self._load_due and any(
+            now > due and each.backend is runner.backend and _is_loading(each)
+            for each, due in self._load_due.items()
+        )
 
     def _should_spare_a_trial(self, runner: Runner, now: float) -> bool:
         """A model that is being served, or has a backlog, can wait for the verdict and heed it."""
@@ -118,6 +136,11 @@ def _is_unproven(runner: Runner) -> bool:
     """Whether it would run beside models with which the backend has never been seen to hold it."""
     busy = _busy(runner) if len(runner.backend.leases) > len(runner.leases) else set()
     return bool(busy) and _size([runner, *busy]) > runner.backend.memory.room
+
+
+def _is_loading(runner: Runner) -> bool:
+    is_awaited = any(each.is_cold and not each.first_byte_at for each in runner.leases)
+    return is_awaited and runner.model not in runner.backend.loaded
 
 
 def _busy(runner: Runner) -> set[Runner]:

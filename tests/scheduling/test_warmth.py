@@ -146,6 +146,39 @@ def test_models_that_are_later_seen_together_run_together(small):
     assert [small.ask(model).on for model in "mn"] == ["a", "a"]
 
 
+@pytest.mark.parametrize(
+    ("sign", "refills"),
+    [("none", [1, 0, 1]), ("listed", [1, 1, 1]), ("speaks", [1, 1, 1]), ("leaves", [1, 1, 1])],
+)
+def test_a_backlog_lets_its_model_go_idle_for_a_load_that_may_be_waiting_for_room(sign, refills):
+    desk = Desk(a={"slots": 2})
+    desk.run(load_seconds=1)
+    backlog, other, seen = [desk.ask() for _ in range(9)], desk.ask("n"), []
+    for pause, running in zip((0.5, 5, 1), backlog, strict=False):
+        desk.wait(pause)
+        waiting = desk.scheduler.queued
+        desk.finish(running)
+        seen.append(waiting - desk.scheduler.queued)
+        if len(seen) == 1 and sign == "listed":
+            desk.loaded("a", "m", "n")
+        if len(seen) == 1 and sign == "speaks":
+            desk.token(other)
+        if len(seen) == 1 and sign == "leaves":
+            desk.scheduler.release(other.lease, desk.now)
+    assert seen == refills
+
+
+def test_a_wait_for_room_is_not_taken_for_the_time_to_load():
+    desk = Desk("fastest", a=ONE, b=ONE)
+    running, other = desk.ask("n", backend="a"), desk.ask(backend="a")
+    desk.wait(60)
+    desk.finish(running)
+    desk.finish(other, 1, load_seconds=59)
+    for _ in range(12):
+        desk.ask()
+    assert desk["b"].leases
+
+
 def test_a_clients_users_take_turns_within_its_share():
     desk = Desk(a=ONE)
     running = desk.ask(client="other")
