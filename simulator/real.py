@@ -16,7 +16,7 @@ from huggingface_hub import snapshot_download
 from simulator.processes import ROOT, Process, free_port
 
 LIBRARY = Path("manifests", "registry.ollama.ai", "library")
-_STORE = ROOT / ".tools" / "models-1"
+_STORE = ROOT / ".tools" / "models-2"
 _CHATML = (
     "{{- range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n"
     "{{ end }}<|im_start|>assistant\n"
@@ -27,7 +27,8 @@ _MODELS: dict[str, tuple[str, dict[str, object]]] = {
         {
             "quantize": "q8_0",
             "template": _CHATML,
-            "parameters": {"num_thread": 1, "stop": ["<|im_end|>"]},
+            # top_k makes answers repeatable, whatever temperature a client sends.
+            "parameters": {"num_thread": 1, "top_k": 1, "stop": ["<|im_end|>"]},
         },
     ),
     "mini-embed": ("sentence-transformers/all-MiniLM-L6-v2", {"parameters": {"num_thread": 1}}),
@@ -95,7 +96,7 @@ class RealLlamaCpp:
         self.command: list[str | Path] = [
             *(binary, "--model", store / "blobs" / digest.replace(":", "-"), "--alias", model),
             *("--host", "127.0.0.1", "--port", str(port), "--threads", "1", "--offline"),
-            *("--parallel", "1", "--ctx-size", "2048", "--cache-ram", "0", *flags),
+            *("--parallel", "1", "--ctx-size", "2048", "--cache-ram", "0", "--top-k", "1", *flags),
         ]
         self.process: Process | None = None
 
