@@ -11,7 +11,7 @@ demo: .venv/.run
 	$(BIN)/python -m simulator.demo
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n 2 $(ARGS)
+	$(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

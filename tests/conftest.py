@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -18,6 +19,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+gc.set_threshold(20_000)  # by default, collecting takes a sixth of the tests' CPU time
+
+
+def pytest_collection_modifyitems(items):
+    """The real servers' tests are the longest, and would leave one worker running alone."""
+    items.sort(key=lambda item: item.path.parent.name != "real")
 
 
 @pytest.fixture(autouse=True)
