@@ -18,7 +18,6 @@ ENV PATH=/opt/corral/bin:$PATH \
     CORRAL_LISTEN=0.0.0.0:11435 \
     CORRAL_IMAGE=1
 EXPOSE 11435
-HEALTHCHECK --interval=10s --timeout=5s --start-period=10s \
-    CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 11435); c.request('GET', '/healthz'); exit(c.getresponse().status != 200)"]
+HEALTHCHECK --interval=10s --timeout=5s --start-period=10s CMD ["python", "-m", "app.image"]
 ENTRYPOINT ["corral"]
 CMD ["serve"]

@@ -19,6 +19,7 @@ from app.relay.waiting import Confirm, LeaseQueue
 from app.relay.watchdog import Watchdog
 from app.scheduling.scheduler import Scheduler
 from app.settings import Settings, SettingsRef
+from app.tasks import cancel_all
 from app.telemetry.logs import log
 from app.telemetry.metrics import Metrics
 from app.telemetry.reporter import Reporter
@@ -90,9 +91,7 @@ class Core:
             await self.apply_settings()
             yield
         finally:
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
+            await cancel_all(self._tasks)
             await self.monitor.close()
             await self.client.close()
             self.reporter.flush()

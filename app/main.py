@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from app import __version__
+from app import __version__, image
 from app.api import descriptors
 from app.api.server import listen
 from app.core import Core
@@ -19,8 +19,8 @@ from app.telemetry.logs import configure_logs, log
 
 
 async def serve(load: Callable[[], Settings]) -> None:
-    settings = load()
-    if os.environ.get("CORRAL_IMAGE") and "backends" not in settings.model_fields_set:
+    settings, is_in_image = load(), os.environ.get("CORRAL_IMAGE")
+    if is_in_image and "backends" not in settings.model_fields_set:
         raise SettingsError("a container has no local Ollama; name yours in CORRAL_BACKENDS")
     configure_logs(settings.log)
     log_warnings(settings)
@@ -42,6 +42,8 @@ async def serve(load: Callable[[], Settings]) -> None:
         gc.enable()
         scheme = "https" if settings.tls.cert else "http"
         address = replace(settings.listen, scheme=scheme, port=listener.getsockname()[1]).url
+        if is_in_image:
+            image.announce(address)
         log.info(
             "Corral %s is listening on %s; status at %s/corral/", __version__, address, address
         )

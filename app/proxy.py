@@ -4,15 +4,15 @@ import asyncio
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
-from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from starlette.types import ASGIApp
 
-from app.access.keys import Keyring
+from app.access.keys import Admittance, Keyring, marker_beside
 from app.access.limits import Limiter
-from app.admission import Admission, Authorization
+from app.access.users import Users
+from app.admission import Admission, Authorization, BodyReader
 from app.api.admin import admin_app, maintenance_routes, monitoring_routes
 from app.api.conversations import conversation_routes
 from app.api.inference import Inference
@@ -25,6 +25,7 @@ from app.api.status import Status
 from app.api.sync import sync_routes
 from app.api.usage import usage_routes
 from app.conversations.archive import Archive
+from app.conversations.expiry import Expiry
 from app.conversations.snapshots import Snapshots
 from app.conversations.sqlite import SqliteStore
 from app.conversations.store import Store
@@ -41,13 +42,13 @@ from app.relay.heartbeats import Heartbeats
 from app.relay.unloads import Unloads
 from app.scheduling.scheduler import Scheduler, Timings
 from app.settings import Settings, SettingsError
-from app.settings.certificates import server_context
+from app.settings.certificates import ServerCertificate
 from app.state.sqlite import SqliteState
 from app.state.store import StateStore
 from app.sync.copier import Copier
 from app.sync.fleet_changes import FleetChanges
+from app.sync.intentions import Hold, Intentions
 from app.sync.keep_loaded import KeepLoaded
-from app.sync.missed import MissedLog
 from app.sync.syncer import Syncer
 from app.telemetry.logs import configure_logs, log
 from app.usage.ledger import Ledger
@@ -58,6 +59,9 @@ if TYPE_CHECKING:
     from app.cluster.replica import Replica
 
 _NEED_RESTART = ("listen", "cluster.url", "conversations.path", "state.path")
+_KEYS_OFF = (
+    "keys are OFF since a reload removed the last client: anyone who can reach Corral may use it"
+)
 
 
 class Proxy:
@@ -74,7 +78,6 @@ class Proxy:
         self.core = core = Core(settings, scheduler, replica.slots.confirm if replica else None)
         self._store: Store = replica.store if replica else SqliteStore(settings.conversations.file)
 
-        state_file = settings.state.file
         self._state = open_state(settings)
         self._snapshots = Snapshots(
             self._store,
@@ -84,26 +87,34 @@ class Proxy:
             core.settings,
             is_shared=bool(replica),
         )
-        self._archive = Archive(self._store, self._snapshots, core.pool, core.settings)
-        marker = state_file.with_name(f"{state_file.name}-has-keys")
-        self._keyring = Keyring(self._state, marker, is_shared=bool(replica))
+        self._expiry = Expiry(self._store, core.settings)
+        self._archive = Archive(self._store, self._expiry, self._snapshots, core.pool)
+        self._keyring = Keyring(self._state, marker_beside(settings.state.file), bool(replica))
+        self._keyring.on_change = core.queue.check_again
+        self._users = Users()
         self._ledger = Ledger(self._state, self._keyring, core.settings)
-        core.reporter.subscribe(self._ledger.record)
-        self._missed = MissedLog(self._state, scheduler)
+        core.reporter.subscribe(self._ledger.count_request)
+        hold: Hold = replica.limiter.hold if replica else nullcontext
+        self._intentions = intentions = Intentions(self._state, scheduler, core.monitor, hold)
         self._blobs = Blobs(core.drivers, scheduler, core.settings)
         changes = Changes(core.drivers, scheduler, core.monitor)
-        hold = partial(replica.limiter.hold, "sync") if replica else nullcontext
-        copier = Copier(scheduler, core.monitor, core.drivers, self._blobs, core.settings, hold)
-        self._changes = FleetChanges(changes, copier, self._missed)
-        self._syncer = Syncer(
-            core.pool, core.monitor, changes, self._changes, copier, self._missed, core.settings
+        copier = Copier(
+            scheduler, core.monitor, core.drivers, self._blobs, core.settings, intentions, hold
         )
+        self._changes = FleetChanges(core.pool, core.monitor, changes, copier, intentions)
+        self._syncer = Syncer(core.pool, core.monitor, changes, copier, intentions, core.settings)
         unloads = Unloads(core.entry, core.catalog)
         self._keep_loaded = KeepLoaded(unloads, scheduler, core.catalog, core.monitor, core.drivers)
         tls = settings.tls
-        self._tls = server_context(tls.cert, tls.key) if tls.cert else None
+        self._tls = ServerCertificate(tls.cert, tls.key) if tls.cert else None
         self.app = ProxyApp(
-            core.settings, self._handlers(), self._admin_app(), core.reporter, self._keyring
+            core.settings,
+            self._handlers(),
+            self._admin_app(),
+            core.reporter,
+            self._keyring,
+            self._users,
+            self._ledger.charge,
         )
 
     def _handlers(self) -> dict[Kind, RouteHandler]:
@@ -112,12 +123,21 @@ class Proxy:
         chain: Handler = StreamCounts(self._keep_loaded, self._ledger)
         steps = Steps(core.entry, core.client, core.reporter, core.buffers, core.settings)
         chain = pipelines = Pipelines(chain, steps, core.settings)
-        chain = Authorization(Quotas(chain, self._ledger), core.settings)
+        reader = BodyReader()
+        chain = Authorization(Quotas(chain, self._ledger), reader, core.settings)
         chain = Conversations(
-            chain, self._store, self._snapshots, core.queue, core.buffers, core.settings
+            chain,
+            self._store,
+            self._expiry,
+            self._snapshots,
+            core.queue,
+            core.buffers,
+            core.settings,
         )
         chain = Heartbeats(chain, core.settings)
-        chain = Admission(chain, replica.limiter if replica else Limiter(), core.buffers)
+        chain = Admission(
+            chain, replica.limiter if replica else Limiter(), core.buffers, reader, core.settings
+        )
 
         listings = Listings(core.pool, core.monitor, core.catalog, pipelines)
         models = Models(core.pool, core.monitor, self._changes, self._blobs, core.buffers)
@@ -130,6 +150,7 @@ class Proxy:
             core.membership.add_to_status,
             self._archive.add_to_status,
             self._add_state_to_status,
+            self._users.add_to_status,
             self._syncer.add_to_status,
         ]
         contributors += [self._replica.sync.add_to_status] if self._replica else []
@@ -146,11 +167,13 @@ class Proxy:
     def _add_state_to_status(self, status: dict[str, Any]) -> None:
         if problem := self._keyring.problem or self._ledger.problem:
             status["warnings"].append(problem)
+        if self._first.clients and self._is_open(self.core.settings.current):
+            status["warnings"].append(_KEYS_OFF)
 
     @asynccontextmanager
     async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
         """Leaving the block stops the proxy cleanly."""
-        server = Server(self.app, self._tls)
+        server = Server(self.app, self._tls.context if self._tls else None)
         async with AsyncExitStack() as stack:
             for close in (
                 self._store.close,
@@ -161,7 +184,7 @@ class Proxy:
                 stack.push_async_callback(close)
             if self._replica:
                 stack.push_async_callback(self._replica.sync.close)
-            await self._missed.refresh()  # before any stale model can be used
+            await self._intentions.refresh()  # before any stale model can be used
             await stack.enter_async_context(self.core.running())
             if self._replica:
                 self.core.keep_running(self._replica.sync.run)
@@ -198,18 +221,26 @@ class Proxy:
                 if attrgetter(name)(settings) != attrgetter(name)(self._first)
             ]
             if self._tls and settings.tls.cert:
-                server_context(settings.tls.cert, settings.tls.key, self._tls)
+                self._tls.replace(settings.tls.cert, settings.tls.key)
             elif self._tls or settings.tls.cert:
                 stale.append("tls")
             if settings.log != self.core.settings.current.log:
                 configure_logs(settings.log)
+            warnings = settings.warnings
+            if self.core.settings.current.clients and self._is_open(settings):
+                log.error("%s", _KEYS_OFF)
+                warnings.append(_KEYS_OFF)
             # The Host check depends on where Corral really listens.
             self.core.settings.current = settings.model_copy(update={"listen": self._first.listen})
+            self.core.queue.check_again()
             await self.core.apply_settings(wait_for_dns=10)  # the old backends serve meanwhile
             await self._ledger.save()  # a new quota needs what has been spent today
         log.info("settings reloaded%s", "".join(f"; {name} needs a restart" for name in stale))
         log_warnings(settings)
-        return {"needs_restart": stale, "warnings": settings.warnings}
+        return {"needs_restart": stale, "warnings": warnings}
+
+    def _is_open(self, settings: Settings) -> bool:
+        return self._keyring.admittance(settings) is not Admittance.CLIENTS
 
 
 def log_warnings(settings: Settings) -> None:

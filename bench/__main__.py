@@ -24,6 +24,7 @@ WORKLOADS = (
     "cost",
     "scale",
     "heavy",
+    "stalls",
     "real",
     "restore",
     "copy",

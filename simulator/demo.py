@@ -52,6 +52,7 @@ async def main(data_folder: str) -> int:
         "CORRAL_CLIENTS": json.dumps(_CLIENTS),
         "CORRAL_LOG__LEVEL": "warning",
         # Made-up usage and keys must not mix with those of a real Corral on this machine.
+        "XDG_DATA_HOME": data_folder,
         "CORRAL_STATE__PATH": f"{data_folder}/state.db",
         "CORRAL_CONVERSATIONS__PATH": f"{data_folder}/conversations.db",
     }

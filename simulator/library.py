@@ -28,6 +28,8 @@ class Library:
         self.models: dict[str, dict[str, Any]] = {}
         self.blobs: dict[str, bytes] = {}
         """Only the small ones keep their content."""
+        self.registry: dict[str, str] = {}
+        """What makes a pull of each name differ from earlier ones. Machines may share it."""
         self._manifests: dict[str, bytes] = {}
         for name in spec.models:
             self.add(name)
@@ -74,11 +76,14 @@ class Library:
         if request.path == "/api/delete":
             del self.models[self.find(name)]
             return web.Response()
+        if self._spec.is_windows and ":" in (host := _host_of(body.get("destination", name))):
+            problem = "The filename, directory name, or volume label syntax is incorrect."
+            raise Refusal(500, rf"mkdir C:\Users\me\.ollama\models\manifests\{host}: {problem}")
         if request.path == "/api/copy":
             self.add(body["destination"], manifest=self._manifests[self.find(body["source"])])
             return web.Response()
 
-        if "/corral-sync-" in name:
+        if "/corral-sync-" in name and _host_of(name):
             return await self._transfer(request, name)
 
         lines: list[dict[str, Any]] = [{"status": "pulling manifest"}]
@@ -89,14 +94,23 @@ class Library:
             lines.append({"error": "open blobs: no such file or directory"})
         else:
             lines += [{"status": "writing manifest"}, {"status": "success"}]
-            self.add(name, body.get("system", ""))
-        if body.get("stream") is False:
-            return json_reply(lines[-1], 500 if "error" in lines[-1] else 200)
-        response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
-        await response.prepare(request)
+        recipe = self.registry.get(full_name(name), "")
+        if request.path == "/api/create":
+            base = self.models.get(full_name(body.get("from", "")), {})
+            recipe = base.get("digest", "") + body.get("system", "")
+
+        response = None
+        if body.get("stream") is not False:
+            response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
+            await response.prepare(request)
         for line in lines:
-            await response.write(dump(line) + b"\n")
             await asyncio.sleep(self._spec.load_seconds / len(lines))
+            if line.get("status") == "success":
+                self.add(name, recipe)
+            if response is not None:
+                await response.write(dump(line) + b"\n")
+        if response is None:
+            return json_reply(lines[-1], 500 if "error" in lines[-1] else 200)
         return response
 
     async def _transfer(self, request: web.BaseRequest, name: str) -> web.Response:
@@ -148,6 +162,10 @@ async def _push(registry: aiohttp.ClientSession, base: str, digest: str, content
             )
         ).close()
     (await registry.put(location)).close()
+
+
+def _host_of(name: str) -> str:
+    return name.partition("/")[0] if name.count("/") == 2 else ""
 
 
 def _capabilities(model: str) -> list[str]:

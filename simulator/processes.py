@@ -65,14 +65,20 @@ class SimulatedFleet(Process):
 
 
 class CorralProcess(Process):
-    def __init__(self, folder: Path, settings: Mapping[str, object], wait_for: str = "/readyz"):
+    def __init__(
+        self,
+        folder: Path,
+        settings: Mapping[str, object],
+        wait_for: str = "/readyz",
+        wrapper: Sequence[str] = (),
+    ):
         listen = str(settings.get("listen") or f"127.0.0.1:{free_port()}")
         listen = f"127.0.0.1:{listen}" if listen.isdigit() else listen
         self.url = f"{'https' if settings.get('tls') else 'http'}://{listen}"
         self.config = folder / f"corral-{listen.rpartition(':')[2]}.yaml"
         self.log = self.config.with_suffix(".log")
         self.config.write_text(json.dumps({**settings, "listen": listen}))
-        command = [sys.executable, "-m", "app", "serve", "--config", str(self.config)]
+        command = [*wrapper, sys.executable, "-m", "app", "serve", "--config", str(self.config)]
         with self.log.open("ab") as log:
             variables = os.environ | {"PYTHONPATH": str(ROOT), "XDG_DATA_HOME": str(folder)}
             super().__init__(command, cwd=folder, stderr=log, env=variables)

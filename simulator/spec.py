@@ -29,6 +29,7 @@ class Spec:
     context: int = 4096
     """The default, which Ollama derives from the machine's memory."""
     is_on_gpu: bool = True
+    is_windows: bool = False
     weights: str = ""
     """Machines that differ in this have different digests for the same name."""
     port: int = 0

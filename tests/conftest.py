@@ -1,8 +1,11 @@
+import asyncio
 import gc
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from simulator.virtual.loop import VirtualLoop
 
 pytest_plugins = [
     "tests.support.fleet",
@@ -21,6 +24,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 gc.set_threshold(20_000)  # by default, collecting takes a sixth of the tests' CPU time
+
+
+def pytest_asyncio_loop_factories(item):
+    is_virtual = item.get_closest_marker("virtual")
+    return {"virtual": VirtualLoop} if is_virtual else {"real": asyncio.new_event_loop}
 
 
 def pytest_collection_modifyitems(items):

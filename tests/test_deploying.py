@@ -1,7 +1,11 @@
 """HTTPS, and the files for systemd and nginx."""
 
 import asyncio
+import json
+import re
+import signal
 import ssl
+import sys
 from pathlib import Path
 
 import aiohttp
@@ -12,6 +16,7 @@ from simulator.inference import Sabotage
 from simulator.processes import ROOT, Process, free_port
 from tests.support.certificates import self_signed
 from tests.support.processes import program, run, run_corral
+from tests.support.waiting import eventually
 
 CONFIG = ROOT / "config"
 
@@ -29,7 +34,7 @@ async def test_a_reload_takes_up_a_renewed_certificate_and_refuses_a_broken_one(
     assert "set CORRAL_CA" in (await command("status", "")).stderr
     key.write_text("half written")
     assert "PEM" in (await command("reload", old)).stderr
-    self_signed()
+    self_signed(kind="rsa")
     assert (await command("reload", old)).returncode == 0
     assert [(await command("status", each)).returncode for each in (old, cert)] == [1, 0]
 
@@ -77,3 +82,49 @@ async def test_behind_nginx_large_bodies_pass_tokens_flow_and_nobody_is_an_admin
     settings = corral.core.settings.current
     assert "proxy_read_timeout 65m" in site
     assert settings.queue.timeout + settings.timeouts.first_byte < 65 * 60
+
+
+@pytest.mark.parametrize("size", [40_000, 2_000_000])
+async def test_behind_haproxy_a_replica_that_stops_refuses_nobody(fleet, processes, replicas, size):
+    a, port = await fleet.backend(slots=16), free_port()
+    stopping, staying = await replicas(2, a.entry(slots=16), trusted_proxies=["127.0.0.1"])
+    shipped = (
+        (CONFIG / "compose" / "haproxy.cfg").read_text().replace(":11435\n", f"127.0.0.1:{port}\n")
+    )
+    template, checks = re.search(r"server-template .* (check .*) resolvers .*", shipped).group(0, 1)
+    servers = (f"server r{n} {each.url[7:]} {checks}" for n, each in enumerate((stopping, staying)))
+    Path("haproxy.cfg").write_text(
+        re.sub(r"resolvers docker\n.*\n", "", shipped.replace(template, "\n  ".join(servers)))
+    )
+    haproxy = processes.own(Process([program("haproxy"), "-db", "-f", "haproxy.cfg"]))
+    await asyncio.to_thread(haproxy.wait_for, f"http://127.0.0.1:{port}/readyz")
+    front, a.inference.sabotage = fleet.client(f"http://127.0.0.1:{port}"), Sabotage("stall", 1)
+
+    async with stopping.stream():  # which keeps it stopping
+        stopping.process.signal(signal.SIGTERM)
+        statuses = set()
+
+        async def has_stopped_taking_work():
+            statuses.update(each.status for each in await front.chats(4, padding="x" * size))
+            return (await stopping.get("/api/version")).status == 503
+
+        await eventually(has_stopped_taking_work)
+        await has_stopped_taking_work()
+    assert statuses == {200}
+
+
+@pytest.mark.parametrize("can_write", [True, False], ids=["flags", "read-only"])
+async def test_the_images_health_check_follows_the_port_and_tls(
+    fleet, processes, monkeypatch, tmp_path, can_write
+):
+    check = json.loads(re.search(r"CMD (\[\"python.*)", (ROOT / "Dockerfile").read_text())[1])
+    monkeypatch.setenv("CORRAL_IMAGE", "1")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    tls = dict(zip(("cert", "key"), map(str, self_signed()), strict=True))
+    corral = await processes.corral(backends=[(await fleet.backend()).url], tls=tls)
+    if not can_write:
+        Path("corral-address").unlink()
+        monkeypatch.setenv("CORRAL_CONFIG", str(corral.config))
+    assert (await run(sys.executable, *check[1:])).returncode == 0
+    corral.kill()
+    assert (await run(sys.executable, *check[1:])).returncode == 1

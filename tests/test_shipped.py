@@ -12,10 +12,10 @@ import pytest
 import yaml
 
 from app import __version__
-from app.access.callers import identify
 from app.settings import load_settings
 from simulator.language import answer_to
 from simulator.processes import ROOT, Process, free_port
+from tests.support.access import identified
 from tests.support.processes import program, run, run_corral
 
 CONFIG = ROOT / "config"
@@ -61,9 +61,9 @@ async def test_compose_accepts_the_files_and_they_fit_corrals_settings(overrides
 
     settings, host = load_settings(CONFIG / "compose" / "corral.yaml"), {"host": "127.0.0.1:11435"}
     assert {backend.url.host for backend in settings.backends} < set(services)
-    assert identify(network["ipam"]["config"][0]["gateway"], host, settings).is_admin
+    assert identified(network["ipam"]["config"][0]["gateway"], host, settings).is_admin
     scraper = services["prometheus"]["networks"]["default"]["ipv4_address"]
-    assert identify(scraper, host, settings).name == "prometheus"
+    assert identified(scraper, host, settings).name == "prometheus"
     minutes, seconds = re.fullmatch(
         r"(\d+)m(\d+)s", services["corral"]["stop_grace_period"]
     ).groups()

@@ -9,7 +9,7 @@ from hmac import compare_digest
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
 
 from app.access.browsers import is_allowed_host, is_trusted_origin
-from app.access.keys import PREFIX, Keyring
+from app.access.keys import PREFIX, Admittance, Keyring
 from app.errors import ApiError
 from app.ollama.names import matches
 from app.scheduling.demand import Priority
@@ -17,7 +17,7 @@ from app.settings import Settings
 from app.settings.fields import hash_key
 from app.settings.schema import ClientSettings
 
-_LONGEST_USER, _LONGEST_DUMMY = 200, 40
+_LONGEST_DUMMY = 40
 _FORWARDING_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 
 
@@ -29,18 +29,17 @@ class Caller:
     _peer: str
     _headers: Mapping[str, str]
     _settings: Settings
-    needs_key: bool
-    """Callers must be known clients."""
+    _keyring: Keyring
+    _admittance: Admittance
 
     @property
     def name(self) -> str | None:
         return self.client.name if self.client else None
 
     @property
-    def user(self) -> str:
-        """Believed only from a client that is set to name its users."""
-        header = self.client.user_header if self.client else None
-        return self._headers.get(header, "").strip()[:_LONGEST_USER] if header else ""
+    def needs_key(self) -> bool:
+        """Callers must be known clients."""
+        return self._admittance is not Admittance.ANYONE
 
     @property
     def is_admin(self) -> bool:
@@ -50,6 +49,11 @@ class Caller:
     def is_unauthenticated(self) -> bool:
         return self.client is None and self.needs_key and not self.is_admin
 
+    def require_keys_read(self) -> None:
+        if self._admittance is Admittance.UNKNOWN:
+            problem = "Corral cannot read its stored keys, so it cannot tell who may use it"
+            raise ApiError(503, f"{problem}; its log says why")
+
     def require_known(self) -> None:
         """For what costs nothing, which an admin needs too: `ollama rm` begins with a show."""
         if self.is_unauthenticated:
@@ -58,6 +62,12 @@ class Caller:
     def require_client(self) -> None:
         if self.client is None and self.needs_key:
             raise self._unknown()
+
+    def require_still_known(self, settings: Settings) -> None:
+        """For a request that has waited: its key may have been revoked, or have expired."""
+        now = identify(self._peer, self._headers, settings, self._keyring)
+        if now.needs_key and now.name != self.name:
+            raise now._unknown()
 
     def require_admin(self) -> None:
         self.require_known()
@@ -78,7 +88,10 @@ class Caller:
         return ceiling if asked is None else max(asked, ceiling)
 
     def _unknown(self) -> ApiError:
+        self.require_keys_read()
         if any(_offered_keys(self._headers)):
+            if self._keyring.problem:
+                return ApiError(401, "this Corral cannot read its stored keys; its log says why")
             return ApiError(401, "this Corral does not know that API key, or it has expired")
         return ApiError(401, "this Corral needs an API key, sent as a Bearer token or in x-api-key")
 
@@ -111,22 +124,21 @@ class Caller:
         return ""
 
 
-def identify(
-    peer: str, headers: Mapping[str, str], settings: Settings, keyring: Keyring | None = None
-) -> Caller:
+def identify(peer: str, headers: Mapping[str, str], settings: Settings, keyring: Keyring) -> Caller:
     address = peer
     if settings.trusted_proxies and "x-forwarded-for" in headers:
         # Each proxy appends its own peer. Whatever is left of the first stranger is hearsay.
         hops = headers["x-forwarded-for"].split(",")
         while hops and _within(address, settings.trusted_proxies):
             address = str(_parse(hops.pop().strip()[:64]) or "unknown")
-    needs_key = bool(settings.clients or (keyring and keyring.is_in_use))
-    client = _by_key(headers, settings.clients, keyring) if needs_key else None
+    admittance = keyring.admittance(settings)
+    is_open = admittance is Admittance.ANYONE
+    client = None if is_open else _by_key(headers, settings.clients, keyring)
     has_key = client is not None
     # A key that was revoked must not fall back on its network's rights.
     if settings.clients and not has_key and not _offers_real_key(headers):
         client = _by_network(address, settings.clients)
-    return Caller(address, client, has_key, peer, headers, settings, needs_key)
+    return Caller(address, client, has_key, peer, headers, settings, keyring, admittance)
 
 
 def _offers_real_key(headers: Mapping[str, str]) -> bool:
@@ -146,13 +158,13 @@ def _offered_keys(headers: Mapping[str, str]) -> tuple[str, str]:
 
 
 def _by_key(
-    headers: Mapping[str, str], clients: Iterable[ClientSettings], keyring: Keyring | None
+    headers: Mapping[str, str], clients: Iterable[ClientSettings], keyring: Keyring
 ) -> ClientSettings | None:
     for offered in (hash_key(key.strip()) for key in _offered_keys(headers) if key):
         known = [each for each in clients if compare_digest(each.key_hash or "", offered)]
         if known:
             return known[0]
-        if keyring and (stored := keyring.find(offered)):
+        if stored := keyring.find(offered):
             return stored
     return None
 

@@ -4,13 +4,15 @@ import asyncio
 import json
 import secrets
 import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from enum import Enum, auto
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from app.errors import ApiError
-from app.settings.fields import hash_key
+from app.settings import Settings
 from app.settings.schema import ClientSettings
 from app.state.store import StateError, StateStore
 from app.telemetry.logs import log
@@ -20,9 +22,19 @@ PREFIX = "corral-"
 
 _KEYS, _LAST_USES, _FLAGS = "keys", "last-uses", "flags"
 _TRUSTED_FOR = 30.0
-"""While the store cannot be read. After that a key may have been revoked unseen."""
+"""While a shared store cannot be read. After that another replica may have revoked a key unseen."""
 _SAVE_USES_EVERY = 30.0
 _POLL_SHARED, _POLL_OWN = 0.25, 2.0
+_NOT_LISTED = {"key", "key_sha256", "networks", "user_jwt_secret"}
+
+
+class Admittance(Enum):
+    """Who may use this Corral."""
+
+    ANYONE = auto()
+    CLIENTS = auto()
+    UNKNOWN = auto()
+    """The store has never been read, and may have keys. Nobody is let in on that doubt."""
 
 
 class StoredKey(NamedTuple):
@@ -30,97 +42,142 @@ class StoredKey(NamedTuple):
     created: float
     expires: float | None
 
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        """One that cannot be read opens nothing."""
+        try:
+            document = json.loads(text)
+            client, expires = ClientSettings.model_validate(document["client"]), document["expires"]
+            return cls(client, float(document["created"]), expires and float(expires))
+        except (ValueError, LookupError, TypeError):
+            return None
+
+    def document(self) -> str:
+        client = self.client.model_dump(mode="json", exclude_defaults=True)
+        return json.dumps({"client": client, "created": self.created, "expires": self.expires})
+
 
 def new_key() -> str:
     return PREFIX + secrets.token_urlsafe(32)
 
 
+def marker_beside(state_file: Path) -> Path:
+    """An empty file that says that there have been keys, even if the store is lost."""
+    return state_file.with_name(f"{state_file.name}-has-keys")
+
+
 class Keyring:
     def __init__(self, store: StateStore, marker: Path, is_shared: bool):
-        """`marker` is a file that says that there have been keys, even if the store is lost."""
         self._store = store
         self._marker = marker
         self._is_shared = is_shared
         self._documents: dict[str, str] = {}
-        self._keys: dict[str, StoredKey] = {}
-        """By hash."""
+        self._by_name: dict[str, StoredKey] = {}
+        self._by_hash: dict[str | None, StoredKey] = {}
+        self._revoking: dict[str, str] = {}
+        """Documents whose keys are refused already, though the store has yet to delete them."""
         self._uses: dict[str, float] = {}
-        self._read_at = self._uses_saved_at = time.monotonic()
+        self._read_at: float | None = None
+        self._uses_saved_at = time.monotonic()
         self._reading = asyncio.Lock()
-        self.is_in_use = False
-        """Then every caller needs a key, also once the last has been revoked."""
+        self._has_had_keys = False
+        self.on_change: Callable[[], None] = lambda: None
         self.problem = ""
 
     @property
     def clients(self) -> list[ClientSettings]:
-        return [key.client for key in self._keys.values()]
+        return [key.client for key in self._by_name.values()]
+
+    def admittance(self, settings: Settings) -> Admittance:
+        """Once there has been a stored key, callers need one even after the last is revoked."""
+        if settings.clients or self._has_had_keys:
+            return Admittance.CLIENTS
+        return Admittance.UNKNOWN if self._read_at is None else Admittance.ANYONE
 
     def find(self, key_hash: str) -> ClientSettings | None:
-        key, now = self._keys.get(key_hash), time.time()
+        key, now = self._by_hash.get(key_hash), time.time()
         if key is None or (key.expires and key.expires <= now):
             return None
         self._uses[key.client.name] = now
         return key.client
 
-    async def add(self, secret: str, client: ClientSettings, lifetime: float | None) -> None:
-        now = time.time()
-        settings = client.model_dump(mode="json", exclude_defaults=True, exclude={"key"})
-        document = {
-            "client": settings | {"key_sha256": hash_key(secret)},
-            "created": now,
-            "expires": lifetime and now + lifetime,
-        }
+    async def add(self, client: ClientSettings, expires: float | None) -> None:
+        document = StoredKey(client, time.time(), expires).document()
         await self._store.put(_FLAGS, "keys", "true")
-        if not await self._store.put(_KEYS, client.name, json.dumps(document), only_if_new=True):
-            raise ApiError(409, f"there is a key named {client.name!r} already; revoke it first")
+        if not await self._store.put(_KEYS, client.name, document, only_if_new=True):
+            advice = "change it with `corral keys set`, or revoke it first"
+            raise ApiError(409, f"there is a key named {client.name!r} already; {advice}")
+        try:
+            await self._take_effect()
+        except StateError:  # nobody has been shown it, so its name must not stay taken
+            self._revoking[client.name] = document
+            raise
+
+    async def change(self, name: str, edit: Callable[[StoredKey], StoredKey]) -> None:
+        old = (await self._store.documents(_KEYS)).get(name, "")
+        if name in self._revoking or (key := StoredKey.parse(old)) is None:
+            raise _no_such_key(name)
+        if not await self._store.replace(_KEYS, name, old, edit(key).document()):
+            raise ApiError(409, f"the key {name!r} was changed or revoked just now; look again")
         await self._take_effect()
 
     async def revoke(self, name: str) -> None:
-        if not await self._store.delete(_KEYS, name):
-            raise ApiError(404, f"no stored key is named {name!r}")
-        await self._take_effect()
+        """It stops working here at once, even if the store refuses the change."""
+        was_known = name in self._documents
+        if was_known:
+            self._revoking[name] = self._documents[name]
+            self._take(self._documents)
+        try:
+            if not await self._store.delete(_KEYS, name) and not was_known:
+                raise _no_such_key(name)
+            await self._take_effect()
+        except StateError as error:
+            if name not in self._revoking:
+                raise
+            unsaved = "but that is not stored yet, and a restart would undo it"
+            raise ApiError(
+                503, f"the key is refused here from now on, {unsaved}. {error}"
+            ) from None
         self._uses.pop(name, None)
         await self._store.delete(_LAST_USES, name)
 
-    async def describe(self) -> list[dict[str, Any]]:
+    async def describe(self, name: str | None = None) -> Iterator[dict[str, Any]]:
+        """The rows are made as they are read, which may be in a thread."""
         stored = await self._store.documents(_LAST_USES)
-        uses = {name: float(text) for name, text in stored.items()} | self._uses
-        keys = sorted(self._keys.values(), key=lambda key: key.client.name)
-        return [
-            client.model_dump(mode="json", exclude={"key", "key_sha256", "networks"})
+        uses = {each: float(text) for each, text in stored.items()} | self._uses
+        keys = [key for each, key in sorted(self._by_name.items()) if name in (None, each)]
+        return (
+            client.model_dump(mode="json", exclude=_NOT_LISTED)
             | {
                 "created": _date(created),
                 "expires": _date(expires),
                 "last_used": _date(uses.get(client.name)),
             }
             for client, created, expires in keys
-        ]
+        )
 
     async def keep_reading(self) -> None:
         while True:
             await asyncio.sleep(_POLL_SHARED if self._is_shared else _POLL_OWN)
             await self.read()
+            with suppress(StateError):
+                await self._save_revocations()
             if time.monotonic() - self._uses_saved_at > _SAVE_USES_EVERY:
                 await self.save_uses()
 
     async def read(self) -> None:
         async with self._reading:
+            with suppress(OSError):
+                self._has_had_keys |= self._marker.exists()
             try:
-                documents = await self._store.documents(_KEYS)
-                if documents != self._documents:
-                    keys = map(_parse, documents.values())
-                    self._keys = {key.client.key_sha256 or "": key for key in keys if key}
-                if not self.is_in_use and (documents or await self._store.documents(_FLAGS)):
-                    self._mark()
-                self._documents, self._read_at, self.problem = documents, time.monotonic(), ""
+                await self._read()
+                self._read_at, self.problem = time.monotonic(), ""
             except StateError as error:
                 if str(error) != self.problem:
                     log.error("%s", error)
                 self.problem = str(error)
-                if time.monotonic() - self._read_at > _TRUSTED_FOR:
-                    self._documents, self._keys = {}, {}
-            with suppress(OSError):
-                self.is_in_use = self.is_in_use or self._marker.exists()
+                if self._is_shared and time.monotonic() - (self._read_at or 0) > _TRUSTED_FOR:
+                    self._take({})
 
     async def save_uses(self) -> None:
         self._uses_saved_at = time.monotonic()
@@ -130,26 +187,49 @@ class Keyring:
                 if self._uses.get(name) == used:
                     del self._uses[name]
 
+    async def _read(self) -> None:
+        documents = await self._store.documents(_KEYS)
+        self._revoking = {n: each for n, each in self._revoking.items() if documents.get(n) == each}
+        if documents != self._documents:
+            self._take(documents)
+        if documents or await self._store.documents(_FLAGS):
+            self._mark()
+        elif self._has_had_keys and self._is_shared:
+            # The store has lost its data, and a replica on a new disk could not know.
+            await self._store.put(_FLAGS, "keys", "true")
+
+    def _take(self, documents: dict[str, str]) -> None:
+        known, self._by_name = self._by_name, {}
+        for name, text in documents.items():
+            key = known.get(name) if self._documents.get(name) == text else StoredKey.parse(text)
+            if key and name not in self._revoking:
+                self._by_name[name] = key
+        self._by_hash = {key.client.key_sha256: key for key in self._by_name.values()}
+        self._documents = documents
+        if self._by_name != known:
+            self.on_change()
+
+    async def _save_revocations(self) -> None:
+        for name in [*self._revoking]:
+            await self._store.delete(_KEYS, name)
+            await self._store.flush()
+
     async def _take_effect(self) -> None:
         await self.read()
+        await self._store.flush()
         if self._is_shared:  # other replicas have read it by the time that this returns
             await asyncio.sleep(2 * _POLL_SHARED)
 
     def _mark(self) -> None:
-        self.is_in_use = True
+        self._has_had_keys = True
         with suppress(OSError):
-            self._marker.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._marker.touch(mode=0o600)
+            if not self._marker.exists():
+                self._marker.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self._marker.touch(mode=0o600)
 
 
-def _parse(text: str) -> StoredKey | None:
-    """One that cannot be read opens nothing."""
-    try:
-        document = json.loads(text)
-        client = ClientSettings.model_validate(document["client"])
-        return StoredKey(client, document["created"], document["expires"])
-    except (ValueError, LookupError, TypeError):
-        return None
+def _no_such_key(name: str) -> ApiError:
+    return ApiError(404, f"no stored key is named {name!r}")
 
 
 def _date(seconds: float | None) -> str | None:

@@ -52,7 +52,8 @@ async def read_json(request: Request) -> dict[str, Any]:
     async for chunk in request.stream():
         if len(body := body + chunk) > _MAX_BODY:
             raise ApiError(413, f"the request is larger than {_MAX_BODY:,} bytes")
-    return JsonBody(bytes(body)).fields if body else {}
+    fields = JsonBody.parse(bytes(body or b"{}"))
+    return dict.fromkeys(fields.null_keys) | {**fields.as_sent}
 
 
 def period(name: str, text: str) -> float:
@@ -99,9 +100,10 @@ def monitoring_routes(
     @router.api_route("/readyz", methods=["HEAD"], include_in_schema=False)
     @router.get("/readyz")
     async def ready(request: Request) -> dict[str, str]:
-        """A backend is up and Corral is not stopping; otherwise 503. Open to all."""
+        """A backend is up, and Corral can take work; otherwise 503. Open to all."""
         if request.state.is_stopping:
             raise ApiError(503, "Corral is stopping")
+        request.state.caller.require_keys_read()
         if not scheduler.pool.is_any_up:
             raise catalog.none_up(is_private=request.state.caller.is_unauthenticated)
         return {"status": "ready"}

@@ -11,7 +11,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from app.access.callers import identify
 from app.access.keys import Keyring
-from app.access.users import UserNames
+from app.access.users import Users
 from app.api.protocol import GuardedProtocol
 from app.errors import ApiError
 from app.ollama.codecs.base import Codec
@@ -23,7 +23,7 @@ from app.relay.call import JSON, ClientGone, Headers
 from app.relay.cancel_scope import CancelScope
 from app.settings import Settings
 from app.telemetry.results import Outcome, RequestContext, RequestResult
-from app.telemetry.trace import Trace
+from app.telemetry.trace import Charge, Trace
 
 TEXT = (b"content-type", b"text/plain; charset=utf-8")
 UPLOAD_GRACE = 10.0
@@ -43,7 +43,8 @@ class Exchange:
         send: Send,
         settings: Settings,
         keyring: Keyring,
-        users: UserNames,
+        users: Users,
+        charge: Charge,
     ):
         self.scope = scope
         self.receive = receive
@@ -59,11 +60,15 @@ class Exchange:
         offered_id = self.headers.get("x-request-id", "")
         request_id = offered_id if _is_usable_id(offered_id) else f"{getrandbits(64):016x}"
         address, client = self.caller.address, self.caller.name or "anonymous"
-        if user := self.caller.user:
-            user = users.bounded(client, user)
+        self.refusal: ApiError | None = None
+        """Found while the caller was identified, and to be given once the dialect is known."""
+        try:
+            user = users.name(self.caller.client, self.headers) if self.caller.client else ""
+        except ApiError as error:
+            user, self.refusal = "", error
         path = _loggable(self.path)
         context = RequestContext(request_id, monotonic(), self.method, path, address, client, user)
-        self.trace = Trace(context)
+        self.trace = Trace(context, charge)
         self._status, self._error = 0, ""
         self._outcome: Outcome | None = None
         self.codec: type[Codec] = NativeCodec

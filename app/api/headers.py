@@ -12,6 +12,7 @@ _NOT_FORWARDED = (
     *("http2-settings", "proxy-", "trailer", "transfer-encoding", "upgrade"),
     # These are for Corral. Ollama would judge the Origin against its own Host.
     *("authorization", "cookie", "forwarded", "origin", "x-api-key", "x-corral-", "x-forwarded-"),
+    "x-openwebui-",  # who is asking is no business of a backend's
 )
 
 

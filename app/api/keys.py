@@ -1,14 +1,17 @@
 """The routes for stored keys."""
 
+import time
 from typing import Any
 
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter, Depends, Request, Response
 from pydantic import ValidationError
 
-from app.access.keys import Keyring, new_key
+from app.access.keys import Admittance, Keyring, StoredKey, new_key
 from app.api.admin import read_json, require_admin
+from app.api.reports import json_report
 from app.errors import ApiError
 from app.settings import SettingsRef
+from app.settings.fields import hash_key
 from app.settings.hints import advice
 from app.settings.schema import ClientSettings
 from app.settings.units import parse_duration
@@ -16,6 +19,11 @@ from app.telemetry.logs import log
 
 _LONGEST = 100 * 365 * 86400
 _FIRST_KEY = "Callers now need a key. This machine can still administer Corral without one."
+_RESERVED_NAMES = {
+    "anonymous": "stands for callers with no key",
+    ".": "cannot be put in a URL",
+    "..": "cannot be put in a URL",
+}
 
 
 def key_routes(keyring: Keyring, settings: SettingsRef) -> APIRouter:
@@ -28,19 +36,42 @@ def key_routes(keyring: Keyring, settings: SettingsRef) -> APIRouter:
         The body has a `name`, perhaps `expires`, such as 90d, and any of a client's settings.
         """
         fields, secret = await read_json(request), new_key()
-        lifetime = _lifetime(fields.pop("expires", None))
-        client = _client(fields, secret)
+        expires = _expiry(fields.pop("expires", None))
+        client = _client(fields, hash_key(secret))
+        if why := _RESERVED_NAMES.get(client.name):
+            raise ApiError(400, f"name: {client.name!r} {why}; choose another")
         if any(each.name == client.name for each in settings.current.clients):
             raise ApiError(409, f"the settings have a client named {client.name!r} already")
-        is_first = not keyring.is_in_use and not settings.current.clients
-        await keyring.add(secret, client, lifetime)
+        is_first = keyring.admittance(settings.current) is Admittance.ANYONE
+        await keyring.add(client, expires)
         log.info("key %a was added%s", client.name, "; callers now need a key" * is_first)
         return {"name": client.name, "key": secret} | ({"warning": _FIRST_KEY} if is_first else {})
 
     @router.get("")
-    async def list_keys() -> dict[str, Any]:
+    async def list_keys() -> Response:
         """Names, limits, expiry and last use. Admins only."""
-        return {"keys": await keyring.describe()}
+        return await json_report("keys", await keyring.describe())
+
+    @router.patch("/{name:path}")
+    async def change_key(name: str, request: Request) -> dict[str, Any]:
+        """Change a key's limits or expiry, and keep the key. Admins only.
+
+        The body is as for a new key. What it leaves out stays, and null restores the default.
+        """
+        changes = await read_json(request)
+        if changes.pop("name", name) != name:
+            raise ApiError(400, "a key cannot be renamed, since its usage goes by its name")
+
+        def edit(key: StoredKey) -> StoredKey:
+            expires = _expiry(changes.pop("expires")) if "expires" in changes else key.expires
+            old = key.client.model_dump(exclude_defaults=True, exclude={"key_sha256"})
+            if isinstance(per_user := changes.get("per_user"), dict):
+                changes["per_user"] = old.get("per_user", {}) | per_user
+            return StoredKey(_client(old | changes, key.client.key_sha256), key.created, expires)
+
+        await keyring.change(name, edit)
+        log.info("key %a was changed", name)
+        return next(await keyring.describe(name), {})
 
     @router.delete("/{name:path}")
     async def revoke_key(name: str) -> dict[str, str]:
@@ -52,18 +83,19 @@ def key_routes(keyring: Keyring, settings: SettingsRef) -> APIRouter:
     return router
 
 
-def _lifetime(expires: object) -> float | None:
+def _expiry(lifetime: object) -> float | None:
     try:
-        return None if expires is None else min(parse_duration(expires), _LONGEST)
+        return None if lifetime is None else time.time() + min(parse_duration(lifetime), _LONGEST)
     except ValueError as error:
         raise ApiError(400, f"expires: {error}") from None
 
 
-def _client(fields: dict[str, Any], secret: str) -> ClientSettings:
-    for name in fields.keys() & {"key", "key_sha256", "networks"}:
-        raise ApiError(400, f"{name} can be set only in the settings file")
+def _client(fields: dict[str, Any], key_hash: str | None) -> ClientSettings:
+    for name in ("key", "key_sha256", "networks"):
+        if fields.get(name) is not None:
+            raise ApiError(400, f"{name} can be set only in the settings file")
     try:
-        return ClientSettings.model_validate(fields | {"key": secret})
+        return ClientSettings.model_validate(fields | {"key_sha256": key_hash})
     except ValidationError as invalid:
         error = invalid.errors()[0]
         place = ".".join(map(str, error["loc"])) or "the key"

@@ -8,7 +8,7 @@ from app.errors import ApiError
 from app.fleet.blobs import Blobs
 from app.fleet.catalog import cloud_refusal
 from app.fleet.monitor import Monitor
-from app.fleet.placement import among_reachable, place, select, skipping_lines, why_skipped
+from app.fleet.placement import Placement, among_reachable, select, skipping_lines, why_skipped
 from app.fleet.progress import Line
 from app.ollama.changes import read_change
 from app.ollama.codecs.native import NativeCodec
@@ -65,21 +65,25 @@ class Models:
                 raise ApiError(400, f"'{model}' is a pipeline; change it in Corral's settings")
         if change.uses_cloud and not exchange.settings.allow_cloud:
             raise cloud_refusal()
-        await self._monitor.refresh_installed()
-        placement = place(change, backends)
-        left_out = (b for b in backends if b in placement.down or not b.can_change(change.model))
-        skipped = why_skipped(left_out, change.model)
-        exchange.trace.routed(",".join(backend.name for backend in placement.targets))
-        streams = change.reports_progress and change.streams
+        streams, skipped = change.reports_progress and change.streams, dict[str, str]()
 
         async def report(lines: list[Line]) -> None:
             if lines and streams:
                 await exchange.write(b"".join(map(NativeCodec.frame, lines)))
 
-        if streams:
-            await exchange.begin([(b"content-type", NDJSON.encode()), *_skipped_header(skipped)])
-        await report(skipping_lines(skipped))
-        unreached = await self._changes.apply(change, placement, report)
+        async def begin(placement: Placement) -> None:
+            left_out = (
+                b for b in backends if b in placement.down or not b.can_change(change.model)
+            )
+            skipped.update(why_skipped(left_out, change.model))
+            exchange.trace.routed(",".join(backend.name for backend in placement.targets))
+            if streams:
+                await exchange.begin(
+                    [(b"content-type", NDJSON.encode()), *_skipped_header(skipped)]
+                )
+            await report(skipping_lines(skipped))
+
+        unreached = await self._changes.apply(change, backends, begin, report)
         await report(skipping_lines(unreached))
         skipped = unreached | skipped
         _announce(exchange, skipped)

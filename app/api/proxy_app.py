@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from time import monotonic
 from urllib.parse import quote
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app.access.keys import Keyring
-from app.access.users import UserNames
+from app.access.users import Users
 from app.api.cors import answer_preflight, check_host_and_origin
 from app.api.descriptors import most_requests
 from app.api.exchange import TEXT, Exchange
@@ -19,8 +20,13 @@ from app.settings import SettingsRef
 from app.settings.fields import OWN_PATHS
 from app.telemetry.logs import log
 from app.telemetry.reporter import Reporter
+from app.telemetry.trace import Charge
 
 RouteHandler = Callable[[Exchange, Route], Awaitable[None]]
+
+_LAME_DUCK = 2.0
+"""A replica behind a balancer takes work for this long after `/readyz` fails, since the balancer
+needs a check to notice, and cannot send a large body again."""
 
 
 class ProxyApp:
@@ -33,20 +39,24 @@ class ProxyApp:
         admin: ASGIApp,
         reporter: Reporter,
         keyring: Keyring,
+        users: Users,
+        charge: Charge,
     ):
         self._settings = settings
         self._handlers = handlers
         self._admin = admin
         self._reporter = reporter
         self._keyring = keyring
-        self._users = UserNames()
+        self._users = users
+        self._charge = charge
         self._exchanges: set[Exchange] = set()
         self._most_requests = most_requests()
         self.is_stopping = False
+        self._is_refusing = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(
-            scope, receive, send, self._settings.current, self._keyring, self._users
+            scope, receive, send, self._settings.current, self._keyring, self._users, self._charge
         )
         self._exchanges.add(exchange)
         try:
@@ -73,11 +83,13 @@ class ProxyApp:
 
     async def finish(self, force_stop: asyncio.Event) -> None:
         """Refuses new work, and waits for accepted work until a timeout or `force_stop`."""
-        self.is_stopping = True
-        accepted = set(self._exchanges)
-        timer = asyncio.get_running_loop().call_later(
-            self._settings.current.timeouts.shutdown, force_stop.set
-        )
+        self.is_stopping, settings = True, self._settings.current
+        timer = asyncio.get_running_loop().call_later(settings.timeouts.shutdown, force_stop.set)
+        if settings.cluster.url and settings.trusted_proxies:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LAME_DUCK):
+                    await force_stop.wait()
+        self._is_refusing, accepted = True, set(self._exchanges)
         while accepted & self._exchanges and not force_stop.is_set():  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         timer.cancel()
@@ -89,6 +101,8 @@ class ProxyApp:
         if route:
             exchange.codec = route.codec
         check_host_and_origin(exchange)
+        if exchange.refusal:
+            raise exchange.refusal
         if exchange.method == "OPTIONS":
             await answer_preflight(exchange)
         elif route is None and exchange.path.startswith(OWN_PATHS):
@@ -99,7 +113,7 @@ class ProxyApp:
         elif exchange.method not in route.methods:
             allow = (b"allow", ", ".join(route.methods).encode())
             await exchange.reply(405, [TEXT, allow], b"405 method not allowed")
-        elif self.is_stopping:
+        elif self._is_refusing:
             exchange.extra_headers.append((b"connection", b"close"))
             raise ApiError(503, "Corral is stopping; try again shortly")
         elif len(self._exchanges) > self._most_requests:

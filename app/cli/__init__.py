@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from app import __version__
-from app.cli import batch, conversations, keys, maintenance, running, status, sync, usage
+from app.cli import backup, batch, conversations, keys, maintenance, running, status, sync, usage
 
 cli = typer.Typer(
     help="Makes several Ollama servers behave as one.",
@@ -28,6 +28,7 @@ for command in (
     maintenance.undrain,
     maintenance.reload,
     maintenance.key,
+    backup.backup,
 ):
     cli.command()(command)
 cli.add_typer(keys.cli, name="keys")

@@ -2,7 +2,6 @@
 
 import json
 from typing import TYPE_CHECKING, Annotated
-from urllib.parse import quote
 
 import typer
 
@@ -118,5 +117,6 @@ async def _copy(settings: "Settings") -> tuple[int, int]:
 
 
 def _path(last: str = "") -> str:
-    # Dots are escaped too, or an ID of `..` would be taken for a step up the path.
-    return "/corral/conversations" + (last and "/" + quote(last, safe="").replace(".", "%2E"))
+    from app.cli.remote import path_segment
+
+    return "/corral/conversations" + (last and f"/{path_segment(last)}")

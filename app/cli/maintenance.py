@@ -3,7 +3,6 @@
 import json
 import time
 from typing import Annotated
-from urllib.parse import quote
 
 import typer
 
@@ -19,10 +18,10 @@ def drain(
     key: Key = None,
 ) -> None:
     """Send a backend no new requests."""
-    from app.cli.remote import Remote
+    from app.cli.remote import Remote, path_segment
 
     remote = Remote(url, key)
-    drained = remote.request("POST", f"/corral/backends/{quote(name, safe='')}/drain")
+    drained = remote.request("POST", f"/corral/backends/{path_segment(name)}/drain")
     in_flight = drained["in_flight"]
     typer.echo(f"{name} is draining, with {in_flight} in flight.")
     while wait and in_flight:
@@ -35,9 +34,9 @@ def drain(
 
 def undrain(name: Backend, url: Url = None, key: Key = None) -> None:
     """Send a drained backend requests again."""
-    from app.cli.remote import Remote
+    from app.cli.remote import Remote, path_segment
 
-    Remote(url, key).request("POST", f"/corral/backends/{quote(name, safe='')}/undrain")
+    Remote(url, key).request("POST", f"/corral/backends/{path_segment(name)}/undrain")
     typer.echo(f"{name} takes requests again.")
 
 

@@ -1,25 +1,26 @@
 """Talks to a running Corral."""
 
 import json
-import os
 import ssl
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import httpx
 
 from app.cli.common import fail, printable
 from app.settings.addresses import CORRAL_PORT, Address, parse_address, parse_listen
 from app.settings.certificates import check_certificate, trusting
-from app.settings.files import SettingsError, read_dotenv
+from app.settings.files import SettingsError
+from app.settings.variables import environment
 
 
 def locate(url: str | None, key: str | None) -> tuple[Address, dict[str, str], Path | None]:
     """Its address, the headers that carry the key, and a certificate to trust."""
     try:
-        variables = read_dotenv(Path(".env")) | dict(os.environ)
+        variables = environment()
         if given := url or variables.get("CORRAL_URL"):
             address = parse_address(given, CORRAL_PORT)
         else:
@@ -41,6 +42,11 @@ def locate(url: str | None, key: str | None) -> tuple[Address, dict[str, str], P
         except ValueError as error:
             fail(f"CORRAL_CA: {error}")
     return address, {name: value for name, value in headers.items() if value}, ca
+
+
+def path_segment(text: str) -> str:
+    """Dots are escaped too, or `..` would be taken for a step up the path."""
+    return quote(text, safe="").replace(".", "%2E")
 
 
 def _listener(listen: object) -> Address:

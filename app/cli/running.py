@@ -1,6 +1,7 @@
 """`corral serve` and `corral check`."""
 
 import gc
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,7 +10,7 @@ import typer
 from app.cli.common import Config, fail, printable, run_async
 
 if TYPE_CHECKING:
-    from app.scheduling.scheduler import Scheduler
+    from app.core import Core
     from app.settings import Settings
 
 Backends = Annotated[
@@ -33,9 +34,11 @@ def serve(
     gc.disable()  # until it listens: scanning what the imports make delays the start
     from app import main
     from app.settings import SettingsError, load_settings
+    from app.settings.guard import SourceGuard
 
+    load = partial(load_settings, config, backends or (), listen, strategy, SourceGuard())
     try:
-        run_async(main.serve(partial(load_settings, config, backends or (), listen, strategy)))
+        run_async(main.serve(load))
     except SettingsError as error:
         fail(error, 2)
 
@@ -77,22 +80,37 @@ async def _inspect(settings: "Settings") -> tuple[dict[str, Any], list[str]]:
     async with core.running():
         await core.membership.discover()
         await core.monitor.settle()
-        await _read_missed_changes(settings, core.scheduler)
+        trouble = await _read_state(settings, core)
         status, problems = fleet_status(core.scheduler), list(diagnose(core.pool, settings))
         for entry in status["backends"]:
             entry["lacks"] = core.pool.lacked_by(core.pool.backends[entry["name"]])
-    if settings.cluster.url:
-        from app.cluster.connection import check_store
-
-        if trouble := await check_store(settings.cluster.url):
-            problems.append(f"the store at cluster.url cannot be used: {trouble}")
-    return status, problems
+    if settings.cluster.url and (cause := await _check_cluster(settings.cluster.url)):
+        trouble = f"the store at cluster.url cannot be used: {cause}"
+    return status, [*problems, *filter(None, [trouble])]
 
 
-async def _read_missed_changes(settings: "Settings", scheduler: "Scheduler") -> None:
+async def _read_state(settings: "Settings", core: "Core") -> str:
+    """Returns why it cannot be read, if it cannot."""
     from app.proxy import open_state
-    from app.sync.missed import MissedLog
+    from app.state.store import StateError
+    from app.sync.intentions import Intentions
 
     state = open_state(settings)
-    await MissedLog(state, scheduler).refresh()
-    await state.close()
+    try:
+        await state.documents("keys")
+        await Intentions(state, core.scheduler, core.monitor, nullcontext).refresh()
+    except StateError as error:
+        return str(error)
+    finally:
+        await state.close()
+    return ""
+
+
+async def _check_cluster(url: str) -> str:
+    from app.cluster.sync import ClusterSync
+
+    sync = ClusterSync(url)
+    try:
+        return await sync.check()
+    finally:
+        await sync.close()

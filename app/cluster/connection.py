@@ -1,5 +1,8 @@
 """The connection to the store."""
 
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from importlib.resources import files
 
 from redis.asyncio import BlockingConnectionPool, Redis
@@ -13,17 +16,19 @@ from app.settings import SettingsError
 FORMAT = 1
 TIMEOUT = 1.0
 """A store that is slower than this counts as down."""
+STORED_DATA_TIMEOUT = 5.0
 FAILURES = (RedisError, OSError, TimeoutError)
 
 
-def connect(url: str, timeout: float | None) -> Redis:
+def connect(url: str) -> Redis:
+    """With no timeout, since the library's own uses `wait_for`, which can lose a cancellation."""
     try:
         # No retries: a command that may have been carried out must not be sent twice.
         pool = BlockingConnectionPool.from_url(
             url,
             max_connections=32,
-            timeout=timeout,
-            socket_timeout=timeout,
+            timeout=None,
+            socket_timeout=None,
             socket_connect_timeout=TIMEOUT,
             retry=Retry(NoBackoff(), 0),
             protocol=2,
@@ -33,14 +38,16 @@ def connect(url: str, timeout: float | None) -> Redis:
     return Redis.from_pool(pool)
 
 
-async def check_store(url: str) -> str | None:
-    """Why the store cannot be used, if it cannot."""
+@asynccontextmanager
+async def talking_to(redis: Redis, error: Callable[[str], Exception]) -> AsyncIterator[None]:
+    """Limits the time of a command on stored data, and raises `error` for any failure."""
     try:
-        async with connect(url, TIMEOUT) as redis:
-            await redis.ping()
-    except FAILURES as error:
-        return describe(error)
-    return None
+        async with asyncio.timeout(STORED_DATA_TIMEOUT):
+            yield
+    except FAILURES as failure:
+        # The other connections are dead too, and each would fail one more request.
+        await redis.connection_pool.disconnect(inuse_connections=False)
+        raise error(f"the cluster's store failed ({describe(failure)})") from None
 
 
 def script(redis: Redis, name: str) -> AsyncScript:

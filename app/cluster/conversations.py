@@ -7,10 +7,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from app.cluster.connection import FAILURES, FORMAT, connect, describe, script
+from app.cluster.connection import FORMAT, STORED_DATA_TIMEOUT, connect, script, talking_to
 from app.conversations.store import ConversationKey, Head, StoreError, Turn, decode, encode
 
-_TIMEOUT = 5.0
 _PRUNED_AT_ONCE = 200
 
 Hold = Callable[[ConversationKey], AbstractAsyncContextManager[Any]]
@@ -20,7 +19,7 @@ class ClusterStore:
     problem = ""  # status already says when the cluster's store is down
 
     def __init__(self, url: str, hold: Hold = nullcontext):
-        self._redis = connect(url, _TIMEOUT)
+        self._redis = connect(url)
         self._script = script(self._redis, "conversations.lua")
         self._hold = hold
 
@@ -29,7 +28,7 @@ class ClusterStore:
         return (_head(*head), [decode(turn, Turn) for turn in turns]) if head[0] else None
 
     async def append(self, head: Head, turns: Sequence[Turn]) -> bool:
-        deadline = int(await self._run("time")) + int(_TIMEOUT) - 2
+        deadline = int(await self._run("time")) + int(STORED_DATA_TIMEOUT) - 2
         facts = (deadline, json.dumps(head.key), *head.key, head.updated, head.turns, encode(head))
         return bool(await self._run("append", *facts, *map(encode, turns)))
 
@@ -56,12 +55,8 @@ class ClusterStore:
         await self._redis.aclose()
 
     async def _run(self, action: str, *arguments: str | int) -> Any:
-        try:
+        async with talking_to(self._redis, StoreError):
             return await self._script(args=[action, FORMAT, *arguments])
-        except FAILURES as error:
-            # The other connections are dead too, and each would fail one more request.
-            await self._redis.connection_pool.disconnect(inuse_connections=False)
-            raise StoreError(f"the cluster's store failed ({describe(error)})") from None
 
 
 def _index(owner: str | None) -> str:

@@ -12,6 +12,7 @@ import msgspec
 
 from app.cluster.connection import FAILURES, FORMAT, TIMEOUT, connect, describe, script
 from app.cluster.messages import Claim, Finished, ReplicaState
+from app.tasks import cancel_all
 from app.telemetry.logs import log
 
 GRANTED, TAKEN = 0, -1
@@ -33,7 +34,7 @@ class Participant(Protocol):
 
 class ClusterSync:
     def __init__(self, url: str):
-        self._redis = connect(url, timeout=None)
+        self._redis = connect(url)
         self._script = script(self._redis, "sync.lua")
         database = self._redis.connection_pool.connection_kwargs.get("db", 0)
         self._channel = f"corral:news:{FORMAT}:{database}"  # channels ignore the database
@@ -94,8 +95,18 @@ class ClusterSync:
                 await self._has_updates.wait()
                 timer.cancel()
         finally:
-            listening.cancel()
-            await asyncio.gather(listening, return_exceptions=True)
+            await cancel_all([listening])
+
+    async def check(self) -> str:
+        """Why a replica could not use the store, if it could not. It does all that one would."""
+        try:
+            async with asyncio.timeout(TIMEOUT), self._redis.pubsub() as channel:
+                await channel.subscribe(self._channel)
+                await channel.get_message(timeout=None)
+        except FAILURES as error:
+            return describe(error)
+        await self._exchange()
+        return self.problem
 
     async def close(self) -> None:
         with suppress(*FAILURES):

@@ -5,25 +5,22 @@ from datetime import UTC, datetime
 from typing import Any
 
 from app.conversations import history
+from app.conversations.expiry import Expiry, microseconds
 from app.conversations.snapshots import Snapshots
 from app.conversations.store import ConversationKey, Head, Store, StoreError
-from app.conversations.turns import microseconds
 from app.ollama.codecs.native import NativeCodec
 from app.scheduling.pool import BackendPool
-from app.settings import SettingsRef
 from app.telemetry.logs import log
 
 _PRUNE_AT_LEAST_EVERY = 60.0
 
 
 class Archive:
-    def __init__(
-        self, store: Store, snapshots: Snapshots, pool: BackendPool, settings: SettingsRef
-    ):
+    def __init__(self, store: Store, expiry: Expiry, snapshots: Snapshots, pool: BackendPool):
         self.store = store
         self._snapshots = snapshots
         self._pool = pool
-        self._settings = settings
+        self._expiry = expiry
         self._problem = ""
 
     async def page(self, owner: str | None, before: int | None, limit: int) -> dict[str, Any]:
@@ -41,9 +38,7 @@ class Archive:
         return self._describe(head) | {"options": history.options_of(turns), "messages": messages}
 
     async def prune(self, owner: str | None, older_than: float) -> int:
-        if count := await self.store.prune(owner, max(microseconds() - int(older_than * 1e6), 0)):
-            self._snapshots.some_were_deleted()
-        return count
+        return await self._prune_before(owner, max(microseconds() - int(older_than * 1e6), 0))
 
     async def delete(self, key: ConversationKey) -> bool:
         if existed := await self.store.delete(key):
@@ -53,9 +48,9 @@ class Archive:
     async def keep_pruning(self) -> None:
         """Its first round also finds a damaged store before any client does."""
         while True:
-            max_age = self._settings.current.conversations.max_age
+            max_age = self._expiry.max_age
             try:
-                if count := await self.prune(None, max_age):
+                if count := await self._prune_before(None, await self._expiry.cutoff()):
                     log.info("%d conversations passed max_age and were deleted", count)
                 self._problem = ""
             except StoreError as error:
@@ -66,6 +61,11 @@ class Archive:
 
     def add_to_status(self, status: dict[str, Any]) -> None:
         status["warnings"] += filter(None, [self._problem or self.store.problem])
+
+    async def _prune_before(self, owner: str | None, before: int) -> int:
+        if count := await self.store.prune(owner, before):
+            self._snapshots.some_were_deleted()
+        return count
 
     def _describe(self, head: Head) -> dict[str, Any]:
         backend = self._pool.backends.get(head.backend)

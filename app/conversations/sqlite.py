@@ -105,6 +105,9 @@ class SqliteStore:
     def hold(self, key: ConversationKey) -> AbstractAsyncContextManager[None]:
         return nullcontext()
 
+    async def back_up(self, target: Path) -> bool:
+        return await self._db.back_up(target)
+
     async def close(self) -> None:
         await self._db.close()
 

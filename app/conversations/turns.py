@@ -1,7 +1,6 @@
 """The link of the chain that runs a stored conversation's turn: wait, load, ask, store."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -10,6 +9,7 @@ from weakref import WeakValueDictionary
 from msgspec import structs
 
 from app.conversations import history
+from app.conversations.expiry import Expiry, microseconds
 from app.conversations.recorder import Recorder
 from app.conversations.snapshots import Snapshots
 from app.conversations.store import ConversationKey, Head, Store, Turn, encode
@@ -28,15 +28,12 @@ from app.settings import SettingsRef
 MAX_ID = 256
 
 
-def microseconds() -> int:
-    return time.time_ns() // 1000
-
-
 class Conversations:
     def __init__(
         self,
         inner: Handler,
         store: Store,
+        expiry: Expiry,
         snapshots: Snapshots,
         queue: LeaseQueue,
         buffers: Buffers,
@@ -44,6 +41,7 @@ class Conversations:
     ):
         self._inner = inner
         self._store = store
+        self._expiry = expiry
         self._snapshots = snapshots
         self._queue = queue
         self._buffers = buffers
@@ -63,8 +61,8 @@ class Conversations:
             raise ApiError(400, f"X-Corral-Conversation has a limit of {MAX_ID} characters")
         if request.route not in CHAT_ROUTES:
             raise ApiError(400, f"X-Corral-Conversation works only on {CHAT_PATHS}")
-        body = request.json(self._settings.current.limits.max_body, keeps_nulls=True)
-        chat, model = Chat.read(request.route, body.fields), body.text("model")
+        body = request.json().as_sent
+        chat, model = Chat.read(request.route, body), body.text("model")
         key = ConversationKey(owner, call.conversation)
         if key in self._locks and self._locks[key].locked():
             self._queue.refuse_if_full()
@@ -96,7 +94,7 @@ class Conversations:
                 sink = TranscodingSink(sink, chat.codec().answering(chat.fields))
             sink = Recorder(sink, chat.codec(), store)
         with self._buffers.reserve() as reservation:
-            reservation.grow_to(len(request.body) - len(call.request.body))
+            reservation.grow_to(request.size - call.request.size)
             choose_slot = self._snapshots.chooser(head if chat.messages else None)
             call = replace(call, request=read_request(request), choose_slot=choose_slot)
             # Even a short first turn will have a sequel, so its cache is worth protecting.
@@ -105,7 +103,7 @@ class Conversations:
 
     async def _load(self, key: ConversationKey) -> tuple[Head, list[Turn]]:
         now, stored = microseconds(), await self._store.load(key)
-        if stored and now - stored[0].updated > self._settings.current.conversations.max_age * 1e6:
+        if stored and await self._expiry.has_expired(stored[0]):
             await self._store.delete(key)
             self._snapshots.some_were_deleted()
             stored = None

@@ -57,6 +57,7 @@ class SplitEmbeddings:
             split = _Split(self._inner, self._scheduler, call, texts, runners, reservation)
             reply = await split.run()
             call.trace.routed(split.first_backend, "split")
+            call.trace.work_ended()
             if reply.status == 200:
                 call.trace.answer_began()
             await sink.reply(reply.status, reply.headers, reply.body)
@@ -168,9 +169,9 @@ class _Split:
 
 
 def _texts_if_many(request: Request) -> list[str]:
-    if len(request.body) < 4 * _MANY_TEXTS or request.route.path == "/api/embeddings":
+    if request.size < 4 * _MANY_TEXTS or request.route.path == "/api/embeddings":
         return []
-    texts = request.json(keeps_nulls=True).fields.get("input")
+    texts = request.json().as_sent.get("input")
     if not isinstance(texts, list) or not all(isinstance(each, str) for each in texts):
         return []
     is_long = len(texts) > 1 and request.prompt.size >= _MANY_CHARACTERS

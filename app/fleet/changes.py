@@ -12,6 +12,7 @@ from app.ollama.changes import Change
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.state import Backend
 from app.upstream.drivers import Drivers
+from app.upstream.errors import UpstreamError
 
 Report = Callable[[list[Line]], Awaitable[None]]
 
@@ -35,7 +36,8 @@ class Changes:
                     async for line in lines:
                         self._scheduler.backend_responded(backend, monotonic())
                         await report(progress.take(backend.name, line))
-                await self._monitor.await_installed(backend)
+                if not await self._monitor.await_installed(backend):
+                    raise UpstreamError("did not list its models afterwards")
                 succeeded = True
             finally:
                 last_lines = progress.end(backend.name, succeeded)

@@ -71,7 +71,8 @@ class HealthChecker:
         self._scheduler = scheduler
         self._settings = settings
         self._listed = monotonic()
-        self._tags_problem = ""
+        self.tags_problem = ""
+        """Why the last read of its installed models failed, if it did."""
         self.probe = Poller(self._probe)
         self.tags = Poller(self._read_tags)
         self.ps = Poller(self._read_ps)
@@ -139,9 +140,9 @@ class HealthChecker:
                 self._scheduler.installed_listed(self.backend, listing, monotonic())
         except (UpstreamError, InvalidReply) as error:
             problem = str(error) or "sent nonsense"
-        if problem and problem != self._tags_problem:
+        if problem and problem != self.tags_problem:
             log.warning("backend %s keeps its last model list: it %s", self.backend.name, problem)
-        self._tags_problem = problem
+        self.tags_problem = problem
 
     async def _read_ps(self) -> None:
         asked = monotonic()

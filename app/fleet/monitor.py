@@ -8,6 +8,7 @@ from app.fleet.health_checker import HealthChecker, Poller
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.state import Backend
 from app.settings import SettingsRef
+from app.tasks import cancel_all
 from app.upstream.client import Client
 from app.upstream.drivers import Drivers
 
@@ -36,10 +37,7 @@ class Monitor:
                 self._checkers[backend] = (checker, asyncio.create_task(checker.run()))
 
     async def close(self) -> None:
-        tasks = [task for _, task in self._checkers.values()]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(task for _, task in self._checkers.values())
         await self._client.close()
 
     def probe_now(self, backend: Backend) -> None:
@@ -60,11 +58,13 @@ class Monitor:
     async def refresh_loaded(self) -> None:
         await _refresh((checker.ps for checker in self._reachable()), max_age=0)
 
-    async def await_installed(self, backend: Backend) -> None:
-        """After a change to its models, however long the listing takes."""
-        if backend in self._checkers:
-            checker, task = self._checkers[backend]
-            await asyncio.wait([checker.tags.request(), task], return_when=asyncio.FIRST_COMPLETED)
+    async def await_installed(self, backend: Backend) -> bool:
+        """Lists its models anew, however long that takes. Returns whether it could."""
+        if backend not in self._checkers:
+            return False
+        checker, task = self._checkers[backend]
+        await asyncio.wait([checker.tags.request(), task], return_when=asyncio.FIRST_COMPLETED)
+        return backend in self._scheduler.pool and not checker.tags_problem
 
     def _reachable(self) -> list[HealthChecker]:
         backends = self._scheduler.pool.backends.values()

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from app.errors import ApiError
 from app.fleet.progress import Line
+from app.fleet.versions import current_copies, disagreement
 from app.ollama.changes import Change
 from app.scheduling.demand import describe_place
 from app.scheduling.state import Backend
@@ -14,7 +15,7 @@ class Placement(NamedTuple):
     targets: list[Backend]
     down: list[Backend]
     lacking: list[Backend]
-    """They do not have the model to start from."""
+    """They do not have the model to start from, or not its current version."""
 
 
 def select(backends: Iterable[Backend], labels: frozenset[str], name: str | None) -> list[Backend]:
@@ -35,11 +36,12 @@ def place(change: Change, backends: list[Backend]) -> Placement:
     if source is None:
         return among_reachable(allowed, [])
 
-    # One that has never answered may have it.
+    # One that has never listed its models may have it, but in a version that nobody has seen.
     holders = [
         each
         for each in allowed
-        if each.installed is None or (source in each.installed and each.can_change(source))
+        if (each.installed is None and (change.is_delete or not each.health.is_reachable))
+        or (source in (each.installed or ()) and each.can_change(source))
     ]
     if change.path == "/api/create" and all(each.installed is None for each in holders):
         holders = [each for each in allowed if each.may_serve(source)]  # Ollama will pull it
@@ -48,7 +50,17 @@ def place(change: Change, backends: list[Backend]) -> Placement:
             if why := why_skipped([each], source).get(each.name):
                 raise ApiError(400, f"'{source}' is on {each.name}, which {why}")
         raise ApiError(404, f"model '{source}' not found")
-    lacking = [] if source == change.model else [each for each in allowed if each not in holders]
+    if change.is_delete:
+        return among_reachable(holders, [])
+
+    copies = [each.runners[source] for each in holders if source in each.runners]
+    if problem := disagreement(current_copies(copies)):
+        raise ApiError(409, problem)
+    stale = [each.backend for each in copies if each.is_stale]
+    if not (holders := [each for each in holders if each not in stale]):
+        names = ", ".join(each.name for each in stale)
+        raise ApiError(503, f"'{source}' is only on {names}, which missed a change to it")
+    lacking = stale if source == change.model else [each for each in allowed if each not in holders]
     return among_reachable(holders, lacking)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from app.fleet.versions import current_copies, disagreement
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.slots import SlotSource
 from app.scheduling.state import Runner
@@ -53,12 +54,8 @@ class ProblemLog:
 
 
 def _of_model(model: str, runners: Sequence[Runner]) -> Iterator[Problem]:
-    current = (each for each in runners if each.backend.can_change(model) and not each.is_stale)
-    builds = {(runner.info.engine, runner.info.digest) for runner in current}
-    if len(builds) > len(dict(builds)):
-        copies = ", ".join(f"{each.backend.name} has {each.info.digest[:12]}" for each in runners)
-        advice = f"Choose with `corral sync {model} --from NAME`"
-        yield Problem("digests", "", f"{model} has different digests: {copies}. {advice}")
+    if text := disagreement(current_copies(runners)):
+        yield Problem("digests", "", text)
     known = [runner for runner in runners if runner.default_context]
     if len({runner.default_context for runner in known}) > 1:
         contexts = ", ".join(f"{each.backend.name} has {each.default_context:,}" for each in known)

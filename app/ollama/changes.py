@@ -19,6 +19,10 @@ class Change(NamedTuple):
     uses_cloud: bool
 
     @property
+    def is_delete(self) -> bool:
+        return self.path == "/api/delete"
+
+    @property
     def reports_progress(self) -> bool:
         return self.path in ("/api/pull", "/api/create", "/api/push")
 
@@ -29,7 +33,7 @@ def own_change(path: str, **fields: object) -> Change:
 
 
 def read_change(path: str, body: bytes) -> Change:
-    json = JsonBody(body)
+    json = JsonBody.parse(body)
     model = json.text("model") or json.text("name")
     source = {"/api/create": json.text("from"), "/api/delete": model}.get(path, "")
     if path == "/api/copy":
@@ -42,6 +46,6 @@ def read_change(path: str, body: bytes) -> Change:
         keys = parse_name(model).key, parse_name(source).key if source else None
     except ValueError as error:
         raise ApiError(400, str(error)) from None
-    names_cloud = is_cloud(model) or is_cloud(source) or bool(json.fields.get("remote_host"))
-    streams = json.fields.get("stream") is not False
+    names_cloud = is_cloud(model) or is_cloud(source) or bool(json.get("remote_host"))
+    streams = json.get("stream") is not False
     return Change(path, body, *keys, streams, uses_cloud=names_cloud and path != "/api/delete")

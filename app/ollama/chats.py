@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from app.errors import ApiError
 from app.ollama import routes
-from app.ollama.codecs.base import ChatCodec, Message
+from app.ollama.codecs.base import ChatCodec, Fields, Message
 from app.ollama.codecs.native import GenerateCodec, NativeCodec
 from app.ollama.codecs.openai import OpenAICodec
 from app.ollama.routes import Route
@@ -22,12 +22,12 @@ _BY_DIALECT = {codec.dialect: codec for codec in (NativeCodec, OpenAICodec)}
 @dataclass(slots=True)
 class Chat:
     codec: type[ChatCodec]
-    fields: dict[str, Any]
+    fields: Fields
     messages: list[Message]
     """In the codec's dialect. A prompt is one user message, after any system prompt."""
 
     @classmethod
-    def read(cls, route: Route, fields: dict[str, Any]) -> Self:
+    def read(cls, route: Route, fields: Fields) -> Self:
         codec = CHAT_ROUTES[route]
         return cls(codec, fields, codec.messages(fields))
 

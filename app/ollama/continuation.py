@@ -33,7 +33,7 @@ def not_resumable_reason(request: Request, transcript: Transcript) -> str:
         return f"an answer that has {transcript.not_resumable_reason} cannot be continued"
     if not transcript.pieces:
         return ""
-    body = codec.native_request(request.json().fields)
+    body = codec.native_request(request.json())
     if body.get("format"):  # its grammar would start again at the first new token
         return "an answer with format cannot be continued once it has begun"
     if body.get("logprobs") and not request.route.is_native:
@@ -48,7 +48,7 @@ class Rerun:
 
     def __init__(self, request: Request, transcript: Transcript):
         assert isinstance(transcript.codec, TextCodec)
-        self._codec = transcript.codec.answering(request.json().fields)
+        self._codec = transcript.codec.answering(request.json())
         self._transcript = transcript
         self._has_begun = False
         transcript.start_again()
@@ -72,7 +72,7 @@ class Continuation:
 
     def __init__(self, request: Request, transcript: Transcript, server: ServerInfo):
         assert isinstance(transcript.codec, TextCodec)
-        fields = request.json().fields
+        fields = request.json()
         self._request = request
         self._transcript = transcript
         self._codec = transcript.codec.answering(fields)
@@ -150,10 +150,10 @@ def is_sure_to_continue(request: Request, transcript: Transcript) -> bool:
     transcript.flush()
     if request.has_tools or transcript.has_thought or not transcript.pieces:
         return False
-    if not isinstance(transcript.codec, TextCodec) or len(request.body) > _CHEAP_TO_READ:
+    if not isinstance(transcript.codec, TextCodec) or request.size > _CHEAP_TO_READ:
         return False
     try:
-        body = transcript.codec.native_request(request.json().fields)
+        body = transcript.codec.native_request(request.json())
         return not (
             not_resumable_reason(request, transcript) or body.get("suffix") or images_in(body)
         )

@@ -25,6 +25,7 @@ _LONGEST = 1000
 
 TEMPORARY = "corral-sync-"
 """Begins the namespace of the names that a model has while it is being copied."""
+_TEMPORARY_NAME = re.compile(rf"[^/]+/{TEMPORARY}[0-9a-f]{{32}}/model:latest")
 
 
 class Source(Enum):
@@ -73,7 +74,7 @@ def is_cloud(text: str) -> bool:
 
 
 def is_temporary(key: str) -> bool:
-    return f"/{TEMPORARY}" in key
+    return _TEMPORARY_NAME.fullmatch(key) is not None
 
 
 def namespace_of(listed_name: str) -> str:

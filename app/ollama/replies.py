@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
@@ -12,6 +12,9 @@ NATIVE_COUNTS = (
     "prompt_eval_cached_count",
 )
 """In the order of the fields of `Usage`."""
+
+_MOST_TOKENS, _MOST_SECONDS = 10**8, 7 * 86400
+"""A larger figure is a server's mistake. It would spend a quota, and spoil the sums and speeds."""
 
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
 
@@ -38,32 +41,29 @@ class Usage:
     """The part of `prompt_tokens` that was not read again. None if the server does not say."""
 
 
-_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
-
-
 class _Counts(msgspec.Struct):
     """Decoding into this skips the rest of a body, which may be megabytes of vectors."""
 
-    prompt_eval_count: _Count = 0
-    eval_count: _Count = 0
-    total_duration: _Count = 0
-    load_duration: _Count = 0
-    prompt_eval_duration: _Count = 0
-    eval_duration: _Count = 0
-    prompt_eval_cached_count: _Count | None = None
+    prompt_eval_count: int = 0
+    eval_count: int = 0
+    total_duration: int = 0
+    load_duration: int = 0
+    prompt_eval_duration: int = 0
+    eval_duration: int = 0
+    prompt_eval_cached_count: int | None = None
     usage: dict[str, Any] | None = None
     timings: dict[str, Any] | None = None
     error: Any = None
 
     def native(self) -> Usage:
         return Usage(
-            self.prompt_eval_count,
-            self.eval_count,
-            self.total_duration / 1e9,
-            self.load_duration / 1e9,
-            self.prompt_eval_duration / 1e9,
-            self.eval_duration / 1e9,
-            self.prompt_eval_cached_count,
+            _count(self.prompt_eval_count),
+            _count(self.eval_count),
+            _seconds(self.total_duration, 1e9),
+            _seconds(self.load_duration, 1e9),
+            _seconds(self.prompt_eval_duration, 1e9),
+            _seconds(self.eval_duration, 1e9),
+            self.prompt_eval_cached_count and _count(self.prompt_eval_cached_count),
         )
 
 
@@ -131,8 +131,8 @@ def v1_usage(usage: dict[str, Any], timings: dict[str, Any] | None = None) -> Us
     elif isinstance(details, dict):  # older servers say 0 whatever they had cached
         counts.cached_tokens = _count(details.get("cached_tokens")) or None
     if timings:
-        counts.prompt_seconds = _seconds(timings.get("prompt_ms"))
-        counts.answer_seconds = _seconds(timings.get("predicted_ms"))
+        counts.prompt_seconds = _seconds(timings.get("prompt_ms"), 1000)
+        counts.answer_seconds = _seconds(timings.get("predicted_ms"), 1000)
         counts.total_seconds = counts.prompt_seconds + counts.answer_seconds
         if "cache_n" in timings:
             counts.cached_tokens = _count(timings["cache_n"])
@@ -142,11 +142,11 @@ def v1_usage(usage: dict[str, Any], timings: dict[str, Any] | None = None) -> Us
     return counts
 
 
-def _seconds(milliseconds: object) -> float:
-    if isinstance(milliseconds, float):
-        return max(milliseconds, 0) / 1000
-    return _count(milliseconds) / 1000
+def _seconds(value: object, per_second: float) -> float:
+    if isinstance(value, int | float) and 0 < value < _MOST_SECONDS * per_second:
+        return value / per_second
+    return 0
 
 
 def _count(value: object) -> int:
-    return value if isinstance(value, int) and 0 < value < 2**63 else 0
+    return value if isinstance(value, int) and 0 < value < _MOST_TOKENS else 0

@@ -8,12 +8,12 @@ from urllib.parse import parse_qsl, quote
 
 from app.errors import ApiError
 from app.ollama import routes
-from app.ollama.bodies import JsonBody, decompress, fold, form_field
+from app.ollama.bodies import JsonBody, fold
+from app.ollama.content import decompress, form_field
 from app.ollama.inventory import is_at_least
 from app.ollama.names import ModelName, Source, is_cloud, parse_name
 from app.ollama.prompts import Prompt, fingerprint, text_size
 from app.ollama.routes import Kind, Route
-from app.ollama.wire import encode
 
 _RELOADING_OPTIONS = (
     "num_batch",
@@ -46,7 +46,8 @@ class LoadOptions(NamedTuple):
 @dataclass(slots=True)
 class Request:
     route: Route
-    body: bytes
+    received: bytes | None
+    """Its body as it came, which is sent on unchanged. None once it has been edited."""
     headers: dict[str, str] = field(default_factory=dict)
     query: str = ""
     model: str = ""
@@ -64,6 +65,26 @@ class Request:
     """Corral wants the counts of an OpenAI stream, although its client did not ask for them."""
     slot: int | None = None
     """The one that a llama.cpp server must run it in."""
+    parsed: JsonBody | None = None
+
+    @classmethod
+    def of(cls, route: Route, fields: Mapping[str, Any], headers: dict[str, str]) -> Self:
+        """One that Corral makes itself."""
+        model = str(fields.get("model") or "")
+        return cls(route, None, headers, model=model, parsed=JsonBody.of(fields))
+
+    @property
+    def size(self) -> int:
+        return self.json().size if self.received is None else len(self.received)
+
+    @property
+    def has_json(self) -> bool:
+        is_opaque = self.route.kind in (Kind.WEB, Kind.ANY_BACKEND) or self.route.takes_form
+        return not is_opaque and self.route is not routes.OPENAI_MODEL
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.headers.get("content-encoding") == "zstd" and not self.route.is_native
 
     @property
     def key(self) -> str | None:
@@ -82,20 +103,29 @@ class Request:
             path = path[:-1] + quote(self.model, safe=":")
         return f"{path}?{self.query}" if self.query else path
 
-    def json(self, max_size: int = 2**63, keeps_nulls: bool = False) -> JsonBody:
-        compressed = self.headers.get("content-encoding") == "zstd"
-        if compressed and not self.route.is_native:
-            return JsonBody(decompress(self.body, max_size), keeps_nulls)
-        return JsonBody(self.body, keeps_nulls)
+    def body(self) -> bytes:
+        return self.json().encode() if self.received is None else self.received
+
+    def json(self, max_size: int = 2**63) -> JsonBody:
+        """It is parsed at the first call, and shared with every request made from this one."""
+        if self.parsed is None:
+            data = self.body()
+            self.parsed = JsonBody.parse(decompress(data, max_size) if self.is_compressed else data)
+        return self.parsed
+
+    def release(self) -> None:
+        """Before a wait, so that it takes no more memory than its text."""
+        if self.parsed is not None:
+            self.parsed.release()
 
     def overriding(self, changes: Mapping[str, object]) -> Self:
-        headers = {key: value for key, value in self.headers.items() if key != "content-encoding"}
-        return replace(self, body=self.json().overriding(changes), headers=headers)
+        parsed = self.json().overriding(changes)
+        return replace(self, received=None, parsed=parsed, headers=_uncompressed(self.headers))
 
     def asking_for_counts(self) -> Self:
         if not self.needs_counts:
             return self
-        wishes = self.json().fields.get("stream_options", {})
+        wishes = self.json().get("stream_options", {})
         return self.overriding({"stream_options": wishes | {"include_usage": True}})
 
     def for_model(self, model: str) -> Self:
@@ -108,8 +138,11 @@ class Request:
         return replace(self.overriding({"model": model}), model=model)
 
 
-def read_request(request: Request, path: str = "", max_size: int = 2**63) -> Request:
-    """Fills in what its body says. `path` matters only on the route that names a model there."""
+def read_request(request: Request, path: str = "", prompt: Prompt | None = None) -> Request:
+    """Fills in what its body says, but for a `prompt` that is known already.
+
+    `path` matters only on the route that names a model there.
+    """
     route = request.route
     if route.kind in (Kind.WEB, Kind.ANY_BACKEND):
         request.uses_cloud = route.kind is Kind.WEB
@@ -120,7 +153,7 @@ def read_request(request: Request, path: str = "", max_size: int = 2**63) -> Req
     elif route.takes_form:
         request.model = _transcription_model(request)
     else:
-        _read_json(request, request.json(max_size))
+        _read_json(request, request.json().as_sent, prompt)
 
     if not request.model.strip():
         if route.path in ("/api/generate", "/api/embed"):
@@ -137,42 +170,46 @@ def read_request(request: Request, path: str = "", max_size: int = 2**63) -> Req
 def native_request(body: Mapping[str, object], original: Request) -> Request:
     """A request that Corral sends in the original's place, with its ID and other headers."""
     route = routes.CHAT if "messages" in body else routes.GENERATE
-    headers = {key: value for key, value in original.headers.items() if key != "content-encoding"}
-    return Request(route, encode(body), headers, model=str(body.get("model") or ""))
+    headers, model = _uncompressed(original.headers), str(body.get("model") or "")
+    request = Request(route, None, headers, model=model, parsed=JsonBody.of(body, original.parsed))
+    request.sets_keep_alive = "keep_alive" in body
+    return request
 
 
 def without_web_search(request: Request) -> Request | None:
     """None unless it offers the model that tool among others, as coding agents do by default."""
     if request.route.is_native or not request.has_tools:
         return None
-    # Nulls are kept for the tools' schemas, and dropped to read their types as Go does.
-    tools, as_sent = (request.json(keeps_nulls=keeps).fields["tools"] for keeps in (False, True))
-    if not _has_web_search(tools):
+    if not _has_web_search(tools := request.json().as_sent["tools"]):
         return None
-    kept = [sent for tool, sent in zip(tools, as_sent, strict=True) if not _is_web_search(tool)]
+    kept = [tool for tool in tools if not _is_web_search(tool)]
     return read_request(request.overriding({"tools": kept})) if kept else None
 
 
-def _read_json(request: Request, body: JsonBody) -> None:
-    route, fields = request.route, body.fields
-    request.model = body.text("model")
+def _uncompressed(headers: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in headers.items() if name != "content-encoding"}
+
+
+def _read_json(request: Request, fields: JsonBody, prompt: Prompt | None) -> None:
+    route = request.route
+    request.model = fields.text("model")
     if route is routes.SHOW:
-        request.model = request.model or body.text("name")
+        request.model = request.model or fields.text("name")
         return
 
     request.has_tools = bool(fields.get("tools"))
     if route.kind is Kind.EMBED:
-        request.prompt = Prompt(text_size(fields))
+        request.prompt = prompt or Prompt(text_size(fields))
     else:
         request.streams = bool(fields.get("stream", route.codec.streams_by_default))
-        request.prompt = fingerprint(fields, request.streams)
+        request.prompt = prompt or fingerprint(fields, request.streams)
 
     if not route.is_native:
         limits = map(fields.get, ("max_completion_tokens", "max_tokens", "max_output_tokens"))
         request.max_tokens = _positive(next(filter(None, limits), None))
         # On these routes a repeated `model` key can reach the cloud without being the last.
-        request.uses_cloud = any(map(_has_web_search, body.every("tools"))) or any(
-            isinstance(model, str) and is_cloud(model) for model in body.every("model")
+        request.uses_cloud = any(map(_has_web_search, fields.every("tools"))) or any(
+            isinstance(model, str) and is_cloud(model) for model in fields.every("model")
         )
         return
 
@@ -192,7 +229,7 @@ def _transcription_model(request: Request) -> str:
     for key, value in parse_qsl(query, keep_blank_values=True):
         if key == "model":
             return value
-    return form_field(request.body, request.headers.get("content-type", ""), "model")
+    return form_field(request.body(), request.headers.get("content-type", ""), "model")
 
 
 def _load_options(options: Mapping[str, Any]) -> LoadOptions:

@@ -45,7 +45,7 @@ class Pipelines:
             return
         if request.route not in CHAT_ROUTES:
             raise ApiError(400, f"the pipeline '{request.model}' answers only on {CHAT_PATHS}")
-        chat = Chat.read(request.route, request.json().fields)
+        chat = Chat.read(request.route, request.json())
         if chat.fields.get("tools"):
             raise ApiError(400, f"the pipeline '{request.model}' does not support tools")
 

@@ -92,7 +92,7 @@ class Run:
                 results[index] = await steps.run(step, context, own)
 
         # Each item's request may hold a copy of all that the client sent, such as an image.
-        fitting = int(steps.buffers.limit * _SHARE_OF_BUFFERS) // len(context.call.request.body)
+        fitting = int(steps.buffers.limit * _SHARE_OF_BUFFERS) // context.call.request.size
         await _together(work_through() for _ in items[: min(ITEMS_AT_ONCE, fitting or 1)])
         return results
 

@@ -12,7 +12,6 @@ from app.ollama.chats import Chat
 from app.ollama.codecs.base import Message
 from app.ollama.replies import error_text, read_line
 from app.ollama.requests import Request, read_request
-from app.ollama.wire import encode
 from app.pipelines.answer import Answer
 from app.pipelines.services import call_service
 from app.relay.buffers import Buffers
@@ -104,13 +103,13 @@ class Steps:
     ) -> Any:
         caller = context.call
         making = self._model_body(step, context, values, is_last=answer is not None)
-        body = encode(await within_timeout(step, making))
+        body = await within_timeout(step, making)
         if step.backend and caller.backend not in (None, step.backend):
             raise ApiError(400, f"it runs on {step.backend}, which X-Corral-Backend rules out")
         # The items of a long list take their turns, and spend their quota, like anyone's backlog.
         is_under_way = context.has_had_a_turn and not step.for_each
         call = Call(
-            read_request(Request(routes.CHAT, body, {"x-request-id": trace.context.id})),
+            read_request(Request.of(routes.CHAT, body, {"x-request-id": trace.context.id})),
             trace,
             caller.client,
             caller.priority,
@@ -118,6 +117,7 @@ class Steps:
             step.backend or caller.backend,
             user=caller.user,
             choose_slot=caller.choose_slot,
+            check_key=caller.check_key,
             check_quota=None if is_under_way else caller.check_quota,
             attempts=None if step.retries is None else step.retries + 1,
             attempt_timeout=step.timeout if step.retries else None,
@@ -126,7 +126,7 @@ class Steps:
         if answer:
             answer.source = trace
         with self.buffers.reserve() as reservation:
-            reservation.resize(len(body))
+            reservation.resize(call.request.size)
             asking = self._relay.run(call, answer or (collected := Collector()))
             await within_timeout(step, asking, call.attempts or 1)
         context.has_had_a_turn = True

@@ -2,10 +2,9 @@
 
 from collections.abc import Awaitable
 from dataclasses import replace
-from typing import Any
 
 from app.fleet.catalog import Catalog
-from app.ollama.codecs.base import TextCodec
+from app.ollama.codecs.base import Fields, TextCodec
 from app.ollama.codecs.native import NativeCodec
 from app.ollama.requests import Request, native_request, read_request
 from app.ollama.routes import Kind
@@ -25,16 +24,16 @@ class AliasDefaults:
         has_defaults = alias and (alias.options or alias.keep_alive is not None)
         if alias and has_defaults and not request.is_lookup and not request.uses_cloud:
             if route.is_native:
-                request = request.overriding(_with_defaults(request.json().fields, alias))
+                request = request.overriding(_with_defaults(request.json(), alias))
             elif route.kind is Kind.GENERATE and issubclass(route.codec, TextCodec):
                 request, sink = _apply_to_v1(call, sink, route.codec, alias)
             # The fingerprint stays, since a conversation may have marked it.
-            request = replace(read_request(request, request.target), prompt=call.request.prompt)
+            request = read_request(request, request.target, call.request.prompt)
             call = replace(call, request=request)
         return self._inner.run(call, sink)
 
 
-def _with_defaults(fields: dict[str, Any], alias: AliasSettings) -> dict[str, object]:
+def _with_defaults(fields: Fields, alias: AliasSettings) -> dict[str, object]:
     changes: dict[str, object] = {"options": alias.options | NativeCodec.options(fields)}
     if alias.keep_alive is not None and "keep_alive" not in fields:
         changes["keep_alive"] = alias.keep_alive
@@ -45,7 +44,7 @@ def _apply_to_v1(
     call: Call, sink: Sink, codec: type[TextCodec], alias: AliasSettings
 ) -> tuple[Request, Sink]:
     """These dialects cannot say `num_ctx` or `keep_alive`, so for those it is translated."""
-    request, fields = call.request, call.request.json().fields
+    request, fields = call.request, call.request.json()
     asked = codec.options(fields)
     lacking = {name: value for name, value in alias.options.items() if name not in asked}
     changes = codec.option_fields(lacking)

@@ -51,6 +51,8 @@ class Call:
     """If it carries on work that has already had its turn in the queue, when that work began."""
     conversation: str = ""
     user: str = ""
+    check_key: Callable[[], None] | None = None
+    """Raises ApiError once it is revoked."""
     check_quota: Callable[[], None] | None = None
     """Raises ApiError once it is spent."""
     digest: str | None = None

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable
-from contextlib import suppress
 from time import monotonic
 
 from app.errors import ApiError
@@ -18,13 +17,15 @@ class Heartbeats:
         self._settings = settings
 
     def run(self, call: Call, sink: Sink) -> Awaitable[None]:
-        settings = self._settings.current
-        if settings.timeouts.heartbeat is None or not call.request.route.answers_in_tokens:
+        interval, request = self._settings.current.timeouts.heartbeat, call.request
+        if interval is None or not request.route.answers_in_tokens:
             return self._inner.run(call, sink)
-        return self._keep_alive(call, sink, settings.timeouts.heartbeat)
+        if not request.json().get("stream", request.route.codec.streams_by_default):
+            return self._inner.run(call, sink)
+        return self._keep_alive(call, sink, interval)
 
     async def _keep_alive(self, call: Call, sink: Sink, interval: float) -> None:
-        stream = _KeptAlive(sink, call.request, self._settings.current.limits.max_body)
+        stream = _KeptAlive(sink, call.request)
         beating = asyncio.create_task(stream.keep_beating(interval))
         try:
             await self._inner.run(call, stream)
@@ -33,23 +34,20 @@ class Heartbeats:
 
 
 class _KeptAlive:
-    def __init__(self, sink: Sink, request: Request, max_body: int):
+    def __init__(self, sink: Sink, request: Request):
         self._sink = sink
-        self._request = request
-        self._max_body = max_body
+        self._model = str(request.json().get("model", ""))
         self._codec = request.route.codec
         self._has_begun = self._is_ending = False
         self._written_at = monotonic()
 
     async def keep_beating(self, interval: float) -> None:
         await asyncio.sleep(interval)
-        with suppress(ApiError):  # the next link reports a body that cannot be read
-            fields = self._request.json(self._max_body).fields
-            while fields.get("stream", self._codec.streams_by_default) and not self._is_ending:
-                if monotonic() - self._written_at >= interval:
-                    await self.begin([(b"content-type", self._codec.stream_type.encode())])
-                    await self.write(self._codec.heartbeat(str(fields.get("model", ""))))
-                await asyncio.sleep(self._written_at + interval - monotonic())
+        while not self._is_ending:
+            if monotonic() >= self._written_at + interval:
+                await self.begin([(b"content-type", self._codec.stream_type.encode())])
+                await self.write(self._codec.heartbeat(self._model))
+            await asyncio.sleep(self._written_at + interval - monotonic())
 
     async def reply(self, status: int, headers: Headers, body: bytes) -> None:
         self._is_ending = True

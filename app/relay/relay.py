@@ -1,6 +1,7 @@
 """The last link of the chain: plan, wait for a slot, attempt, and on failure go round again."""
 
 import asyncio
+from functools import partial
 from time import monotonic
 
 from app.fleet.catalog import Catalog
@@ -98,14 +99,21 @@ class Relay:
     ) -> tuple[TargetState, Lease] | None:
         demands, began = retries.demands(), monotonic()
         self._waiting += 1
+
+        def before_waiting() -> None:
+            call.request.release()
+            if call.check_key and not retries.attempts:
+                call.check_key()
+
+        acquire = partial(self._queue.acquire, before_waiting=before_waiting)
         try:
-            lease, was_queued = await self._queue.acquire([*demands], retries.plan.fallback_after)
+            lease, was_queued = await acquire([*demands], retries.plan.fallback_after)
             # A newcomer joins those who are already waiting out an outage.
             retries.is_accepted |= was_queued or self._waiting > 1
             grace = self._settings.current.queue.outage_grace
             while not lease and (until := retries.outage_ends(grace)) > monotonic():
                 demands = retries.demands(waits_until=until)
-                lease, _ = await self._queue.acquire([*demands], fallback_after=0, since=began)
+                lease, _ = await acquire([*demands], fallback_after=0, since=began)
         finally:
             self._waiting -= 1
             call.trace.waited(waited := monotonic() - began)
@@ -130,6 +138,8 @@ class Relay:
             progress.fallbacks, progress.fallback_due = retries.fallbacks_after(target, lease)
         attempt = self._new_attempt(progress, delivery)
         try:
+            if call.check_key and not delivery.has_begun:
+                call.check_key()
             if call.check_quota and retries.attempts == 1:  # it may have been spent during the wait
                 call.check_quota()
             request = call.choose_request(lease) if call.choose_request else call.request
@@ -138,8 +148,8 @@ class Relay:
             holder = AttemptHolder(attempt, request, delivery, may_resume, self._start_copy)
             scheduler.attempt_began(lease, holder)
             self._watchdog.watch(progress)
-            if len(request.body) > UNCOUNTED and request.body is not call.request.body:
-                attempt.holds_copy_of_body(len(request.body))
+            if request.received is None and request.size > UNCOUNTED:
+                attempt.holds_copy_of_body(request.size)
             return await attempt.run(request, call.choose_slot), lease
         except Overtaken as first:
             scheduler.overtaken(lease, first.usage, monotonic())

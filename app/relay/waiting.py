@@ -23,15 +23,31 @@ class LeaseQueue:
         self._scheduler = scheduler
         self._settings = settings
         self.confirm = confirm
+        self._asleep: dict[_Tickets, None] = {}
+
+    def check_again(self) -> None:
+        """Has every waiting call run its `before_waiting`, which may now refuse it."""
+        for tickets in self._asleep:
+            tickets.wake()
 
     async def acquire(
-        self, demands: Sequence[Demand], fallback_after: float | None, since: float | None = None
+        self,
+        demands: Sequence[Demand],
+        fallback_after: float | None,
+        since: float | None = None,
+        *,
+        before_waiting: Callable[[], None],
     ) -> tuple[Lease | None, bool]:
         """None if no backend can take any of them. Also says whether it had to wait."""
         scheduler, limits = self._scheduler, self._settings.current.queue
         began = since or monotonic()
         while lease := await _wait(
-            tickets := _Tickets(scheduler), demands, fallback_after, limits, began
+            tickets := _Tickets(scheduler, self._asleep),
+            demands,
+            fallback_after,
+            limits,
+            began,
+            before_waiting,
         ):
             is_ours = False
             try:
@@ -82,6 +98,7 @@ async def _wait(
     fallback_after: float | None,
     limits: QueueSettings,
     began: float,
+    before_waiting: Callable[[], None],
 ) -> Lease | None:
     """A demand joins when those before it have no backend left, or have waited `fallback_after`."""
     scheduler, now = tickets.scheduler, monotonic()
@@ -102,6 +119,7 @@ async def _wait(
             elif now >= deadline:
                 raise _timed_out("no slot came free", limits)
             else:
+                before_waiting()
                 await tickets.changed(within=min(deadline, widen_at) - now)
                 now = monotonic()
     except BaseException:
@@ -113,8 +131,9 @@ async def _wait(
 
 
 class _Tickets:
-    def __init__(self, scheduler: Scheduler):
+    def __init__(self, scheduler: Scheduler, asleep: "dict[_Tickets, None]"):
         self.scheduler = scheduler
+        self._asleep = asleep
         self._tickets: list[Ticket] = []
         self._changed: asyncio.Future[None] | None = None
         self.waiting = 0
@@ -134,10 +153,12 @@ class _Tickets:
     async def changed(self, within: float) -> None:
         loop = asyncio.get_running_loop()
         self._changed, self.has_waited = loop.create_future(), True
-        timer = loop.call_later(within, self._wake)
+        timer = loop.call_later(within, self.wake)
+        self._asleep[self] = None
         try:
             await self._changed
         finally:
+            del self._asleep[self]
             timer.cancel()
 
     def _answer(self, lease: Lease | None) -> None:
@@ -145,8 +166,8 @@ class _Tickets:
         if lease:
             self.lease = lease
             self.withdraw()
-        self._wake()
+        self.wake()
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         if self._changed and not self._changed.done():
             self._changed.set_result(None)

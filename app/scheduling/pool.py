@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from app.ollama.inventory import ModelInfo
 from app.ollama.names import is_temporary
 from app.scheduling.demand import Constraints
-from app.scheduling.missed import MissedChanges
+from app.scheduling.missed import Missed, MissedChanges
 from app.scheduling.speed import SpeedStats
 from app.scheduling.state import Backend, Runner
 from app.settings import BackendSettings
@@ -54,8 +54,7 @@ class BackendPool:
                 self.update_installed(backend, backend.listed)
 
     def update_installed(self, backend: Backend, listing: dict[str, ModelInfo]) -> None:
-        name = backend.name
-        missed = {model: each for (whose, model), each in self.missed.items() if whose == name}
+        missed = self.missed_by(backend)
         backend.listed = listing
         backend.installed = {
             model: info
@@ -71,6 +70,15 @@ class BackendPool:
         self._set_runners(backend, servable)
         for model, runner in backend.runners.items():
             runner.is_stale = model in missed and missed[model].replaces(runner.info.digest)
+
+    def missed_by(self, backend: Backend) -> dict[str, Missed]:
+        """By model."""
+        return {
+            model: each
+            for own in (backend.name, backend.settings.machine)
+            for (whose, model), each in self.missed.items()
+            if whose == own
+        }
 
     @property
     def is_any_up(self) -> bool:
@@ -109,8 +117,7 @@ class BackendPool:
             model
             for model, runners in self.holders.items()
             if model not in backend.installed
-            and backend.may_serve(model)
-            and backend.can_change(model)
+            and backend.may_be_given(model)
             and any(each.backend.can_change(model) for each in runners)
         ]
 

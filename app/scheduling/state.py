@@ -100,6 +100,9 @@ class Backend:
     def may_serve(self, model: str) -> bool:
         return matches(model, self.settings.models)
 
+    def may_be_given(self, model: str) -> bool:
+        return self.may_serve(model) and self.can_change(model)
+
     def update_loaded(self, listing: dict[str, ModelInfo], asked: float) -> None:
         # A restart between two probes shows only as models that are no longer loaded.
         for model in self.loaded.keys() - listing.keys():

@@ -20,16 +20,28 @@ def trusting(path: Path) -> ssl.SSLContext:
         raise ValueError(f"{path} cannot be read: {error.strerror}") from None
 
 
-def server_context(
-    cert: Path, key: Path | None, context: ssl.SSLContext | None = None
-) -> ssl.SSLContext:
-    """Given a context, loads the certificate into it, for the connections that come later."""
+class ServerCertificate:
+    """One that can be replaced while Corral listens."""
+
+    def __init__(self, cert: Path, key: Path | None):
+        self.context = self._current = server_context(cert, key)
+        # Loaded into the same context, a new certificate would only join one of another key type.
+        self.context.sni_callback = self._use_current
+
+    def replace(self, cert: Path, key: Path | None) -> None:
+        self._current = server_context(cert, key)
+
+    def _use_current(self, connection: ssl.SSLObject, *_: object) -> None:
+        connection.context = self._current
+
+
+def server_context(cert: Path, key: Path | None) -> ssl.SSLContext:
     for path in filter(None, (cert, key)):
         try:
             path.open("rb").close()
         except OSError as error:
             raise ValueError(f"{path} cannot be read: {error.strerror}") from None
-    context = context or ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
         context.load_cert_chain(cert, key, password="")  # or OpenSSL would prompt for one
     except ssl.SSLError as error:

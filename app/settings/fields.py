@@ -22,6 +22,7 @@ from app.ollama.names import parse_name
 from app.ollama.options import check_options
 from app.ollama.routes import Kind, find_route
 from app.settings.units import parse_duration, parse_size
+from app.settings.variables import expand_variables
 
 OWN_PATHS = ("/corral", "/healthz", "/readyz", "/metrics")
 
@@ -98,7 +99,7 @@ def check_sha256(digest: str) -> str:
     return digest
 
 
-def check_store_url(url: str) -> str:
+def _check_store_url(url: str) -> str:
     url = re.sub(r"^valkey", "redis", url)
     if not url.startswith(("redis://", "rediss://", "unix://")):
         raise ValueError("expected a URL such as redis://valkey:6379")
@@ -158,7 +159,10 @@ Network = Annotated[
     IPv4Network | IPv6Network, PlainValidator(lambda text: ip_network(str(text).strip(), False))
 ]
 Networks = Annotated[tuple[Network, ...], BeforeValidator(as_list)]
-Headers = Annotated[dict[str, str], AfterValidator(_check_headers)]
+Expanded = BeforeValidator(expand_variables)
+Secret = Annotated[str, Field(min_length=1), Expanded]
+StoreUrl = Annotated[str, AfterValidator(_check_store_url), Expanded]
+Headers = Annotated[dict[str, Annotated[str, Expanded]], AfterValidator(_check_headers)]
 AnyCase = BeforeValidator(_lower)
 
 

@@ -119,6 +119,8 @@ def _explain(problem: str) -> str:
         return "YAML does not allow a tab here; use spaces"
     if "unhashable key" in problem:
         return 'a value that starts with {{ needs quotes, as in "{{ input }}"'
+    if "but got '{'" in problem:
+        return 'inside { } or [ ], a value with a brace needs quotes, as in "${NAME}"'
     if "given twice" in problem:
         return problem
     return f"{problem}; check the indentation, and quote values that hold *, # or ': '"

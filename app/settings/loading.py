@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from app.settings.files import SettingsError
+from app.settings.guard import SourceGuard
 from app.settings.hints import advice
 from app.settings.schema import Settings
 from app.settings.sources import Dotenv, Environment, Flag, Origin, YamlFile
@@ -18,6 +19,7 @@ def load_settings(
     backends: Sequence[str] = (),
     listen: str | None = None,
     strategy: str | None = None,
+    guard: SourceGuard | None = None,
 ) -> Settings:
     dotenv = Dotenv(Settings, ".env", dotenv_filtering="only_existing")
     named = os.environ.get("CORRAL_CONFIG") or dotenv.env_vars.get("corral_config") or ""
@@ -35,11 +37,25 @@ def load_settings(
     if config:
         sources.append(YamlFile(Settings, config))
     try:
-        return Settings(_build_sources=(tuple(sources), {}))  # type: ignore[call-arg]
+        settings = Settings(_build_sources=(tuple(sources), {}))  # type: ignore[call-arg]
     except ValidationError as invalid:
         origins = [origin for source in sources for origin in source.origins()]
         errors = [e for e in invalid.errors() if e["type"] != "default_factory_not_called"]
         raise SettingsError("\n".join(_describe(error, origins) for error in errors)) from None
+    if guard:
+        guard.check(_contents(sources), settings)
+    return settings
+
+
+def _contents(sources: Sequence[Flag | Environment | YamlFile]) -> dict[str, set[str]]:
+    """For each file or variable that can be emptied by mistake, the settings that it has."""
+    contents = {}
+    if (text := os.environ.get("CORRAL_CLIENTS")) is not None:
+        contents[f"CORRAL_CLIENTS in {Path.cwd()}"] = {"clients"} if text.strip() else set()
+    for source in sources:
+        if isinstance(source, Dotenv | YamlFile):
+            contents[str(source.path.absolute())] = source.keys()
+    return contents
 
 
 def _describe(error: ErrorDetails, origins: Sequence[Origin]) -> str:

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, ConfigDict, Field, JsonValue, PlainValidato
 
 from app.ollama.options import check_options
 from app.settings.addresses import Address, parse_address
-from app.settings.fields import Duration, Headers, Labels, Model, Name, Section, repeated
+from app.settings.fields import Duration, Expanded, Headers, Labels, Model, Name, Section, repeated
 
 if TYPE_CHECKING:
     from app.templates import Template
@@ -88,7 +88,7 @@ class StepSettings(Section):
     format: Literal["json"] | dict[str, JsonValue] | None = None
     labels: Labels = frozenset()
     backend: Name | None = None
-    url: Annotated[ServiceUrl | None, PlainValidator(_service_url)] = None
+    url: Annotated[ServiceUrl | None, PlainValidator(_service_url), Expanded] = None
     body: Annotated[Any, PlainValidator(_body)] = None
     headers: Headers = Field(default_factory=dict, repr=False)
     when: Annotated[Template | None, PlainValidator(_expression)] = None

@@ -26,6 +26,7 @@ from app.settings.fields import (
     Count,
     Duration,
     DurationOrZero,
+    Expanded,
     ExtraRoute,
     File,
     Headers,
@@ -36,12 +37,13 @@ from app.settings.fields import (
     Networks,
     Options,
     Origin,
+    Secret,
     Section,
     Size,
+    StoreUrl,
     Words,
     as_list,
     check_sha256,
-    check_store_url,
     check_user_header,
     hash_key,
     is_pattern,
@@ -52,11 +54,12 @@ from app.settings.fields import (
 from app.settings.pipelines import PipelineSettings
 
 Strategy = Literal["least-inflight", "fastest", "weighted"]
+_VARIABLE_MISSPELT = re.compile(r"\$[A-Z_][A-Z0-9_]*|%[A-Z_][A-Z0-9_]*%")
 _THIS_MACHINE = re.compile(r"//(127\.0\.0\.1|0\.0\.0\.0):")
 
 
 class BackendSettings(Section):
-    url: Annotated[Address, PlainValidator(parse_address)]
+    url: Annotated[Address, PlainValidator(parse_address), Expanded]
     name: Name = Field(default_factory=lambda fields: fields["url"].authority + fields["url"].path)
     kind: Annotated[Literal["auto", "ollama", "llama.cpp", "openai"], AnyCase] = "auto"
     rename: dict[Name, Model] = Field(default_factory=dict)
@@ -82,6 +85,11 @@ class BackendSettings(Section):
         if key := repeated(parse_name(name).key for name in rename.values()):
             raise ValueError(f"two models are renamed to {key}; keep one")
         return rename
+
+    @property
+    def machine(self) -> str:
+        """Where it is, whatever it is called. A Host header can pick among servers at one URL."""
+        return f"{self.url.url} {self.headers.get('host', '')}".strip()
 
     @cached_property
     def renamed_keys(self) -> set[str]:
@@ -122,13 +130,14 @@ class Limits(Section):
 
 class ClientSettings(Limits):
     name: Name
-    key: Annotated[str, Field(min_length=1)] | None = Field(default=None, repr=False)
-    key_sha256: Annotated[str, AnyCase, AfterValidator(check_sha256)] | None = None
+    key: Secret | None = Field(default=None, repr=False)
+    key_sha256: Annotated[str, AnyCase, AfterValidator(check_sha256), Expanded] | None = None
     networks: Networks = ()
     admin: bool = False
     priority: Annotated[Literal["high", "normal", "low"], AnyCase] = "normal"
     models: Words = ("*",)
     user_header: Annotated[str, AnyCase, AfterValidator(check_user_header)] | None = None
+    user_jwt_secret: Secret | None = Field(default=None, repr=False)
     per_user: Limits = Limits()
 
     @cached_property
@@ -141,8 +150,9 @@ class ClientSettings(Limits):
             raise ValueError("give key or key_sha256, not both")
         if not self.key_hash and not self.networks:
             raise ValueError("needs a key or networks; `corral key NAME` makes a key")
-        if self.per_user != Limits() and not self.user_header:
-            raise ValueError("per_user needs a user_header, such as X-OpenWebUI-User-Email")
+        if self.per_user != Limits() and not (self.user_header or self.user_jwt_secret):
+            example = "such as X-OpenWebUI-User-Email"
+            raise ValueError(f"per_user needs a user_header, {example}, or a user_jwt_secret")
         return self
 
 
@@ -214,7 +224,7 @@ class StateSettings(Section):
 class SyncSettings(Section):
     auto: bool = False
     listen: Annotated[Address | None, PlainValidator(parse_listen)] = None
-    url: Annotated[Address | None, PlainValidator(parse_address)] = None
+    url: Annotated[Address | None, PlainValidator(parse_address), Expanded] = None
 
     @model_validator(mode="after")
     def _can_be_reached(self) -> Self:
@@ -226,7 +236,7 @@ class SyncSettings(Section):
 
 
 class ClusterSettings(Section):
-    url: Annotated[str, AfterValidator(check_store_url)] | None = Field(default=None, repr=False)
+    url: StoreUrl | None = Field(default=None, repr=False)
 
 
 class TlsSettings(Section):
@@ -305,12 +315,18 @@ class Settings(Section, BaseSettings):
     @property
     def warnings(self) -> list[str]:
         """What is valid, but seldom meant."""
+        warnings = [
+            f"the key of client {client.name} is the very text that looks like a variable's name;"
+            ' to use a variable, write "${NAME}"'
+            for client in self.clients
+            if _VARIABLE_MISSPELT.fullmatch(client.key or "")
+        ]
         if self.clients and not self.admin_networks and not any(c.admin for c in self.clients):
-            return [
+            warnings.append(
                 "nobody can pull models, drain or reload: give a client `admin: true`, or set"
                 " admin_networks. SIGHUP still reloads"
-            ]
-        return []
+            )
+        return warnings
 
     def models_named(self) -> Iterator[tuple[str, str, frozenset[str], str | None]]:
         """Each model that the settings rely on: who needs it, its name, labels and backend."""
@@ -338,9 +354,7 @@ class Settings(Section, BaseSettings):
     def _distinct_backends(
         cls, backends: tuple[BackendSettings, ...]
     ) -> tuple[BackendSettings, ...]:
-        # A Host header can pick another server behind the same address.
-        places = (f"{each.url.url} {each.headers.get('host', '')}".strip() for each in backends)
-        if place := repeated(_THIS_MACHINE.sub("//localhost:", place) for place in places):
+        if place := repeated(_THIS_MACHINE.sub("//localhost:", each.machine) for each in backends):
             raise ValueError(f"{place} is listed twice; list it once, with a weight if need be")
         if name := repeated(backend.name for backend in backends):
             raise ValueError(f"two backends are named {name!r}; give each its own name")

@@ -37,8 +37,15 @@ class YamlFile(YamlConfigSettingsSource):
     def _read_files(self, files: Any, deep_merge: bool = False) -> dict[str, Any]:
         return read_yaml(files)  # the library would pass over a file that is missing
 
+    @property
+    def path(self) -> Path:
+        return Path(str(self.yaml_file_path))
+
+    def keys(self) -> set[str]:
+        return set(self.init_kwargs)
+
     def origins(self) -> Iterator[Origin]:
-        yield Origin(str(self.yaml_file_path), self.init_kwargs)
+        yield Origin(str(self.path), self.init_kwargs)
 
 
 class Environment(EnvSettingsSource):
@@ -76,6 +83,11 @@ class Environment(EnvSettingsSource):
 
 class Dotenv(Environment, DotEnvSettingsSource):
     _place = ".env: "
+    path = Path(".env")
+
+    def keys(self) -> set[str]:
+        ours = (name.upper() for name in self.env_vars if name.upper().startswith(PREFIX))
+        return {name.removeprefix(PREFIX).partition("__")[0].lower() for name in ours}
 
     def _read_env_file(self, file_path: Path) -> Mapping[str, str | None]:
         # The library would expand a `$` in a key, and reads only one encoding.

@@ -1,7 +1,7 @@
 """What a store of state holds, and must be able to do."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from app.errors import ApiError
@@ -42,16 +42,25 @@ class StateStore(Protocol):
 
     async def put(self, kind: str, name: str, document: str, only_if_new: bool = False) -> bool: ...
 
+    async def replace(self, kind: str, name: str, old: str, new: str) -> bool:
+        """Only if it is still `old`."""
+
     async def delete(self, kind: str, name: str) -> bool: ...
+
+    async def flush(self) -> None:
+        """Afterwards, a plain copy of the store has every change."""
 
     async def add_usage(
         self, batch: str, usage: Mapping[UsageKey, Counts], spent: Mapping[Spender, int]
     ) -> None:
         """All or nothing. `batch` names it, so that trying again after a failure adds it once."""
 
-    async def usage(
+    def usage(
         self, since_hour: int, by: Sequence[str], client: str | None
-    ) -> Mapping[Group, Counts]: ...
+    ) -> AsyncIterator[Sequence[tuple[Group, Counts]]]:
+        """In pages, so that other work gets its turns. A group's counts may be spread over many."""
+
+    async def last_hour_used(self, before_hour: int) -> int | None: ...
 
     async def spent(self, day: int) -> Counter[Spender]: ...
 

@@ -6,8 +6,9 @@ leaves the old version as it was.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
+import re
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from time import monotonic
 
 from app.errors import ApiError
@@ -16,21 +17,23 @@ from app.fleet.changes import Report
 from app.fleet.fanout import on_each, results_on_each
 from app.fleet.monitor import Monitor
 from app.ollama.changes import own_change
-from app.ollama.names import is_temporary
+from app.ollama.names import is_temporary, parse_name
 from app.ollama.replies import InvalidReply, ReportedError
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.state import Backend
 from app.settings import SettingsRef
+from app.sync.intentions import Hold, Intentions, Superseded
 from app.sync.listener import ADVICE, listening
 from app.sync.plan import Copy
 from app.sync.registry import Registry
 from app.telemetry.logs import log
 from app.upstream.drivers import Drivers
-from app.upstream.errors import UpstreamError
+from app.upstream.errors import ErrorReply, UpstreamError
 
 _CONTACT_WITHIN = 10.0
 """A firewall that drops packets would otherwise keep a backend trying for minutes."""
 _CLEAN_UP_WITHIN = 3.0
+_WINDOWS_FOLDER = re.compile(r"\\manifests\\[^\\:]+:\d")
 
 
 class Copier:
@@ -41,14 +44,16 @@ class Copier:
         drivers: Drivers,
         blobs: Blobs,
         settings: SettingsRef,
-        hold_cluster: Callable[[], AbstractAsyncContextManager[object]],
+        intentions: Intentions,
+        hold: Hold,
     ):
         self._scheduler = scheduler
         self._monitor = monitor
         self._drivers = drivers
         self._blobs = blobs
         self._settings = settings
-        self._hold_cluster = hold_cluster
+        self._intentions = intentions
+        self._hold = hold
         self._lock = asyncio.Lock()
         self.running: Copy | None = None
         self.bytes_done: dict[str, int] = {}
@@ -57,7 +62,7 @@ class Copier:
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
         """Hold it to copy or clean up. One replica has it at a time."""
-        async with self._lock, self._hold_cluster():
+        async with self._lock, self._hold("sync"):
             yield
 
     async def copy(self, copy: Copy, report: Report) -> dict[Backend, ApiError | None]:
@@ -94,7 +99,13 @@ class Copier:
     ) -> dict[Backend, ApiError | None]:
         async def push(source: Backend) -> None:
             name = names[source]
-            await self._change(source, "/api/copy", source=copy.info.name, destination=name)
+            with _explaining_windows():
+                await self._change(source, "/api/copy", source=copy.info.name, destination=name)
+            await self._monitor.await_installed(source)
+            if (held := source.listed.get(parse_name(name).key)) is None:
+                raise ApiError(502, "it did not list the model that it was to send")
+            if held.digest != copy.info.digest:
+                raise Superseded(f"{copy.model} changed there meanwhile")
             change = own_change("/api/push", model=name, insecure=True)
             pushing = self._drivers.ollama(source).change_models(change)
             async with _reaching(registry), aclosing(pushing) as lines:
@@ -109,14 +120,17 @@ class Copier:
         async def install(target: Backend) -> None:
             name = names[target]
             async with _reaching(registry):
-                await self._change(target, "/api/pull", model=name, insecure=True)
-            await self._change(target, "/api/copy", source=name, destination=copy.info.name)
+                with _explaining_windows():
+                    await self._change(target, "/api/pull", model=name, insecure=True)
+            async with self._intentions.writing(copy.model):
+                await self._intentions.confirm(
+                    copy.model, copy.seen[target], copy.seen[copy.source]
+                )
+                await self._change(target, "/api/copy", source=name, destination=copy.info.name)
+                await self._monitor.await_installed(target)
+                await self._intentions.record([target], copy.model, None)
 
         await on_each(self._scheduler, [copy.source], push)
-        await self._monitor.await_installed(copy.source)
-        now = (copy.source.installed or {}).get(copy.model)
-        if now is None or now.digest != copy.info.digest:
-            raise ApiError(409, f"{copy.model} changed on {copy.source.name} during the copy")
         if registry.targets and not registry.keeps_digest:
             await report([{"status": "the copy has the same layers, but gets another digest"}])
         results: dict[Backend, ApiError | None] = {}
@@ -141,6 +155,20 @@ class Copier:
 def leftovers(backend: Backend) -> list[str]:
     listed = backend.listed.items() if backend.health.is_reachable else ()
     return [info.name for key, info in listed if is_temporary(key)]
+
+
+@contextmanager
+def _explaining_windows() -> Iterator[None]:
+    """A model's name becomes folders, and the temporary one has Corral's `host:port` in it."""
+    try:
+        yield
+    except (ErrorReply, ReportedError) as error:
+        message = error.message if isinstance(error, ErrorReply) else str(error)
+        if not _WINDOWS_FOLDER.search(message):
+            raise
+        problem = "it runs on Windows, which cannot store a model's name that has a port in it"
+        advice = "set `sync.listen: 0.0.0.0:80`, since port 80 is left out of the name"
+        raise ApiError(502, f"{problem}; {advice}", detail=message) from None
 
 
 @asynccontextmanager

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Iterator
-from dataclasses import replace
 from math import inf
 from time import monotonic
 
@@ -76,14 +75,11 @@ class KeepLoaded:
 
     def run(self, call: Call, sink: Sink) -> Awaitable[None]:
         request = call.request
-        if request.sets_keep_alive and call.inbound and (kept := self._kept(call)):
-            if call.inbound.caller.is_admin and request.unloads:
-                self._not_before |= {each: (inf, each.backend.health.up_since) for each in kept}
-            elif request.unloads:
+        if request.unloads and call.inbound and (kept := self._kept(call)):
+            if not call.inbound.caller.is_admin:
                 keeping = f"{kept[0].backend.name} keeps '{request.model}' loaded"
                 raise ApiError(403, f"{keeping}; only an admin can unload it")
-            else:
-                call = replace(call, request=request.overriding({"keep_alive": -1}))
+            self._not_before |= {each: (inf, each.backend.health.up_since) for each in kept}
         return self._inner.run(call, sink)
 
     async def keep_loading(self) -> None:

@@ -20,7 +20,10 @@ ADVICE = "set sync.url to an address of Corral's that it can reach, and open tha
 async def listening(
     app: ASGIApp, backends: Iterable[Backend], settings: SyncSettings
 ) -> AsyncIterator[dict[Backend, str]]:
-    """Gives the `host:port` at which each backend should look for it."""
+    """Gives the `host:port` at which each backend should look for it.
+
+    Port 80 is left out, which is the only way to a name that Windows can store.
+    """
     listen, url = settings.listen, settings.url
     port = next((each.port for each in (listen, url) if each), 0)
     with ExitStack() as stack:
@@ -44,7 +47,7 @@ async def listening(
         server.lifespan = config.lifespan_class(config)
         await server.startup([*sockets.values()])
         try:
-            yield authorities
+            yield {backend: each.removesuffix(":80") for backend, each in authorities.items()}
         finally:
             for each in server.servers:
                 each.close()

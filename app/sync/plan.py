@@ -1,12 +1,22 @@
 """Works out which models each backend should be given, and from where."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
+from app.fleet.versions import current_copies, disagreement
 from app.ollama.changes import Change, own_change, read_change
 from app.ollama.inventory import ModelInfo
+from app.scheduling.missed import Missed
 from app.scheduling.pool import BackendPool
 from app.scheduling.state import Backend, Runner
+
+
+class Seen(NamedTuple):
+    """What a plan takes one backend to have of one model, and to be waiting for."""
+
+    backend: Backend
+    digest: str | None
+    missed: Missed | None
 
 
 class Copy(NamedTuple):
@@ -14,20 +24,32 @@ class Copy(NamedTuple):
     info: ModelInfo
     source: Backend
     targets: list[Backend]
+    seen: dict[Backend, Seen]
 
 
 class Chore(NamedTuple):
     """What one backend needs for one model. With no action, its missed change is settled."""
 
-    backend: Backend
     model: str
+    seen: Seen
     action: Copy | Change | None
 
 
-class Plan(NamedTuple):
+class SyncPlan(NamedTuple):
     copies: list[Copy]
     obstacles: list[str]
     """For each model that cannot be brought in step, why, and what to do."""
+
+
+def seen_on(backend: Backend, model: str, pool: BackendPool) -> Seen:
+    info = backend.listed.get(model)
+    return Seen(backend, info.digest if info else None, pool.missed_by(backend).get(model))
+
+
+def copy_from(source: Runner, targets: Iterable[Backend], pool: BackendPool) -> Copy:
+    backends = [source.backend, *targets]
+    seen = {each: seen_on(each, source.model, pool) for each in backends}
+    return Copy(source.model, source.info, source.backend, backends[1:], seen)
 
 
 def plan(
@@ -35,9 +57,9 @@ def plan(
     models: Collection[str],
     targets: Collection[Backend],
     source: Backend | None = None,
-) -> Plan:
+) -> SyncPlan:
     """`source` settles which version is meant."""
-    result = Plan([], [])
+    result = SyncPlan([], [])
     for model in models:
         try:
             if copy := _plan_one(model, pool, targets, source):
@@ -62,14 +84,15 @@ class _Obstacle(Exception):
 def _plan_one(
     model: str, pool: BackendPool, backends: Collection[Backend], source: Backend | None
 ) -> Copy | None:
-    holders = [*_holders(model, pool)]
+    holders = [each for each in pool.holders.get(model, ()) if each.backend.can_change(model)]
     if not holders and model in pool.holders:
         raise _Obstacle(f"{model} can be copied only from an Ollama that has it under that name")
-    current = [
-        each for each in holders if (each.backend is source if source else not each.is_stale)
-    ]
+    current = [e for e in holders if e.backend is source] if source else current_copies(holders)
     if not current:
-        raise _Obstacle(f"{source.name} lacks {model}" if source else f"no backend has {model}")
+        which = f"the current version of {model}" if holders else model
+        raise _Obstacle(f"{source.name} lacks {model}" if source else f"no backend has {which}")
+    if problem := disagreement(current):
+        raise _Obstacle(problem)
     # Builds for different engines are one version, and each stays where it is.
     best = min(
         current,
@@ -79,24 +102,18 @@ def _plan_one(
             each.backend.in_flight,
         ),
     )
-    rivals = [each for each in current if each.info.engine == best.info.engine]
-    if len({each.info.digest for each in rivals}) > 1:
-        versions = ", ".join(map(_describe, rivals))
-        advice = f"Choose with `corral sync {model} --from NAME`"
-        raise _Obstacle(f"{model} has several versions: {versions}. {advice}")
     targets = [each for each in backends if _needs(each, model, best.info)]
+    if not source:  # one that is waiting for another version goes on waiting
+        targets = [
+            each for each in targets if _awaited(each, model, pool) in (None, best.info.digest)
+        ]
     if not targets:
         return None
     if reason := why_not_copyable(model, best.info):
         raise _Obstacle(reason)
     if not best.backend.health.is_reachable:
         raise _Obstacle(f"{model} is only on {best.backend.name}, which is down")
-    return Copy(model, best.info, best.backend, targets)
-
-
-def _describe(runner: Runner) -> str:
-    date = str(runner.info.entry.get("modified_at", ""))[:10]
-    return f"{runner.backend.name} has {runner.info.digest[:12]} of {date}"
+    return copy_from(best, targets, pool)
 
 
 def _needs(backend: Backend, model: str, wanted: ModelInfo) -> bool:
@@ -104,38 +121,46 @@ def _needs(backend: Backend, model: str, wanted: ModelInfo) -> bool:
         return False
     has = backend.installed.get(model)
     is_current = has is not None and (has.digest == wanted.digest or has.engine != wanted.engine)
-    return backend.may_serve(model) and backend.can_change(model) and not is_current
+    return backend.may_be_given(model) and not is_current
 
 
-def _holders(model: str, pool: BackendPool) -> Iterator[Runner]:
-    return (each for each in pool.holders.get(model, ()) if each.backend.can_change(model))
+def _awaited(backend: Backend, model: str, pool: BackendPool) -> str | None:
+    return pool.missed_by(backend).get(model, Missed()).digest
 
 
 def catching_up(pool: BackendPool) -> Iterator[Chore]:
-    for (name, model), missed in [*pool.missed.items()]:
-        backend = pool.backends.get(name)
-        if not backend or not backend.health.is_reachable or backend.installed is None:
-            continue
-        has = backend.listed.get(model)
-        is_wanted = backend.may_serve(model) and backend.can_change(model)
-        holders = [
-            each for each in pool.holders.get(model, ()) if each.info.digest == missed.digest
-        ]
-        sources = [
-            each
-            for each in holders
-            if each.backend.health.is_reachable and not why_not_copyable(model, each.info)
-        ]
-        if missed.digest is None:
-            deletion = None
-            if has and missed.deletes(has.digest):
-                deletion = own_change("/api/delete", model=has.name)
-            yield Chore(backend, model, deletion)
-        elif (has and has.digest == missed.digest) or not is_wanted:
-            yield Chore(backend, model, None)
-        elif sources:
-            yield Chore(backend, model, Copy(model, sources[0].info, sources[0].backend, [backend]))
-        elif missed.pull and holders:
-            yield Chore(backend, model, read_change("/api/pull", missed.pull.encode()))
-        elif not holders and all(each.installed is not None for each in pool.backends.values()):
-            yield Chore(backend, model, None)  # that version has since gone from the fleet
+    for backend in pool.backends.values() if pool.missed else ():
+        if backend.health.is_reachable and backend.installed is not None:
+            for model, missed in pool.missed_by(backend).items():
+                yield from _catch_up(seen_on(backend, model, pool), model, missed, pool)
+
+
+def _catch_up(seen: Seen, model: str, missed: Missed, pool: BackendPool) -> Iterator[Chore]:
+    """Nothing, if it has to wait for a backend that has the version."""
+    backend = seen.backend
+    has = backend.listed.get(model)
+    if has and missed.deletes(has.digest):
+        yield Chore(model, seen, own_change("/api/delete", model=has.name))
+        return
+    is_due = missed.replaces(has.digest) if has else missed.digest is not None
+    holders = [each for each in pool.holders.get(model, ()) if each.info.digest == missed.digest]
+    has_gone = not holders and all(map(_is_known, pool.backends.values()))
+    if not is_due or has_gone or not backend.may_be_given(model):
+        yield Chore(model, seen, None)
+        return
+    sources = [
+        each
+        for each in holders
+        if each.backend.health.is_reachable
+        and each.backend.can_change(model)
+        and not why_not_copyable(model, each.info)
+        and not (missed.pull and has and has.engine != each.info.engine)
+    ]
+    if sources:
+        yield Chore(model, seen, copy_from(sources[0], [backend], pool))
+    elif missed.pull:
+        yield Chore(model, seen, read_change("/api/pull", missed.pull.encode()))
+
+
+def _is_known(backend: Backend) -> bool:
+    return backend.health.is_reachable and backend.installed is not None

@@ -11,14 +11,14 @@ from app.fleet.changes import Changes, Report
 from app.fleet.monitor import Monitor
 from app.fleet.placement import skipping_lines, why_skipped
 from app.fleet.progress import Line
-from app.ollama.changes import read_change
+from app.ollama.changes import Change, read_change
+from app.scheduling.missed import Missed
 from app.scheduling.pool import BackendPool
 from app.scheduling.state import Backend
 from app.settings import SettingsRef
 from app.sync.copier import Copier, leftovers
-from app.sync.fleet_changes import FleetChanges
-from app.sync.missed import MissedLog
-from app.sync.plan import Chore, Copy, Plan, catching_up, plan
+from app.sync.intentions import Intentions, Superseded
+from app.sync.plan import Chore, Copy, SyncPlan, catching_up, plan
 from app.telemetry.logs import log
 
 _LOOK_EVERY = 0.5
@@ -45,17 +45,15 @@ class Syncer:
         pool: BackendPool,
         monitor: Monitor,
         changes: Changes,
-        fleet_changes: FleetChanges,
         copier: Copier,
-        missed: MissedLog,
+        intentions: Intentions,
         settings: SettingsRef,
     ):
         self._pool = pool
         self._monitor = monitor
         self._changes = changes
-        self._fleet_changes = fleet_changes
         self._copier = copier
-        self._missed = missed
+        self._intentions = intentions
         self._settings = settings
         self._failures: dict[tuple[str, str], _Failure] = {}
 
@@ -66,13 +64,13 @@ class Syncer:
             await report([*map(_announcement, copies)])
         else:
             async with self._copier.turn():
+                if wishes.source:
+                    await self._choose_versions(wishes, wishes.source)
                 copies, problems = await self._plan(wishes)
                 await self._copier.clean_up()
                 for copy in copies:
                     await report([_announcement(copy)])
                     results = await self._copier.copy(copy, report)
-                    reached = (each for each in results if not results[each])
-                    await self._missed.clear(reached, copy.model)
                     problems += [
                         f"{copy.model} did not reach {each.name}: {error}"
                         for each, error in results.items()
@@ -85,13 +83,13 @@ class Syncer:
     async def keep_in_step(self) -> None:
         while True:
             await asyncio.sleep(_LOOK_EVERY)
-            await self._missed.refresh()
+            await self._intentions.refresh()
             backends = self._pool.backends.values()
             has_leftovers = not self._copier.running and any(map(leftovers, backends))
             if has_leftovers or self._next_chore():
                 with suppress(ApiError):  # the cluster's store is down, which status says
                     async with self._copier.turn():
-                        await self._missed.refresh()  # another replica may just have done it
+                        await self._intentions.refresh()  # another replica may just have done it
                         await self._monitor.refresh_installed()
                         await self._copier.clean_up()
                         if chore := self._next_chore():
@@ -109,57 +107,101 @@ class Syncer:
                     "total": copy.info.size,
                 }
         chores = self._chores() if self._failures else ()
-        pending = {(chore.backend.name, chore.model) for chore in chores}
+        pending = {(chore.seen.backend.name, chore.model) for chore in chores}
         status["warnings"] += [each.text for key, each in self._failures.items() if key in pending]
 
-    async def _plan(self, wishes: Wishes) -> Plan:
+    async def _plan(self, wishes: Wishes) -> SyncPlan:
+        return plan(self._pool, await self._models(wishes), wishes.targets, wishes.source)
+
+    async def _models(self, wishes: Wishes) -> list[str]:
         await self._monitor.settle()
         await self._monitor.refresh_installed()
-        await self._missed.refresh()
-        source = wishes.source
-        models = wishes.models or [
+        await self._intentions.refresh()
+        every = (
             model
             for model, runners in self._pool.holders.items()
             if any(
-                each.backend.can_change(model) and source in (None, each.backend)
+                each.backend.can_change(model) and wishes.source in (None, each.backend)
                 for each in runners
             )
-        ]
-        return plan(self._pool, sorted(models), wishes.targets, source)
+        )
+        return sorted(wishes.models or every)
+
+    async def _choose_versions(self, wishes: Wishes, source: Backend) -> None:
+        """`--from` is the operator's last word, also for backends that were waiting or are down."""
+        for model in await self._models(wishes):
+            async with self._intentions.writing(model):
+                if not source.health.is_reachable or not (chosen := source.runners.get(model)):
+                    continue
+                behind = [
+                    each
+                    for each in wishes.targets
+                    if each.may_be_given(model)
+                    and (not each.health.is_reachable or model in self._pool.missed_by(each))
+                ]
+                outdated = sorted(self._intentions.known_versions(model, wishes.targets))
+                missed = Missed(chosen.info.digest, tuple(outdated))
+                await self._intentions.record(behind, model, missed)
+                await self._intentions.record([source], model, None)
 
     def _next_chore(self) -> Chore | None:
         for chore in self._chores():
-            failure = self._failures.get((chore.backend.name, chore.model))
+            failure = self._failures.get((chore.seen.backend.name, chore.model))
             is_pausing = failure and monotonic() < failure.retry_at
-            if not is_pausing and chore.model not in self._fleet_changes.under_way:
+            if not is_pausing and chore.model not in self._intentions.being_changed:
                 return chore
         return None
 
     def _chores(self) -> Iterator[Chore]:
         yield from catching_up(self._pool)
         for backend in self._pool.backends.values() if self._settings.current.sync.auto else ():
-            for copy in plan(self._pool, self._pool.lacked_by(backend), [backend]).copies:
-                yield Chore(backend, copy.model, copy)
+            lacked = set(self._pool.lacked_by(backend)) - self._pool.missed_by(backend).keys()
+            for copy in plan(self._pool, sorted(lacked), [backend]).copies:
+                yield Chore(copy.model, copy.seen[backend], copy)
 
     async def _do(self, chore: Chore) -> None:
-        backend, model, action = chore
-        error, missed = None, self._pool.missed.get((backend.name, model))
-        if isinstance(action, Copy):
-            error = (await self._copier.copy(action, _ignore))[backend]
-            pull = missed.pull if missed and error else None
-            action = read_change("/api/pull", pull.encode()) if pull else None
-        if action:
-            error = (await self._changes.apply(action, [backend], _ignore))[backend]
-            verb, change = "failed at" if error else "has made", action.path.removeprefix("/api/")
-            log.info("%s %s its missed %s of %s", backend.name, verb, change, model)
-        earlier = self._failures.pop((backend.name, model), None)
-        if error:
+        name, model = chore.seen.backend.name, chore.model
+        earlier = self._failures.pop((name, model), None)
+        try:
+            with self._intentions.in_background(model):
+                await self._carry_out(chore)
+        except Superseded:
+            pass  # it is planned again from what is wanted now
+        except ApiError as error:
             pause = min(2 * earlier.pause, _LONGEST_PAUSE) if earlier else _FIRST_PAUSE
-            text = f"{backend.name} could not catch up on {model}, and will try again: {error}"
-            self._failures[backend.name, model] = _Failure(pause, monotonic() + pause, text)
+            text = f"{name} could not catch up on {model}, and will try again: {error}"
+            self._failures[name, model] = _Failure(pause, monotonic() + pause, text)
             log.warning("%s", text)
-        elif self._pool.missed.get((backend.name, model)) == missed:  # and not a newer change
-            await self._missed.clear([backend], model)
+
+    async def _carry_out(self, chore: Chore) -> None:
+        model, seen, action = chore
+        if isinstance(action, Copy):
+            if (error := (await self._copier.copy(action, _ignore))[seen.backend]) is None:
+                return
+            if isinstance(error, Superseded) or not (seen.missed and seen.missed.pull):
+                raise error
+            action = read_change("/api/pull", seen.missed.pull.encode())
+        async with self._intentions.writing(model):
+            await self._intentions.confirm(model, seen)
+            if action:
+                await self._repeat(action, seen.backend)
+            await self._intentions.record([seen.backend], model, self._left_to_do(chore, action))
+
+    async def _repeat(self, change: Change, backend: Backend) -> None:
+        if error := (await self._changes.apply(change, [backend], _ignore))[backend]:
+            raise error
+        verb = change.path.removeprefix("/api/")
+        log.info("%s has made its missed %s of %s", backend.name, verb, change.model)
+
+    def _left_to_do(self, chore: Chore, done: Change | None) -> Missed | None:
+        """A pull gets whatever the registry has by now, which may not be the fleet's version."""
+        missed, got = chore.seen.missed, chore.seen.backend.listed.get(chore.model)
+        if not (done and missed and missed.digest and got) or got.digest == missed.digest:
+            return None
+        wanted = (each.info for each in self._pool.holders.get(chore.model, ()))
+        if any(each.digest == missed.digest and each.engine != got.engine for each in wanted):
+            return None
+        return Missed(missed.digest, (*missed.outdated, got.digest))
 
 
 def _announcement(copy: Copy) -> Line:

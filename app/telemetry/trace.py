@@ -1,10 +1,13 @@
 """Gathers what happens to one request, and turns it into a result at the end."""
 
+from collections.abc import Callable, Sequence
 from time import monotonic
 
 from msgspec.structs import replace
 
 from app.telemetry.results import AttemptResult, Bill, Outcome, RequestContext, RequestResult
+
+Charge = Callable[[RequestContext, Sequence[AttemptResult]], None]
 
 
 class Trace:
@@ -12,11 +15,12 @@ class Trace:
 
     __slots__ = (
         *("_attempts", "_defaults", "_fallback", "_first_token_seconds", "backend", "context"),
-        *("asked_model", "is_inference", "model", "queue_seconds", "why"),
+        *("_charge", "asked_model", "is_inference", "model", "queue_seconds", "why"),
     )
 
-    def __init__(self, context: RequestContext):
+    def __init__(self, context: RequestContext, charge: Charge | None = None):
         self.context = context
+        self._charge = charge
         self.is_inference = False
         self.asked_model = self.model = self.backend = self.why = ""
         self.queue_seconds = 0.0
@@ -28,7 +32,7 @@ class Trace:
     def for_step(self, step: str) -> "Trace":
         """The trace of one step of this request's pipeline."""
         context = replace(self.context, started=monotonic(), method="")
-        return Trace(replace(context, pipeline=self.model, step=step))
+        return Trace(replace(context, pipeline=self.model, step=step), self._charge)
 
     @property
     def degradations(self) -> tuple[str, ...]:
@@ -71,7 +75,14 @@ class Trace:
     def absorb(self, part: "Trace") -> None:
         self._attempts += part._attempts
 
+    def work_ended(self) -> None:
+        """Its tokens count from now, however long the client takes to read the answer."""
+        charge, self._charge = self._charge, None
+        if charge:
+            charge(self.context, self._attempts)
+
     def finish(self, status: int, outcome: Outcome | None = None, error: str = "") -> RequestResult:
+        self.work_ended()
         return RequestResult(
             self.context,
             self.is_inference,

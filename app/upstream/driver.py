@@ -16,7 +16,6 @@ from app.ollama.requests import Request
 from app.ollama.resume_prompts import Rendered
 from app.ollama.routes import Route
 from app.ollama.servers import ServerInfo, ServerKind
-from app.ollama.wire import encode
 from app.scheduling.state import Backend
 from app.settings import SettingsRef
 from app.upstream.client import Client
@@ -107,16 +106,17 @@ class Driver(ABC):
 
     def _pass_on(self, request: Request) -> Awaitable[Response]:
         method, connect = request.route.methods[0], self._settings.current.timeouts.connect
-        target = self._target(request.target)
+        target, body = self._target(request.target), request.body()
+        request.release()
         return self._client.request(
-            self._backend.settings, method, target, request.headers, request.body, connect
+            self._backend.settings, method, target, request.headers, body, connect
         )
 
     def _target(self, path: str) -> str:
         return path
 
     async def _ask(self, route: Route, model: str, limit: int, **fields: object) -> bytes:
-        request = Request(route, encode({"model": model} | fields), model=model)
+        request = Request.of(route, {"model": model} | fields, {})
         return await body_of(self.send(request), limit)
 
     async def _get(self, path: str, timeouts: int = _LISTING_TIMEOUTS) -> bytes:

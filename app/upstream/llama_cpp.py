@@ -50,14 +50,14 @@ class LlamaCppDriver(OpenAIDriver):
     async def render_prompt(self, request: Request) -> Rendered | None:
         if (info := self._model_of(request)) is None:
             return None
-        fields = request.json(keeps_nulls=True).fields | {"_debug_render_only": False}
+        fields = {**request.json().as_sent} | {"_debug_render_only": False}
         try:
             is_chat = request.route is routes.CHAT
             _, body = requests.generation(fields, is_chat, self._abilities(info))
         except Unsupported as reason:
             raise NotResumable(f"{self._backend.name} {reason}") from None
         rendering = self._post("/apply-template", body, request, info)
-        reply = read_line(await body_of(rendering, 2 * len(request.body) + MAX_LISTING))
+        reply = read_line(await body_of(rendering, 2 * request.size + MAX_LISTING))
         return Rendered(str(reply["prompt"])) if "prompt" in reply else None
 
     @staticmethod

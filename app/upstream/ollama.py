@@ -11,6 +11,7 @@ from app.ollama.changes import Change
 from app.ollama.faults import Fault
 from app.ollama.frames import NDJSON, FrameSplitter
 from app.ollama.inventory import read_listing, read_version
+from app.ollama.names import parse_name
 from app.ollama.replies import InvalidReply, read_line
 from app.ollama.requests import Request
 from app.ollama.resume_prompts import Rendered
@@ -41,7 +42,11 @@ class OllamaDriver(Driver):
         return self._renamed(read_listing(await self._get("/api/ps")))
 
     def send(self, request: Request) -> Awaitable[Response]:
-        if self._backend.settings.rename and (info := self._model_of(request)) and info.served_as:
+        settings = self._backend.settings
+        may_shorten_stay = settings.keep_loaded and request.sets_keep_alive and not request.unloads
+        if may_shorten_stay and parse_name(request.model).key in settings.kept_keys:
+            request = request.overriding({"keep_alive": -1})
+        if settings.rename and (info := self._model_of(request)) and info.served_as:
             request = request.for_model(info.served_as)
         return self._pass_on(request.asking_for_counts())
 
@@ -50,7 +55,7 @@ class OllamaDriver(Driver):
 
     async def render_prompt(self, request: Request) -> Rendered | None:
         """None from a server older than 0.11.5."""
-        reply = await body_of(self.send(request), 2 * len(request.body) + MAX_LISTING)
+        reply = await body_of(self.send(request), 2 * request.size + MAX_LISTING)
         try:
             return msgspec.json.decode(reply, type=_Rendering).info
         except (ValueError, RecursionError):
@@ -75,7 +80,7 @@ class OllamaDriver(Driver):
 
     async def change_models(self, change: Change) -> AsyncGenerator[dict[str, Any], None]:
         """Yields its progress lines. It ends without an error only if the change was made."""
-        method = "DELETE" if change.path == "/api/delete" else "POST"
+        method = "DELETE" if change.is_delete else "POST"
         headers = {"content-type": "application/json"}
         with await self._send_once(method, change.path, headers, change.body) as response:
             await raise_for_status(response)

@@ -1,12 +1,10 @@
 """The driver for any server that speaks OpenAI's API. It translates Ollama's own routes."""
 
-import asyncio
 from collections.abc import Awaitable, Sequence
 from time import monotonic
 from typing import Any
 
 from app.ollama import faults, routes
-from app.ollama.codecs.base import Fields
 from app.ollama.codecs.native import GenerateCodec, NativeCodec
 from app.ollama.faults import Fault
 from app.ollama.frames import EVENT_STREAM
@@ -23,7 +21,6 @@ from app.upstream.driver import MAX_LINE, Driver, Listing
 from app.upstream.errors import OtherKind
 from app.upstream.responses import JsonResponse, Response, TranslatedStream
 
-_SLOW_TO_TRANSLATE = 2**20
 _MAX_VECTORS = 256 * 2**20
 
 
@@ -75,7 +72,7 @@ class OpenAIDriver(Driver):
         return {}
 
     async def _generate(self, request: Request, info: ModelInfo) -> Response:
-        is_chat, fields = request.route is routes.CHAT, await _fields_of(request)
+        is_chat, fields = request.route is routes.CHAT, request.json().as_sent
         codec = NativeCodec() if is_chat else GenerateCodec()
         if not fields.get("messages" if is_chat else "prompt"):
             return JsonResponse(replies.loaded(codec, request.model))
@@ -88,7 +85,7 @@ class OpenAIDriver(Driver):
         return stream if fields.get("stream", True) else await stream.whole()
 
     async def _embed(self, request: Request, info: ModelInfo) -> Response:
-        is_legacy, fields = request.route is not routes.EMBED, await _fields_of(request)
+        is_legacy, fields = request.route is not routes.EMBED, request.json().as_sent
         body, began = requests.embedding(fields, is_legacy, self._abilities(info)), monotonic()
         if not body["input"]:  # which only loads the model
             nothing = {"embedding": []} if is_legacy else {"model": request.model, "embeddings": []}
@@ -110,6 +107,8 @@ class OpenAIDriver(Driver):
         headers = (request.headers if request else {}) | {"content-type": "application/json"}
         headers.pop("accept", None)  # which names Ollama's kind of stream
         data = encode(body | {"model": info.served_as} if info else body)
+        if request:
+            request.release()
         backend, connect = self._backend.settings, self._settings.current.timeouts.connect
         return self._client.request(backend, "POST", self._target(path), headers, data, connect)
 
@@ -123,13 +122,6 @@ class OpenAIDriver(Driver):
     def _target(self, path: str) -> str:
         """Such servers' addresses are usually written with the /v1."""
         return path.removeprefix("/v1") if self._backend.settings.url.path.endswith("/v1") else path
-
-
-async def _fields_of(request: Request) -> Fields:
-    def read() -> Fields:
-        return request.json(keeps_nulls=True).fields
-
-    return await asyncio.to_thread(read) if len(request.body) > _SLOW_TO_TRANSLATE else read()
 
 
 async def _native_error(response: Response) -> Response:

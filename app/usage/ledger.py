@@ -3,18 +3,21 @@
 import asyncio
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from secrets import token_hex
 
 from app.access.keys import Keyring
+from app.retention import RetentionClock
 from app.settings import SettingsRef
 from app.settings.schema import ClientSettings
 from app.state.store import COUNTS, Spender, StateError, StateStore, UsageKey
 from app.telemetry.logs import log
-from app.telemetry.results import Outcome, RequestResult
+from app.telemetry.results import AttemptResult, Outcome, RequestContext, RequestResult
 
 _SAVE_EVERY = 0.5
 _PRUNE_EVERY = 3600.0
+_READING_SHARE = 0.05
+"""Of the time, for reading what has been spent. It is slow with tens of thousands of users."""
 _MOST_UNSAVED = 100_000
 """Rows, past which usage is dropped while the store cannot be written."""
 
@@ -40,6 +43,8 @@ class Ledger:
         self._stored: Counter[Spender] = Counter()
         self._lock = asyncio.Lock()
         self._pruned = time.monotonic() - _PRUNE_EVERY
+        self._read_due = 0.0
+        self._retention = RetentionClock(self._newest_before)
         self.problem = ""
 
     @property
@@ -55,34 +60,29 @@ class Ledger:
         saving = self._saving.spent[key] if self._saving else 0
         return self._stored[key] + saving + self._batch.spent[key]
 
-    def spenders_today(self, client: str) -> set[str]:
-        day = today()
-        keys = (*self._stored, *self._batch.spent)
-        return {key.user for key in keys if key[:2] == (day, client) and key.user}
+    def all_spent(self) -> list[Mapping[Spender, int]]:
+        """Copies, which add up to what has been spent. They may include earlier days."""
+        unsaved = filter(None, (self._saving, self._batch))
+        return [dict(self._stored), *(dict(batch.spent) for batch in unsaved)]
 
-    def record(self, result: RequestResult) -> None:
+    def count_request(self, result: RequestResult) -> None:
+        """A pipeline is one request, and its steps add only their tokens."""
         is_rejected = result.outcome is Outcome.REJECTED
         was_refused = is_rejected and not (result.prompt_tokens or result.answer_tokens)
-        if was_refused or not result.is_inference:
-            return
-        hour, batch, context = int(time.time() // 3600), self._batch, result.context
-        client, user, tokens = context.client, context.user, 0
-        if is_recording := self.is_recording and len(batch.usage) < _MOST_UNSAVED:
-            # A pipeline is one request, and its steps add only their tokens.
-            counts = batch.usage[UsageKey(hour, client, user, result.model, result.backend)]
-            counts[0] += not context.step
-        for attempt in result.attempts:
+        if result.is_inference and not was_refused and not result.context.step:
+            self._row(result.context, result.model, result.backend)[0] += 1
+
+    def charge(self, context: RequestContext, attempts: Sequence[AttemptResult]) -> None:
+        for attempt in attempts:
             bill = attempt.bill
-            tokens += bill.prompt_tokens + bill.answer_tokens
-            if is_recording and (bill.prompt_tokens or bill.answer_tokens):
-                counts = batch.usage[UsageKey(hour, client, user, attempt.model, attempt.backend)]
+            if tokens := bill.prompt_tokens + bill.answer_tokens:
+                counts = self._row(context, attempt.model, attempt.backend)
                 counts[1] += bill.prompt_tokens
                 counts[2] += bill.answer_tokens
                 counts[3] += bill.estimated_tokens
-        if tokens and client != "anonymous":
-            batch.spent[Spender(hour // 24, client, "")] += tokens
-            if user:
-                batch.spent[Spender(hour // 24, client, user)] += tokens
+                self._batch.spent[Spender(today(), context.client, "")] += tokens
+                if context.user:
+                    self._batch.spent[Spender(today(), context.client, context.user)] += tokens
 
     async def keep_saving(self) -> None:
         while True:
@@ -112,10 +112,25 @@ class Ledger:
                 await self._store.add_usage(batch.id, batch.usage, spent)
             self._stored.update(spent)
             self._saving = None
-        # Other replicas add to it too.
-        self._stored = await self._store.spent(today()) if quotas else Counter()
+        if not quotas:
+            self._stored, self._read_due = Counter(), 0
+        elif (began := time.monotonic()) >= self._read_due:  # other replicas add to it too
+            self._stored = await self._store.spent(today())
+            self._read_due = began + (time.monotonic() - began) / _READING_SHARE
         if time.monotonic() - self._pruned > _PRUNE_EVERY:
             max_age = self._settings.current.state.usage_max_age
-            first_hour = int((time.time() - max_age) // 3600) if max_age else 0
-            await self._store.prune_usage(first_hour, today())
+            now = await self._retention.now(max_age)
+            first_hour = int((now - max_age) // 3600) if max_age else 0
+            await self._store.prune_usage(first_hour, int(now // 86400))
             self._pruned = time.monotonic()
+
+    def _row(self, context: RequestContext, model: str, backend: str) -> list[int]:
+        """The counts to add to, which go nowhere while usage is not kept."""
+        if not self.is_recording or len(self._batch.usage) >= _MOST_UNSAVED:
+            return [0] * len(COUNTS)
+        hour = int(time.time() // 3600)
+        return self._batch.usage[UsageKey(hour, context.client, context.user, model, backend)]
+
+    async def _newest_before(self, seconds: float) -> float | None:
+        hour = await self._store.last_hour_used(int(seconds // 3600))
+        return hour and hour * 3600

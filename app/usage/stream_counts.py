@@ -21,7 +21,7 @@ class StreamCounts:
         request = call.request
         is_counted = self._ledger.is_recording or call.check_quota
         if request.streams and is_counted and issubclass(request.route.codec, OpenAICodec):
-            wishes = request.json().fields.get("stream_options", {})
+            wishes = request.json().get("stream_options", {})
             if isinstance(wishes, dict) and not wishes.get("include_usage"):
                 request.needs_counts, sink = True, _WithoutCounts(sink)
         return self._inner.run(call, sink)

@@ -7,9 +7,9 @@ from statistics import median
 
 import psutil
 
+from app.conversations.expiry import microseconds
 from app.conversations.sqlite import SqliteStore
 from app.conversations.store import Head, Turn
-from app.conversations.turns import microseconds
 from bench.harness import Bench, scratch
 from bench.traffic import client, post, said
 from simulator.processes import CorralProcess, SimulatedFleet

@@ -2,17 +2,13 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable
-from itertools import pairwise
-from time import monotonic
 from typing import Any
 
 import aiohttp
-import psutil
 
-from bench.harness import Bench, scratch
-from bench.traffic import client, said
-from simulator.processes import CorralProcess, SimulatedFleet
+from bench.harness import Bench
+from bench.pauses import Impact, Work, beside_a_stream, sending
+from bench.traffic import said
 from simulator.spec import Spec
 
 _QUADRATIC = "{% for a in input.split() %}{% for b in input.split() %}{% endfor %}{% endfor %}"
@@ -27,25 +23,9 @@ _SETTINGS = {
     },
 }
 
-Work = Callable[[aiohttp.ClientSession], Awaitable[None]]
-
 
 def _sending(body: dict[str, Any], status: int = 200) -> Work:
-    raw = json.dumps(body, ensure_ascii=False).encode()
-
-    async def pieces() -> Any:
-        for start in range(0, len(raw), 2**18):
-            yield raw[start : start + 2**18]
-            await asyncio.sleep(0)
-
-    async def send(session: aiohttp.ClientSession) -> None:
-        async with session.post("/api/chat", data=pieces()) as response:
-            if response.status != status or (
-                status == 200 and b'"done":true' not in await response.read()
-            ):
-                raise RuntimeError(f"status {response.status}: {await response.text()}")
-
-    return send
+    return sending(json.dumps(body, ensure_ascii=False).encode(), status=status)
 
 
 def _with_image(model: str, megabytes: int) -> Work:
@@ -53,33 +33,8 @@ def _with_image(model: str, megabytes: int) -> Work:
     return _sending({"model": model, "messages": [question]})
 
 
-async def _measure(work: Work) -> tuple[float, float, float]:
-    """The worst pause of a stream on another backend, Corral's peak megabytes, and its CPU time."""
-    async with scratch() as (folder, stack):
-        ticker = Spec(["ticker"], tokens_per_second=100, answer_tokens=10**5)
-        fleets = [SimulatedFleet([spec]) for spec in (ticker, Spec(slots=4))]
-        corral = CorralProcess(folder, {"backends": [each.urls[0] for each in fleets], **_SETTINGS})
-        for process in (*fleets, corral):
-            stack.callback(process.kill)
-        session, times = await stack.enter_async_context(client(corral.url)), []
-        stream = await session.post("/api/chat", json={"model": "ticker", "messages": [said("Hi")]})
-        stack.callback(stream.close)
-
-        async def listen() -> None:
-            while await stream.content.readany():
-                times.append(monotonic())
-
-        stack.callback(asyncio.create_task(listen()).cancel)
-        await asyncio.sleep(0.5)
-        usage = psutil.Process(corral.popen.pid).cpu_times
-        before = sum(usage()[:2])
-        await work(session)
-        await asyncio.sleep(0.05)
-        return (
-            max(b - a for a, b in pairwise(times)),
-            corral.peak_megabytes(),
-            sum(usage()[:2]) - before,
-        )
+async def _measure(work: Work) -> Impact:
+    return await beside_a_stream(work, _SETTINGS, Spec(slots=4))
 
 
 async def _backlog(session: aiohttp.ClientSession, contexts: list[int]) -> None:

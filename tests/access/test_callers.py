@@ -1,12 +1,12 @@
 import pytest
 
-from app.access.callers import identify
 from app.access.limits import Meter, Subject
 from app.errors import ApiError
 from app.scheduling.demand import Priority
 from app.settings import Settings
 from app.settings.fields import hash_key
 from app.settings.schema import Limits
+from tests.support.access import identified
 
 CLIENTS = [
     {"name": "keyed", "key_sha256": hash_key("secret"), "priority": "low"},
@@ -16,7 +16,7 @@ CLIENTS = [
 
 
 def caller(peer, headers=None, **settings):
-    return identify(peer, {"host": "localhost"} | (headers or {}), Settings(**settings))
+    return identified(peer, {"host": "localhost"} | (headers or {}), Settings(**settings))
 
 
 @pytest.mark.parametrize(

@@ -89,21 +89,19 @@ VALUES = st.recursive(
 @given(
     st.lists(
         st.tuples(st.sampled_from(["model", "MODEL", "messages", "tools", "é"]), VALUES), max_size=4
-    ),
-    st.sampled_from([b"", b" junk"]),
-    st.booleans(),
+    )
 )
-def test_a_large_body_is_read_and_rewritten_as_a_small_one_is(pairs, tail, keeps_nulls):
-    members = "".join(
-        f' "{key}" : {json.dumps(value, ensure_ascii=False)},' for key, value in pairs
+def test_an_odd_body_is_read_and_rewritten_as_a_plain_one_is(pairs):
+    members = ",".join(
+        f' "{key}" : {json.dumps(value, ensure_ascii=False)}' for key, value in pairs
     )
-    small, large = (
-        JsonBody(f'{{{members}"pad": "{pad}"}}'.encode() + tail, keeps_nulls)
-        for pad in ("", "x" * 300_000)
-    )
-    assert small.fields == large.fields | {"pad": ""}
-    assert small.every("model") == large.every("model")
-    assert small.overriding({"pad": 1, "model": "m"}) == large.overriding({"pad": 1, "model": "m"})
+    expected = {key.lower(): value for key, value in pairs if value is not None}
+    plain, odd = (JsonBody.parse(f"{{{members}}}".encode() + tail) for tail in (b"", b" junk"))
+    assert dict(plain.as_sent) == dict(odd.as_sent) == expected
+    assert (dict(plain), plain.every("model")) == (dict(odd), odd.every("model"))
+    for body in (plain, odd):
+        (edited := body.overriding({"model": "m"})).release()
+        assert dict(JsonBody.parse(edited.encode()).as_sent) == expected | {"model": "m"}
 
 
 async def test_the_items_of_a_list_hold_no_more_than_the_limit_allows(fleet):

@@ -44,7 +44,10 @@ NAMED_IN_JSON = st.sampled_from(
 
 def read(body, path="/api/chat", query="", headers=None):
     body = json.dumps(body).encode() if isinstance(body, dict) else body
-    return read_request(Request(find_route(path), body, headers or {}, query), path, 2**20)
+    request = Request(find_route(path), body, headers or {}, query)
+    if request.has_json:
+        request.json(max_size=2**20)
+    return read_request(request, path)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +73,7 @@ def test_a_nested_model_key_is_not_the_model():
 
 def test_zstd_is_read_on_v1_only_and_within_the_limit():
     packed = zstandard.compress(b'{"model": "m"}')
-    assert read(packed, "/v1/responses", headers=ZSTD).body == packed
+    assert read(packed, "/v1/responses", headers=ZSTD).body() == packed
     with pytest.raises(ApiError, match="not valid JSON"):
         read(packed, headers=ZSTD)
     with pytest.raises(ApiError, match="once decompressed"):
@@ -120,7 +123,7 @@ def test_repeated_keys_do_not_hide_the_cloud(body):
 
 def test_changing_the_model_keeps_everything_else():
     changed = read(b'{"model": "a", "n": 1e999, "x": null} junk').for_model("b")
-    assert changed.body == b'{"n": 1e999,"x": null,"model":"b"}'
+    assert changed.body() == b'{"n":1e999,"x":null,"model":"b"}'
 
 
 @given(NAMED_IN_JSON, st.binary(max_size=60))
@@ -128,7 +131,7 @@ def test_any_bytes_after_the_object_or_in_a_string_are_accepted(route, junk):
     in_string = bytes(byte for byte in junk if byte >= 32 and byte not in b'"\\')
     body = b'{"model": "m", "x": "' + in_string + b'"}' + junk
     request = read(body, route.path)
-    assert (request.key, request.body) == ("m:latest", body)
+    assert (request.key, request.body()) == ("m:latest", body)
 
 
 @given(RELAYED, st.binary(max_size=60), st.sampled_from([{}, ZSTD, MULTIPART]), st.integers(0, 60))
@@ -143,7 +146,7 @@ def test_bytes_that_name_no_model_are_refused_as_the_clients_mistake(route, junk
 def test_arbitrary_json_keeps_its_model(route, fields):
     request = read(fields | {"model": "m"}, route.path)
     assert request.key == "m:latest"
-    assert json.loads(request.for_model("other").body) == fields | {"model": "other"}
+    assert json.loads(request.for_model("other").body()) == fields | {"model": "other"}
 
 
 def test_keys_fold_only_as_far_as_gos_do():

@@ -129,7 +129,7 @@ def test_a_file_that_is_not_unicode_is_said_to_be(caplog):
 
 
 def test_variables_may_be_json_at_any_depth(monkeypatch):
-    Path(".env").write_text('CORRAL_CLIENTS=\'[{"name": "a", "key": "${x}"}]\'\nCORRAL_LOG=\n')
+    Path(".env").write_text('CORRAL_CLIENTS=\'[{"name": "a", "key": "$x"}]\'\nCORRAL_LOG=\n')
     monkeypatch.setenv("CORRAL_QUEUE", '{"timeout": 5, "max_requests": 1}')
     monkeypatch.setenv("CORRAL_QUEUE__MAX_REQUESTS", " 2 ")
     monkeypatch.setenv("CORRAL_ALIASES__FAST__FALLBACK", "a,b")
@@ -138,7 +138,7 @@ def test_variables_may_be_json_at_any_depth(monkeypatch):
     settings = load("aliases: {fast: {target: m}}")
     assert (settings.queue.timeout, settings.queue.max_requests) == (5, 2)
     assert (settings.aliases["fast"].target, settings.aliases["fast"].fallback) == ("m", ("a", "b"))
-    assert (settings.clients[0].key, settings.backends[0].name) == ("${x}", "[::1]:5")
+    assert (settings.clients[0].key, settings.backends[0].name) == ("$x", "[::1]:5")
     assert [*map(str, settings.admin_networks)] == ["10.0.0.0/8"]
 
 
@@ -170,3 +170,44 @@ def test_a_prompt_keeps_its_odd_spaces(written, kept):
         f"pipelines:\n  p:\n    steps:\n    - name:\xa0s\n      model: m\n      prompt: {written}"
     )
     assert load(text).pipelines["p"].steps[0].prompt.source == kept
+
+
+def test_a_variable_fills_a_key_a_header_or_a_url_and_no_prompt(monkeypatch):
+    monkeypatch.setenv("SECRET", "s3/cr@t")
+    Path(".env").write_text("HOST=gpu-7")
+    settings = load("""
+backends: [{url: "http://me:${SECRET}@${HOST}:1", headers: {X-Token: "Bearer ${SECRET}"}}]
+clients: [{name: "${SECRET}", key: "${SECRET}", user_jwt_secret: "${SECRET}"}]
+cluster: {url: "redis://${HOST}"}
+sync: {url: "${HOST}:2"}
+pipelines:
+  p:
+    steps:
+      - {name: a, url: "http://${HOST}/find", headers: {X-Token: "${SECRET}"}, body: "${HOST}"}
+      - {name: b, model: m, prompt: "Costs ${PRICE}", options: {stop: ["${END}"]}}
+""")
+    (backend,), (client,) = settings.backends, settings.clients
+    assert (backend.name, backend.headers) == ("gpu-7:1", {"x-token": "Bearer s3/cr@t"})
+    assert (client.name, client.key, client.user_jwt_secret) == ("${SECRET}", "s3/cr@t", "s3/cr@t")
+    assert (settings.cluster.url, settings.sync.url.host) == ("redis://gpu-7", "gpu-7")
+    service, model = settings.pipelines["p"].steps
+    assert (service.url.address.host, service.headers) == ("gpu-7", {"x-token": "s3/cr@t"})
+    assert model.options == {"stop": ["${END}"]}
+
+
+@pytest.mark.parametrize(
+    ("key", "cause"),
+    [
+        ('"${BOT_KEY}"', r"clients\[0\].key: the variable BOT_KEY is not set"),
+        ('"${BOT_KEY:-guess}"', "nothing else in the braces"),
+        ("${BOT_KEY}", "needs quotes"),
+    ],
+)
+def test_a_variable_that_gives_no_key_is_an_error(key, cause):
+    with pytest.raises(SettingsError, match=cause):
+        load(f"clients: [{{name: bot, key: {key}}}]")
+
+
+def test_a_key_that_looks_like_a_variable_gets_a_warning():
+    (warning,) = load("clients: [{name: bot, key: $BOT_KEY, admin: true}]").warnings
+    assert "${NAME}" in warning

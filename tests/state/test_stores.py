@@ -31,7 +31,11 @@ async def store(store_url, tmp_path):
 
 
 async def report(store, *by, since=0, client=None):
-    return {group: [*counts] for group, counts in (await store.usage(since, by, client)).items()}
+    totals = {}
+    async for page in store.usage(since, by, client):
+        for group, counts in page:
+            totals[group] = [*map(sum, zip(totals.get(group, [0] * 4), counts, strict=True))]
+    return totals
 
 
 @pytest.mark.parametrize("name", ["plain", "'; DROP TABLE usage; --", '", "', "日本*", "a:b\n"])
@@ -118,7 +122,8 @@ async def test_a_file_that_cannot_be_used_is_reported_and_left_alone(fleet, tmp_
     if harm == "nonsense":
         path.write_bytes(b"not a database" * 99)
     before = path.read_bytes()
-    corral = await fleet.corral(await fleet.backend(), state={"path": path})
+    local = {"name": "local", "networks": ["127.0.0.1"]}
+    corral = await fleet.corral(await fleet.backend(), state={"path": path}, clients=[local])
     assert (await corral.chat()).answer.is_complete
     assert (await corral.get("/corral/usage")).status == 503
     assert str(path) in (await corral.status())["warnings"][0]

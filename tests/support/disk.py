@@ -5,11 +5,14 @@ import subprocess
 import pytest
 
 
-def on_a_small_disk(folder, size):
-    """The start of a command that runs with a disk of that size at `folder`."""
+def on_a_small_disk(folder, size, then="true"):
+    """The start of a command that runs with a disk of that size at `folder`.
+
+    `then` is a shell command that prepares the disk, which it knows as $0.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    mount = f'mount -t tmpfs -o size={size} tmpfs "$0" && exec "$@"'
-    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, str(folder)]
-    if subprocess.run([*command, "true"], capture_output=True).returncode:
+    unshare = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    mount = f'mount -t tmpfs -o size={size} tmpfs "$0"'
+    if subprocess.run([*unshare, mount, folder], capture_output=True).returncode:
         pytest.skip("needs a mount namespace, for a disk that can be filled")
-    return command
+    return [*unshare, f'{mount} && {then} && exec "$@"', str(folder)]

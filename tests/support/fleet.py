@@ -111,9 +111,11 @@ class Fleet:
         settings = load() if load else Settings.model_validate(defaults | values)
         listener, proxy = listen(settings), Proxy(settings, load or (lambda: settings), timings)
         corral = Corral(f"http://127.0.0.1:{listener.getsockname()[1]}", proxy)
-        await self._stack.enter_async_context(proxy.serving(listener))
-        self._stack.callback(proxy.force_stop.set)
-        self._stack.push_async_callback(corral.close)
+        running = await self._stack.enter_async_context(AsyncExitStack())
+        await running.enter_async_context(proxy.serving(listener))
+        running.callback(proxy.force_stop.set)
+        running.push_async_callback(corral.close)
+        corral.stop = running.aclose
         if settle:
             await proxy.core.monitor.settle()
         self.corrals.append(corral)

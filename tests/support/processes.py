@@ -39,8 +39,9 @@ class Processes:
         self.started.append(process)
         return process
 
-    async def corral(self, wait_for="/readyz", **settings):
-        return self.own(await asyncio.to_thread(CorralProcess, self.folder, settings, wait_for))
+    async def corral(self, wait_for="/readyz", wrapper=(), **settings):
+        starting = asyncio.to_thread(CorralProcess, self.folder, settings, wait_for, wrapper)
+        return self.own(await starting)
 
 
 @pytest.fixture

@@ -61,3 +61,11 @@ def test_they_wait_until_the_model_in_their_way_has_been_idle():
     assert due() == []
     desk.wait(2)
     assert due() == ["m"]
+
+
+async def test_only_the_backend_that_keeps_it_is_told_to(fleet):
+    a, b = await fleet.pair()
+    corral = await fleet.corral(a.entry(keep_loaded=["m"]), b)
+    await eventually(lambda: loaded(a))
+    assert {each.backend for each in await corral.chats(8, keep_alive="1m")} == {"a", "b"}
+    assert [{body["keep_alive"] for body in each.bodies()} for each in (a, b)] == [{-1}, {"1m"}]

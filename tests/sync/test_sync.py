@@ -1,41 +1,14 @@
 """Copies between simulated backends."""
 
 import asyncio
-import json
 
 import aiohttp
 import pytest
 
 from simulator.processes import free_port
+from tests.support.models import digests, empty, pause, sync
 from tests.support.processes import run_corral
 from tests.support.waiting import eventually
-
-
-def digests(backend):
-    return {name: model["digest"] for name, model in backend.library.models.items()}
-
-
-async def sync(corral, **body):
-    """The last line of its progress."""
-    return json.loads((await corral.post("/corral/sync", body)).body.splitlines()[-1])
-
-
-async def empty(fleet):
-    (backend := await fleet.backend()).library.models.clear()
-    backend.library.blobs.clear()
-    return backend
-
-
-def pause(backend, path):
-    """Events: the request has arrived, and it may go on."""
-    arrived, gate = asyncio.Event(), asyncio.Event()
-
-    async def wait(_):
-        arrived.set()
-        await gate.wait()
-
-    backend.answer_with(wait, path)
-    return arrived, gate
 
 
 async def test_the_command_plans_and_copies_what_the_globs_allow(fleet):

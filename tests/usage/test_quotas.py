@@ -1,8 +1,10 @@
 import time
 
 import pytest
+from aiohttp import web
 
 from simulator.answers import GENERATING
+from tests.support.fleet import line
 from tests.support.waiting import eventually
 
 KEY = {"X-Api-Key": "lab"}
@@ -79,3 +81,24 @@ async def test_replicas_share_a_quota_and_usage(fleet, replicas):
     await eventually(has_heard)
     assert (await other.chat(headers=KEY)).status == 429
     assert (await other.get("/corral/usage")).json["usage"][0]["requests"] == 1
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("model", ["m", "pipeline"])
+async def test_a_reply_counts_when_its_backend_ends_though_nobody_has_read_it(fleet, model):
+    a, pipelines = await fleet.backend(), {"pipeline": {"steps": [{"name": "s", "model": "m"}]}}
+    client = {"name": "lab", "networks": ["127.0.0.1"], "tokens_per_day": 100}
+    corral = await fleet.corral(a.entry(slots=1), clients=[client], pipelines=pipelines)
+
+    async def answer_at_length(_):
+        return web.Response(
+            body=line("x" * 2**23, True, prompt_eval_count=1, eval_count=1279),
+            content_type="application/json",
+        )
+
+    a.answer_with(answer_at_length)
+    connections = [await corral.start_raw(model=model, stream=False) for _ in range(12)]
+    statuses = [int((await reader.readline()).split()[1]) for reader, _ in connections]
+    assert sorted(statuses) == [200] + [429] * 11
+    for _, writer in connections:
+        writer.close()

@@ -1,0 +1,1 @@
+"""An event loop with a virtual clock and network, on which real asyncio programs run unchanged."""
