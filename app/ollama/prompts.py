@@ -55,7 +55,7 @@ def _text_of(value: object, depth: int = 4) -> str:
     if isinstance(value, str):
         return value
     if depth and isinstance(value, list):
-        return "".join(_text_of(part, depth - 1) for part in value)
+        return "".join([_text_of(part, depth - 1) for part in value])
     if depth and isinstance(value, dict):
         return _text_of(value.get("content") or value.get("text") or value.get("output"), depth - 1)
     return ""

@@ -31,7 +31,7 @@ _ADD_SPENT = (
     "INSERT INTO spent VALUES (?, ?, ?, ?)"
     " ON CONFLICT DO UPDATE SET tokens = tokens + excluded.tokens"
 )
-_LAST_HOUR_OF_PAGE = "SELECT hour FROM usage WHERE hour >= ? ORDER BY hour LIMIT 1 OFFSET 10000"
+_LAST_HOUR_OF_PAGE = "SELECT hour FROM usage WHERE hour >= ? ORDER BY hour LIMIT 1 OFFSET 2500"
 _NO_END = 2**62
 _COLUMNS = {
     "client": "client",

@@ -5,6 +5,7 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
+from functools import lru_cache
 from operator import add
 from sys import intern
 from typing import Any
@@ -63,7 +64,12 @@ def quota_rows(
 def _usage_row(dimensions: Sequence[str], group: Group, counts: Counts) -> Row:
     row: Row = dict(zip((*dimensions, *COUNTS), (*group, *counts), strict=True))
     if "day" in row:
-        row["day"] = datetime.fromtimestamp(row["day"] * 86400, UTC).date().isoformat()
+        row["day"] = _date(row["day"])
     if not row["estimated_tokens"]:
         del row["estimated_tokens"]
     return {key: None if value == "" else value for key, value in row.items()}
+
+
+@lru_cache(maxsize=1024)
+def _date(day: int) -> str:
+    return datetime.fromtimestamp(day * 86400, UTC).date().isoformat()

@@ -1,16 +1,16 @@
 """A request to `/v1/messages`, as Ollama hands it to `/api/chat`."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from app.ollama.codecs.base import Fields, Message
 
 
 def to_native(fields: Fields) -> dict[str, Any]:
-    system = _text(_blocks(fields.get("system", "")))
+    texts = (each for each in _blocks(fields.get("system", "")) if each.get("type") == "text")
+    system = "".join(each.get("text", "") for each in texts)
     messages = [{"role": "system", "content": system}] if system else []
     for message in fields["messages"]:
-        messages += _messages(message["role"].lower(), _blocks(message["content"]))
+        messages += _messages(message["role"].lower(), message["content"])
     # Asking for thought is the default, and `/api/chat` would refuse it for a model without any.
     think = False if fields.get("thinking", {}).get("type") == "disabled" else None
     return {
@@ -20,29 +20,32 @@ def to_native(fields: Fields) -> dict[str, Any]:
     }
 
 
-def _messages(role: str, blocks: list[dict[str, Any]]) -> Iterator[Message]:
-    """Each tool's result becomes a message of its own."""
-    for block in _of_type("tool_result", blocks):
-        result = _content(_blocks(block.get("content", "")))
-        yield {"role": "tool", "tool_call_id": block.get("tool_use_id", "")} | result
-    message = _content(blocks)
-    for block in _of_type("thinking", blocks):
-        message["thinking"] = block.get("thinking", "")
-    if calls := _of_type("tool_use", blocks):
-        message["tool_calls"] = [
-            {
-                "id": each["id"],
-                "function": {"name": each["name"], "arguments": each.get("input", {})},
-            }
-            for each in calls
-        ]
-    if any(message.values()):
-        yield {"role": role} | message
+def _messages(role: str, content: Any) -> list[Message]:
+    """Each tool's result becomes a message of its own. In one pass, since agents send hundreds."""
+    messages: list[Message] = []
+    message: Message = {"content": ""}
+    for block in _blocks(content):
+        match block.get("type"):
+            case "tool_result":
+                called = block.get("tool_use_id", "")
+                messages.append(result := {"role": "tool", "tool_call_id": called, "content": ""})
+                for part in _blocks(block.get("content", "")):
+                    _add_content(result, part)
+            case "tool_use":
+                function = {"name": block["name"], "arguments": block.get("input", {})}
+                message.setdefault("tool_calls", []).append({"id": block["id"], "function": function})
+            case "thinking":
+                message["thinking"] = block.get("thinking", "")
+            case _:
+                _add_content(message, block)
+    return [*messages, {"role": role} | message] if any(message.values()) else messages
 
 
-def _content(blocks: list[dict[str, Any]]) -> Message:
-    images = [block["source"]["data"] for block in _of_type("image", blocks)]
-    return {"content": _text(blocks)} | ({"images": images} if images else {})
+def _add_content(message: Message, block: dict[str, Any]) -> None:
+    if (kind := block.get("type")) == "text":
+        message["content"] += block.get("text", "")
+    elif kind == "image":
+        message.setdefault("images", []).append(block["source"]["data"])
 
 
 def _tool(tool: dict[str, Any]) -> dict[str, Any]:
@@ -54,12 +57,4 @@ def _tool(tool: dict[str, Any]) -> dict[str, Any]:
 
 
 def _blocks(content: Any) -> list[dict[str, Any]]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
-
-
-def _text(blocks: list[dict[str, Any]]) -> str:
-    return "".join(block.get("text", "") for block in _of_type("text", blocks))
-
-
-def _of_type(kind: str, blocks: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [block for block in blocks if block.get("type") == kind]
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
