@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run demo test lint bench chaos pins
+.PHONY: run demo test lint simulate bench chaos pins
 
 run: .venv/.run
 	$(BIN)/corral serve $(BACKENDS) $(if $(CONFIG),--config $(CONFIG))
@@ -21,6 +21,9 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python -m bench $(ARGS)
+
+simulate: .venv/.dev
+	$(BIN)/python -m simulation $(ARGS)
 
 chaos: .venv/.dev
 	$(BIN)/python -m bench.chaos $(ARGS)

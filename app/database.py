@@ -110,6 +110,8 @@ class Database:
             if not self._exists():
                 return False
             with self._inspected() as db:
+                if _is_empty(db):
+                    raise _Unusable("is empty, so it must not replace a backup")
                 try:
                     partial.unlink(missing_ok=True)
                     partial.touch(mode=0o600)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from starlette.types import ASGIApp
 
-from app.access.keys import Admittance, Keyring, marker_beside
+from app.access.keys import Admittance, Keyring
 from app.access.limits import Limiter
 from app.access.users import Users
 from app.admission import Admission, Authorization, BodyReader
@@ -70,6 +70,7 @@ class Proxy:
     ):
         self._first = settings
         self._load = load
+        self._has_had_clients = bool(settings.clients)
         self._reloading = asyncio.Lock()
         self.force_stop = asyncio.Event()
         """Set it to stop waiting for accepted work."""
@@ -89,7 +90,7 @@ class Proxy:
         )
         self._expiry = Expiry(self._store, core.settings)
         self._archive = Archive(self._store, self._expiry, self._snapshots, core.pool)
-        self._keyring = Keyring(self._state, marker_beside(settings.state.file), bool(replica))
+        self._keyring = Keyring(self._state, settings)
         self._keyring.on_change = core.queue.check_again
         self._users = Users()
         self._ledger = Ledger(self._state, self._keyring, core.settings)
@@ -167,7 +168,7 @@ class Proxy:
     def _add_state_to_status(self, status: dict[str, Any]) -> None:
         if problem := self._keyring.problem or self._ledger.problem:
             status["warnings"].append(problem)
-        if self._first.clients and self._is_open(self.core.settings.current):
+        if self._has_had_clients and self._is_open(self.core.settings.current):
             status["warnings"].append(_KEYS_OFF)
 
     @asynccontextmanager
@@ -227,6 +228,7 @@ class Proxy:
             if settings.log != self.core.settings.current.log:
                 configure_logs(settings.log)
             warnings = settings.warnings
+            self._has_had_clients |= bool(settings.clients)
             if self.core.settings.current.clients and self._is_open(settings):
                 log.error("%s", _KEYS_OFF)
                 warnings.append(_KEYS_OFF)

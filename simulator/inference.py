@@ -16,6 +16,7 @@ from simulator import language
 from simulator.dialects import BY_PATH
 from simulator.dialects.native import Chat, Result
 from simulator.language import Token
+from simulator.library import Library
 from simulator.machine import Machine
 from simulator.spec import Spec
 from simulator.wire import Refusal, cut, json_reply
@@ -38,10 +39,14 @@ class Sabotage:
 
 
 class Inference:
-    def __init__(self, spec: Spec):
+    def __init__(self, spec: Spec, library: Library):
         self._spec = spec
+        self._library = library
         self.machine = Machine(spec)
         self.sabotage: Sabotage | None = None
+        self.dialects = dict(BY_PATH)
+        self.tokens_in_slot: dict[int, int] = {}
+        """By the `id_slot` of llama.cpp's requests."""
 
     async def embed(self, path: str, model: str, body: dict[str, Any]) -> web.Response:
         given = body.get("input") or body.get("prompt") or []
@@ -51,13 +56,15 @@ class Inference:
         lengths = [len(language.tokenize(text)) for text in texts]
         if body.get("truncate") is False and max(lengths, default=0) > self._spec.context:
             raise Refusal(400, _TOO_LONG)
-        began, tokens = monotonic(), sum(lengths)
+        began, tokens, digest = monotonic(), sum(lengths), self._signing_digest(model)
         await asyncio.sleep(self._spec.seconds_before_slot)
         async with self.machine.runner(model, self._spec.context) as runner:
             loaded = monotonic()
             async with runner.slot([]):
                 await _spend(tokens, self._spec.prompt_tokens_per_second, monotonic())
-        vectors = [language.embed(text) for text in texts]
+        vectors = [
+            language.embed(text) + ([int(digest[:6], 16)] if digest else []) for text in texts
+        ]
         if self.sabotage and self.sabotage.how == "garbage" and self._take_sabotage():
             vectors = [[0] * len(vector) for vector in vectors]
         if path == "/api/embeddings":
@@ -74,9 +81,10 @@ class Inference:
     async def generate(
         self, request: web.BaseRequest, model: str, body: dict[str, Any]
     ) -> web.StreamResponse:
-        dialect, began = BY_PATH[request.path](body, self._spec), monotonic()
-        prompt = dialect.prompt()
-        if prompt is None and body.get("keep_alive") in (0, "0s", "0"):
+        dialect, began = self.dialects[request.path](body, self._spec), monotonic()
+        prompt, digest = dialect.prompt(), self._signing_digest(model)
+        unloads = request.path.startswith("/api/") and body.get("keep_alive") in (0, "0s", "0")
+        if prompt is None and unloads:
             self.machine.runners.pop(model, None)
             return json_reply(dialect.saying([]) | {"done": True, "done_reason": "unload"})
         if "embed" in model:
@@ -111,8 +119,10 @@ class Inference:
                 )
                 slot.cache, answering = prompt_tokens, monotonic()
                 result = Result([], "", len(prompt_tokens), cached)
-                response = await self._speak(request, dialect, prompt, result)
+                response = await self._speak(request, dialect, prompt, digest, result)
                 slot.cache, ended = prompt_tokens + result.said().split(), monotonic()
+        if unloads and not runner.users and self.machine.runners.get(model) is runner:
+            del self.machine.runners[model]
 
         seconds = {
             "total_duration": ended - began,
@@ -120,6 +130,8 @@ class Inference:
             "prompt_eval_duration": answering - reading,
             "eval_duration": ended - answering,
         }
+        if "id_slot" in body:
+            self.tokens_in_slot[body["id_slot"]] = result.prompt_tokens + result.answer_tokens
         result.durations = _in_nanoseconds(seconds)
         if response is None:
             return json_reply(dialect.whole(result))
@@ -128,13 +140,13 @@ class Inference:
         return response
 
     async def _speak(
-        self, request: web.BaseRequest, dialect: Chat, prompt: str, result: Result
+        self, request: web.BaseRequest, dialect: Chat, prompt: str, digest: str, result: Result
     ) -> web.StreamResponse | None:
         """Fills in the result. Returns the open stream, or None if the answer is to go whole."""
         spec, began, response, spoken = self._spec, monotonic(), None, result.tokens
         limit = dialect.limit() or spec.num_predict
         tokens: Iterator[Token] = language.reply(
-            prompt, spec.answer_tokens, spec.thought_tokens, bool(dialect.body.get("raw"))
+            prompt, spec.answer_tokens, spec.thought_tokens, dialect.is_raw, digest
         )
         tokens = islice(tokens, limit if limit and limit > 0 else None)
         if sabotage := self._take_sabotage():
@@ -163,6 +175,9 @@ class Inference:
             return await self._sabotage(sabotage.how, request, dialect, response)
         result.reason = "length" if len(spoken) == limit else "stop"
         return await _open(request, dialect) if response is None and dialect.streams else response
+
+    def _signing_digest(self, model: str) -> str:
+        return str(self._library.models[model]["digest"]) if self._spec.signs else ""
 
     def _take_sabotage(self) -> Sabotage | None:
         if self.sabotage is None or self.sabotage.times <= 0:

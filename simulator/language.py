@@ -9,6 +9,8 @@ from zlib import crc32
 CALL_A_TOOL = "use a tool"
 """A question with these words gets a call to the first tool, after the answer's text."""
 
+_ASKED_LENGTH = re.compile(r"in (\d+) words")
+_SIGNATURE = re.compile(r"#([0-9a-f]{6})")
 _ANSWER_STARTS = "<|assistant|>"
 _WORDS = (
     *("this", "is", "a", "simulated", "answer", "from", "no", "real", "model"),
@@ -40,11 +42,18 @@ def render(
     return prompt + _ANSWER_STARTS + "<think>" * thinks
 
 
-def reply(prompt: str, length: int, thought_length: int, is_raw: bool) -> Iterator[Token]:
-    """The tokens that follow a rendered prompt, which may already hold the first of them."""
-    question, marker, so_far = prompt.rpartition(_ANSWER_STARTS)
+def reply(
+    prompt: str, length: int, thought_length: int, is_raw: bool, digest: str = ""
+) -> Iterator[Token]:
+    """The tokens that follow a rendered prompt, which may already hold the first of them.
+
+    A question can set the length, by saying `in 5 words`. Given a digest, each word is signed.
+    """
+    question, marker, so_far = unsigned(prompt).rpartition(_ANSWER_STARTS)
     if not marker:
         question, so_far = prompt, ""
+    length = int([length, *_ASKED_LENGTH.findall(question)][-1])
+    signature = digest and f"#{digest[:6]}"
     tools = re.findall(r"<\|tool (.*?)\|>", question)
     seed = (
         crc32(re.sub(r"<\|tool .*?\|>|\[img-\d+\]", "", question).encode(errors="replace")) % 1000
@@ -54,7 +63,8 @@ def reply(prompt: str, length: int, thought_length: int, is_raw: bool) -> Iterat
             yield Token("text" if is_raw else "thought", f"{' ' if index else ''}hmm{index}")
         so_far = ""
     for index in range(len(so_far.rpartition("</think>")[2].split()), length):
-        yield Token("text", f"{' ' if index else ''}{_WORDS[index % len(_WORDS)]}{seed + index}")
+        word = f"{_WORDS[index % len(_WORDS)]}{seed + index}{signature}"
+        yield Token("text", f"{' ' if index else ''}{word}")
     if tools and CALL_A_TOOL in question:
         yield Token("text", f"<call {tools[0]}>") if is_raw else Token("call", tools[0])
 
@@ -62,6 +72,14 @@ def reply(prompt: str, length: int, thought_length: int, is_raw: bool) -> Iterat
 def answer_to(question: str, length: int = 12) -> str:
     tokens = reply(render([{"role": "user", "content": question}]), length, 0, is_raw=False)
     return "".join(token.text for token in tokens)
+
+
+def unsigned(text: str) -> str:
+    return _SIGNATURE.sub("", text)
+
+
+def signatures(text: str) -> set[str]:
+    return set(_SIGNATURE.findall(text))
 
 
 def tokenize(text: str) -> list[str]:

@@ -50,7 +50,7 @@ class Library:
             "details": _DETAILS,
             **extra,
         }
-        if self._spec.is_new:
+        if self._spec.uses_llama_server:
             details = _DETAILS | {"context_length": 131072}
             self.models[name] |= {"capabilities": _capabilities(name), "details": details} | extra
 

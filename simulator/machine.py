@@ -91,6 +91,6 @@ class Machine:
         await asyncio.sleep(self._spec.load_seconds)
         self.loads += 1
         runner = self.runners[model] = Runner(
-            1 if "embed" in model else self._spec.slots, context, self._spec.is_new
+            1 if "embed" in model else self._spec.slots, context, self._spec.uses_llama_server
         )
         return runner

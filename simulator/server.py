@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from ssl import SSLContext
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from simulator.spec import Spec
 from simulator.wire import Refusal, json_reply, read_json
 
 Intercept = Callable[[web.BaseRequest], Awaitable[web.StreamResponse | None]]
+Watch = Callable[[web.BaseRequest, dict[str, Any]], AbstractContextManager[None]]
 
 _CHANGES = ("/api/pull", "/api/create", "/api/copy", "/api/delete", "/api/push")
 _POSTED = (*BY_PATH, *EMBEDDING_PATHS, *_CHANGES, "/api/show", "/simulator/fault")
@@ -30,11 +32,13 @@ class SimulatedOllama:
         self.spec = spec
         self.host = host
         self.library = Library(spec)
-        self.inference = Inference(spec)
+        self.inference = Inference(spec, self.library)
         self.log: list[Received] | None = [] if keeps_log else None
         """Every request but the GETs."""
         self.intercept: Intercept | None = None
         """Sees each request first, and may answer it."""
+        self.watch: Watch = lambda request, body: nullcontext()
+        """Is entered for as long as a POST is being served."""
         self.refusal: Refusal | None = None
         """The answer to every inference."""
         self.in_flight = self.most_in_flight = self.served = 0
@@ -45,7 +49,7 @@ class SimulatedOllama:
         return f"http://{self.host}:{self.spec.port}"
 
     async def start(self, tls: SSLContext | None = None) -> None:
-        self.inference = Inference(self.spec)
+        self.inference = Inference(self.spec, self.library)
         server = web.Server(
             self._handle, handler_cancellation=True, access_log=None, auto_decompress=False
         )
@@ -67,6 +71,18 @@ class SimulatedOllama:
                     connection.transport.abort()
             await runner.cleanup()
 
+    async def route(self, request: web.BaseRequest) -> web.StreamResponse:
+        if "/api/blobs/" in request.path:
+            return await self.library.blob(request)
+        is_too_old = request.path == "/v1/messages" and not self.spec.is_at_least(0, 14)
+        if request.path not in _POSTED or is_too_old:
+            return self._look_up(request.path)
+        if request.method not in ("POST", "DELETE"):
+            return web.Response(status=405, text="405 method not allowed")
+        body = read_json(await request.read())
+        with self.watch(request, body):
+            return await self._posted(request, body)
+
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         is_blob = "/api/blobs/" in request.path
         request._client_max_size = 0  # Ollama has no limit
@@ -76,14 +92,7 @@ class SimulatedOllama:
         try:
             if self.intercept and (response := await self.intercept(request)) is not None:
                 return response
-            if is_blob:
-                return await self.library.blob(request)
-            is_too_old = request.path == "/v1/messages" and not self.spec.is_at_least(0, 14)
-            if request.path not in _POSTED or is_too_old:
-                return self._look_up(request.path)
-            if request.method not in ("POST", "DELETE"):
-                return web.Response(status=405, text="405 method not allowed")
-            return await self._posted(request, read_json(await request.read()))
+            return await self.route(request)
         except ConnectionError:
             return web.Response()  # the client has gone
         except Refusal as refusal:

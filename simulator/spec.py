@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
-OLD, NEW = "0.24.0", "0.40.15"
-"""The two generations. The new one runs its models in llama-server."""
+OLD, MIDDLE, NEW = "0.24.0", "0.33.0", "0.40.15"
+"""The three generations. The later two run their models in llama-server."""
 
 
 @dataclass
@@ -32,14 +32,20 @@ class Spec:
     is_windows: bool = False
     weights: str = ""
     """Machines that differ in this have different digests for the same name."""
+    signs: bool = False
+    """Each word and vector then shows which build of the model made it."""
     port: int = 0
 
     def is_at_least(self, *release: int) -> bool:
         return [int(part) for part in re.findall(r"\d+", self.version)] >= [*release]
 
     @property
-    def is_new(self) -> bool:
+    def uses_llama_server(self) -> bool:
         return self.is_at_least(0, 30)
+
+    @property
+    def is_new(self) -> bool:
+        return self.is_at_least(0, 40)
 
     @property
     def crash_message(self) -> str:
@@ -49,6 +55,6 @@ class Spec:
 
     @property
     def out_of_memory_message(self) -> str:
-        if self.is_new:
+        if self.uses_llama_server:
             return "llama-server reported out-of-memory during startup: cudaMalloc failed"
         return "model requires more system memory (45.1 GiB) than is available (22.3 GiB)"

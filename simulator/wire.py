@@ -16,17 +16,16 @@ def read_json(raw: bytes) -> dict[str, Any]:
     text = raw.decode(errors="replace").strip()
     if not text:
         raise Refusal(400, "missing request body")
-    try:
-        json.JSONDecoder().raw_decode(text)[0].items()
-    except (ValueError, AttributeError):
-        raise Refusal(400, "unexpected EOF") from None
     objects: list[list[tuple[str, Any]]] = []
 
     def keep(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         objects.append(pairs)
         return dict(pairs)
 
-    json.JSONDecoder(object_pairs_hook=keep).raw_decode(text)
+    try:
+        json.JSONDecoder(object_pairs_hook=keep).raw_decode(text)[0].items()
+    except (ValueError, AttributeError):
+        raise Refusal(400, "unexpected EOF") from None
     return {key.lower(): value for key, value in objects[-1] if value is not None}
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 
 from app.errors import ApiError
 from app.settings import Settings
+from app.settings.guard import keys_marker
 from app.settings.schema import ClientSettings
 from app.state.store import StateError, StateStore
 from app.telemetry.logs import log
@@ -67,10 +68,12 @@ def marker_beside(state_file: Path) -> Path:
 
 
 class Keyring:
-    def __init__(self, store: StateStore, marker: Path, is_shared: bool):
+    def __init__(self, store: StateStore, settings: Settings):
         self._store = store
-        self._marker = marker
-        self._is_shared = is_shared
+        self._markers = [marker_beside(settings.state.file)]
+        if settings.state.path:  # its disk may not be mounted next time
+            self._markers.append(keys_marker(str(settings.state.path.absolute())))
+        self._is_shared = settings.cluster.url is not None
         self._documents: dict[str, str] = {}
         self._by_name: dict[str, StoredKey] = {}
         self._by_hash: dict[str | None, StoredKey] = {}
@@ -132,8 +135,11 @@ class Keyring:
                 raise _no_such_key(name)
             await self._take_effect()
         except StateError as error:
-            if name not in self._revoking:
+            if not was_known:
                 raise
+            if name not in self._revoking:
+                uncopied = "the key is revoked, but a plain copy of the file would still have it"
+                raise ApiError(503, f"{uncopied}. {error}") from None
             unsaved = "but that is not stored yet, and a restart would undo it"
             raise ApiError(
                 503, f"the key is refused here from now on, {unsaved}. {error}"
@@ -168,7 +174,7 @@ class Keyring:
     async def read(self) -> None:
         async with self._reading:
             with suppress(OSError):
-                self._has_had_keys |= self._marker.exists()
+                self._has_had_keys |= any(each.exists() for each in self._markers)
             try:
                 await self._read()
                 self._read_at, self.problem = time.monotonic(), ""
@@ -197,6 +203,10 @@ class Keyring:
         elif self._has_had_keys and self._is_shared:
             # The store has lost its data, and a replica on a new disk could not know.
             await self._store.put(_FLAGS, "keys", "true")
+        elif self._has_had_keys:
+            markers = " and ".join(map(str, self._markers))
+            advice = f"restore it, add a key, or to let anyone in, stop and delete {markers}"
+            raise StateError(f"the file that had the keys is missing or empty; {advice}")
 
     def _take(self, documents: dict[str, str]) -> None:
         known, self._by_name = self._by_name, {}
@@ -222,10 +232,11 @@ class Keyring:
 
     def _mark(self) -> None:
         self._has_had_keys = True
-        with suppress(OSError):
-            if not self._marker.exists():
-                self._marker.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                self._marker.touch(mode=0o600)
+        for marker in self._markers:
+            with suppress(OSError):
+                if not marker.exists():
+                    marker.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                    marker.touch(mode=0o600)
 
 
 def _no_such_key(name: str) -> ApiError:

@@ -94,6 +94,8 @@ def _client(fields: dict[str, Any], key_hash: str | None) -> ClientSettings:
     for name in ("key", "key_sha256", "networks"):
         if fields.get(name) is not None:
             raise ApiError(400, f"{name} can be set only in the settings file")
+    if "${" in str(fields.get("user_jwt_secret")):
+        raise ApiError(400, "user_jwt_secret: give the secret itself, and not a variable's name")
     try:
         return ClientSettings.model_validate(fields | {"key_sha256": key_hash})
     except ValidationError as invalid:

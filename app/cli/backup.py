@@ -58,5 +58,6 @@ async def _back_up(settings: "Settings", folder: Path) -> list[str]:
             problems.append(str(error))
         await store.close()
     if marker_beside(state).exists():
+        problems += [] if state.exists() else [f"{state} had keys, and is missing"]
         marker_beside(folder / "state.db").touch(mode=0o600)
     return problems

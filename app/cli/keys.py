@@ -110,7 +110,7 @@ def _given(context: typer.Context) -> dict[str, Any]:
     for name, value in context.params.items():
         if value is None or name in ("name", "url", "key"):
             continue
-        value = None if value in ("none", "never") and name != "models" else value
+        value = None if value in ("none", "never") else value
         if name.startswith("user_") and (limit := name.removeprefix("user_")) in _LIMITS:
             body.setdefault("per_user", {})[limit] = value
         else:

@@ -24,7 +24,11 @@ class Changes:
         self._monitor = monitor
 
     async def apply(
-        self, change: Change, targets: list[Backend], report: Report
+        self,
+        change: Change,
+        targets: list[Backend],
+        report: Report,
+        on_done: Callable[[Backend], Awaitable[None]] | None = None,
     ) -> dict[Backend, ApiError | None]:
         """Returns once the model can be used, with each target's failure."""
         progress = MergedProgress([backend.name for backend in targets])
@@ -38,6 +42,8 @@ class Changes:
                         await report(progress.take(backend.name, line))
                 if not await self._monitor.await_installed(backend):
                     raise UpstreamError("did not list its models afterwards")
+                if on_done:
+                    await on_done(backend)
                 succeeded = True
             finally:
                 last_lines = progress.end(backend.name, succeeded)

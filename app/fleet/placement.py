@@ -44,7 +44,8 @@ def place(change: Change, backends: list[Backend]) -> Placement:
         or (source in (each.installed or ()) and each.can_change(source))
     ]
     if change.path == "/api/create" and all(each.installed is None for each in holders):
-        holders = [each for each in allowed if each.may_serve(source)]  # Ollama will pull it
+        # Ollama will pull it, unless it has yet to delete its own.
+        holders = [e for e in allowed if e.may_serve(source) and source not in e.listed]
     if not holders:
         for each in (each for each in backends if source in (each.installed or ())):
             if why := why_skipped([each], source).get(each.name):

@@ -12,6 +12,14 @@ from app.settings.guard import SourceGuard
 from app.settings.hints import advice
 from app.settings.schema import Settings
 from app.settings.sources import Dotenv, Environment, Flag, Origin, YamlFile
+from app.settings.variables import environment
+
+_VARIABLES = {
+    "CORRAL_CLIENTS": "clients",
+    "CORRAL_CONFIG": "config",
+    "CORRAL_STATE__PATH": "state",
+    "CORRAL_CLUSTER__URL": "cluster",
+}
 
 
 def load_settings(
@@ -43,15 +51,18 @@ def load_settings(
         errors = [e for e in invalid.errors() if e["type"] != "default_factory_not_called"]
         raise SettingsError("\n".join(_describe(error, origins) for error in errors)) from None
     if guard:
-        guard.check(_contents(sources), settings)
+        guard.check(_contents(sources, settings), settings)
     return settings
 
 
-def _contents(sources: Sequence[Flag | Environment | YamlFile]) -> dict[str, set[str]]:
+def _contents(
+    sources: Sequence[Flag | Environment | YamlFile], settings: Settings
+) -> dict[str, set[str]]:
     """For each file or variable that can be emptied by mistake, the settings that it has."""
-    contents = {}
-    if (text := os.environ.get("CORRAL_CLIENTS")) is not None:
-        contents[f"CORRAL_CLIENTS in {Path.cwd()}"] = {"clients"} if text.strip() else set()
+    contents, variables = {}, {"CORRAL_CLIENTS": ""} | environment()
+    for name in variables.keys() & _VARIABLES.keys():
+        keys = {_VARIABLES[name]} if variables[name].strip() else set()
+        contents[f"{name}, for {settings.listen.authority},"] = keys
     for source in sources:
         if isinstance(source, Dotenv | YamlFile):
             contents[str(source.path.absolute())] = source.keys()

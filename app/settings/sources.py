@@ -42,7 +42,8 @@ class YamlFile(YamlConfigSettingsSource):
         return Path(str(self.yaml_file_path))
 
     def keys(self) -> set[str]:
-        return set(self.init_kwargs)
+        """It counts as empty if it breaks off after `clients:`."""
+        return set() if self.init_kwargs.get("clients", ()) is None else set(self.init_kwargs)
 
     def origins(self) -> Iterator[Origin]:
         yield Origin(str(self.path), self.init_kwargs)

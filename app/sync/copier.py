@@ -122,10 +122,8 @@ class Copier:
             async with _reaching(registry):
                 with _explaining_windows():
                     await self._change(target, "/api/pull", model=name, insecure=True)
-            async with self._intentions.writing(copy.model):
-                await self._intentions.confirm(
-                    copy.model, copy.seen[target], copy.seen[copy.source]
-                )
+            planned = (copy.seen[target], copy.seen[copy.source])
+            async with self._intentions.committing(copy.model, *planned):
                 await self._change(target, "/api/copy", source=name, destination=copy.info.name)
                 await self._monitor.await_installed(target)
                 await self._intentions.record([target], copy.model, None)

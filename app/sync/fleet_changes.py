@@ -62,21 +62,35 @@ class FleetChanges:
     async def _apply(
         self, change: Change, backends: list[Backend], placement: Placement, report: Report
     ) -> list[Runner]:
-        """Records it for every backend that does not have the result. Returns those that do."""
+        """Returns the runners that have the result.
+
+        It is recorded for the others as soon as it is known, so a hang-up or a crash loses nothing.
+        """
         model, intentions = change.model, self._intentions
         outdated = tuple(sorted(intentions.known_versions(model, backends)))
-        results = await self._changes.apply(change, placement.targets, report)
-        done = [each for each, error in results.items() if error is None]
-        made = [] if change.is_delete else [e.listed[model] for e in done if model in e.listed]
-        if made or (done and change.is_delete):
-            waiting = (each for each in backends if model in self._pool.missed_by(each))
-            behind = [*results, *placement.down, *placement.lacking, *waiting]
-            pull = change.body.decode(errors="replace") if change.path == "/api/pull" else None
-            missed = Missed(made[0].digest if made else None, outdated, pull)
-            await intentions.record((each for each in behind if each not in done), model, missed)
-            await intentions.record(done, model, None)
+        pull = change.body.decode(errors="replace") if change.path == "/api/pull" else None
+        waiting = [each for each in backends if model in self._pool.missed_by(each)]
+        behind = [*placement.targets, *placement.down, *placement.lacking, *waiting]
+        done: list[Backend] = []
+
+        async def on_done(backend: Backend) -> None:
+            if not change.is_delete and model not in backend.listed:
+                raise ApiError(502, "it reported success, but does not list the model")
+            done.append(backend)
+            if len(done) == 1 and not change.is_delete:
+                missed = Missed(backend.listed[model].digest, outdated, pull)
+                await intentions.record(behind, model, missed)
+            await intentions.record([backend], model, None)
+
+        earlier = {each: self._pool.missed_by(each).get(model) for each in behind}
+        if change.is_delete:
+            await intentions.record(behind, model, Missed(None, outdated))
+        results = await self._changes.apply(change, placement.targets, report, on_done)
+        for backend, missed in () if done else earlier.items():  # it failed everywhere
+            await intentions.record([backend], model, missed)
         raise_for_failures(results)
-        return [each.runners[model] for each in done if made and model in each.runners]
+        made = (each.runners.get(model) for each in placement.targets if not change.is_delete)
+        return [*filter(None, made)]
 
     async def _spread(self, copy: Copy, report: Report) -> dict[Backend, str]:
         if not copy.targets:

@@ -54,13 +54,14 @@ class Intentions:
         self._saving = asyncio.Lock()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._background: dict[str, CancelScope] = {}
+        self._committing: set[str] = set()
         self.being_changed: Counter[str] = Counter()
         """By an operator. Background work leaves those models alone."""
 
     @contextmanager
     def changing(self, model: str) -> Iterator[None]:
         """For an operator's change, which stops any background work on that model."""
-        if scope := self._background.get(model):
+        if (scope := self._background.get(model)) and model not in self._committing:
             scope.interrupt(Superseded(f"{model} is being changed"))
         self.being_changed[model] += 1
         try:
@@ -85,6 +86,19 @@ class Intentions:
                 await stack.enter_async_context(self._hold(f"model:{model}"))
             await self.refresh()
             yield
+
+    @asynccontextmanager
+    async def committing(
+        self, model: str, target: Seen, source: Seen | None = None
+    ) -> AsyncIterator[None]:
+        """For a quick write that was planned earlier. If it were abandoned, it might land later."""
+        async with self.writing(model):
+            await self.confirm(model, target, source)
+            self._committing.add(model)
+            try:
+                yield
+            finally:
+                self._committing.remove(model)
 
     async def confirm(self, model: str, target: Seen, source: Seen | None = None) -> None:
         """Raises ApiError unless both are as they were at the planning. A source may have died."""

@@ -106,6 +106,11 @@ class Syncer:
                     "completed": done,
                     "total": copy.info.size,
                 }
+        for model, backend in self._survivors():
+            advice = f"delete it again, or spread it with `corral sync {model}`"
+            status["warnings"].append(
+                f"{backend.name} has its own {model}, which was deleted; {advice}"
+            )
         chores = self._chores() if self._failures else ()
         pending = {(chore.seen.backend.name, chore.model) for chore in chores}
         status["warnings"] += [each.text for key, each in self._failures.items() if key in pending]
@@ -123,6 +128,7 @@ class Syncer:
             if any(
                 each.backend.can_change(model) and wishes.source in (None, each.backend)
                 for each in runners
+                if not each.is_stale  # such a copy is spread only if the model is named
             )
         )
         return sorted(wishes.models or every)
@@ -142,7 +148,7 @@ class Syncer:
                 outdated = sorted(self._intentions.known_versions(model, wishes.targets))
                 missed = Missed(chosen.info.digest, tuple(outdated))
                 await self._intentions.record(behind, model, missed)
-                await self._intentions.record([source], model, None)
+                await self._intentions.record({source} & {*wishes.targets}, model, None)
 
     def _next_chore(self) -> Chore | None:
         for chore in self._chores():
@@ -153,11 +159,27 @@ class Syncer:
         return None
 
     def _chores(self) -> Iterator[Chore]:
-        yield from catching_up(self._pool)
+        survivors = [*self._survivors()]
+        for chore in catching_up(self._pool):
+            if (chore.model, chore.seen.backend) not in survivors:
+                yield chore
         for backend in self._pool.backends.values() if self._settings.current.sync.auto else ():
-            lacked = set(self._pool.lacked_by(backend)) - self._pool.missed_by(backend).keys()
+            lacked = set(self._pool.lacked_by(backend)) - {
+                *self._pool.missed_by(backend),
+                *dict(survivors),
+            }
             for copy in plan(self._pool, sorted(lacked), [backend]).copies:
                 yield Chore(copy.model, copy.seen[backend], copy)
+
+    def _survivors(self) -> Iterator[tuple[str, Backend]]:
+        """Deleted models of which a backend kept another version, which `auto` must not spread."""
+        is_auto = self._settings.current.sync.auto and self._pool.missed
+        for backend in self._pool.backends.values() if is_auto else ():
+            for model, missed in self._pool.missed_by(backend).items():
+                holders = self._pool.holders.get(model, ())
+                others = (e for e in holders if model not in self._pool.missed_by(e.backend))
+                if missed.digest is None and model in backend.runners and not any(others):
+                    yield model, backend
 
     async def _do(self, chore: Chore) -> None:
         name, model = chore.seen.backend.name, chore.model
@@ -181,11 +203,16 @@ class Syncer:
             if isinstance(error, Superseded) or not (seen.missed and seen.missed.pull):
                 raise error
             action = read_change("/api/pull", seen.missed.pull.encode())
-        async with self._intentions.writing(model):
+        if action is None or action.is_delete:
+            async with self._intentions.committing(model, seen):
+                if action:
+                    await self._repeat(action, seen.backend)
+                await self._intentions.record([seen.backend], model, None)
+            return
+        async with self._intentions.writing(model):  # a pull is long, so it may be interrupted
             await self._intentions.confirm(model, seen)
-            if action:
-                await self._repeat(action, seen.backend)
-            await self._intentions.record([seen.backend], model, self._left_to_do(chore, action))
+            await self._repeat(action, seen.backend)
+            await self._intentions.record([seen.backend], model, self._left_after_pull(chore))
 
     async def _repeat(self, change: Change, backend: Backend) -> None:
         if error := (await self._changes.apply(change, [backend], _ignore))[backend]:
@@ -193,10 +220,10 @@ class Syncer:
         verb = change.path.removeprefix("/api/")
         log.info("%s has made its missed %s of %s", backend.name, verb, change.model)
 
-    def _left_to_do(self, chore: Chore, done: Change | None) -> Missed | None:
+    def _left_after_pull(self, chore: Chore) -> Missed | None:
         """A pull gets whatever the registry has by now, which may not be the fleet's version."""
         missed, got = chore.seen.missed, chore.seen.backend.listed.get(chore.model)
-        if not (done and missed and missed.digest and got) or got.digest == missed.digest:
+        if not (missed and missed.digest and got) or got.digest == missed.digest:
             return None
         wanted = (each.info for each in self._pool.holders.get(chore.model, ()))
         if any(each.digest == missed.digest and each.engine != got.engine for each in wanted):

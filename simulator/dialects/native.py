@@ -48,6 +48,7 @@ class Chat:
         self.spec = spec
         self.model = body["model"]
         self.streams = bool(body.get("stream", self.streams_by_default))
+        self.is_raw = bool(body.get("raw"))
 
     def messages(self) -> list[dict[str, Any]]:
         return list(self.body.get("messages") or ())
@@ -124,7 +125,11 @@ class Generate(Chat):
         return [*system, asked] if asked["content"] else []
 
     def prompt(self) -> str | None:
-        return (self.body.get("prompt") or None) if self.body.get("raw") else super().prompt()
+        return (self.body.get("prompt") or None) if self.is_raw else super().prompt()
+
+    def whole(self, result: Result) -> dict[str, Any]:
+        has_context = result.reason and not self.is_raw
+        return super().whole(result) | ({"context": [1, 2, 3]} if has_context else {})
 
     def saying(self, tokens: list[Token]) -> dict[str, Any]:
         said = dict(tokens)

@@ -143,6 +143,8 @@ class Network:
         self.endpoints: dict[Endpoint, None] = {}
         self.silent: dict[str, bool] = {}
         """Hosts that pass no data, and whether each still accepts connections."""
+        self.dialling = asyncio.Event()
+        """Is set whenever a handshake begins."""
         self._killed: set[object] = set()
         self._ports = count(40_000)
 
@@ -158,6 +160,7 @@ class Network:
 
     async def reach(self, address: Address) -> None:
         """The handshake."""
+        self.dialling.set()
         await asyncio.sleep(2 * LATENCY)
         while not self.silent.get(address[0], True):  # noqa: ASYNC110
             await asyncio.sleep(1)  # the first packet is sent again

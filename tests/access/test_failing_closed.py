@@ -78,9 +78,14 @@ def fill(site, place, text):
 
 
 SOURCES = {
-    "the file": ("corral.yaml", f"clients: {CLIENTS}", {"missing": None, "late": "# Our lab\n"}),
-    ".env": (".env", f"CORRAL_CLIENTS='{CLIENTS}'", {"missing": None, "late": "# Our lab\n"}),
-    "a variable": ("CORRAL_CLIENTS", CLIENTS, {}),
+    "the file": ("corral.yaml", f"clients: {CLIENTS}", {"missing": None, "late": "log:\nclients:"}),
+    ".env": (
+        ".env",
+        f"CORRAL_CLIENTS='{CLIENTS}'",
+        {"missing": None, "late": "CORRAL_ALLOW_CLOUD=0"},
+    ),
+    "a variable": ("CORRAL_CLIENTS", CLIENTS, {"missing": None}),
+    "the file's variable": ("CORRAL_CONFIG", "corral.yaml", {"damaged": "typo.yaml"}),
     "${} in the environment": ("LAB_KEY", "the-key", {"missing": None, "damaged": " "}),
     "${} in .env": (".env", "LAB_KEY=the-key", {"missing": None, "damaged": "LAB_KEY="}),
 }
@@ -92,6 +97,8 @@ async def test_settings_that_are_missing_empty_damaged_or_late(fleet, processes,
     if source not in (".env", "a variable"):
         Path("corral.yaml").write_text(BY_VARIABLE)
         site.variables["CORRAL_CONFIG"] = "corral.yaml"
+    if source == "the file's variable":
+        site.variables["LAB_KEY"] = "the-key"
     harms = {"empty": "", "damaged": good[:-12]} | harms
     fill(site, place, good)
     assert await site.start()
@@ -172,7 +179,8 @@ async def test_a_state_file_that_is_missing_empty_damaged_or_late(fleet, harm, h
     shutil.copy("state.db", "sound.db")
     FILE_HARMS[harm]()
     if not has_marker:
-        Path("state.db-has-keys").unlink()
+        for marker in [*Path().rglob("*-ha[sd]-keys")]:
+            marker.unlink()
     corral = await fleet.corral(a, state=state)
     assert not await lets_a_stranger_in(corral)
     assert ((await corral.chat(headers=key)).status == 200) == (harm == "damaged usage")
@@ -184,6 +192,16 @@ async def test_a_state_file_that_is_missing_empty_damaged_or_late(fleet, harm, h
         await asyncio.sleep(3)
         assert (await corral.chat(headers=key)).status == 200
         assert not await lets_a_stranger_in(corral)
+
+
+@pytest.mark.virtual
+async def test_an_empty_mount_point_is_not_a_new_corral(fleet):
+    a, state = await fleet.backend(), {"path": "mounted/state.db"}
+    await add_key(first := await fleet.corral(a, state=state))
+    await first.stop()
+    shutil.rmtree("mounted")
+    assert not await lets_a_stranger_in(corral := await fleet.corral(a, state=state))
+    assert "missing or empty" in str((await corral.status())["warnings"])
 
 
 @pytest.mark.parametrize("disk", ["full", "read-only"])

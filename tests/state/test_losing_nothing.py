@@ -185,8 +185,9 @@ async def test_a_backup_that_cannot_be_made_says_why_and_keeps_the_last_one(flee
     state = Settings().state.file
     assert (await run_corral("backup", "backup")).returncode == 0
     sound = Path("backup/state.db").read_bytes()
-    state.write_bytes(sound[:4096] + b"\xff" * 4096 + sound[8192:])
-    assert str(state) in await error("backup")
+    for harmed in (sound[:4096] + b"\xff" * 4096 + sound[8192:], b""):
+        state.write_bytes(harmed)
+        assert str(state) in await error("backup")
     assert Path("backup/state.db").read_bytes() == sound
     assert "choose another folder" in await error(state.parent)
     assert "--rdb" in await error("backup", CORRAL_CLUSTER__URL="redis://127.0.0.1:1")

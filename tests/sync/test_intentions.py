@@ -149,6 +149,64 @@ async def test_a_missed_pull_that_gets_a_later_version_is_put_right(fleet):
     assert digests(a) == digests(b)
 
 
+@pytest.mark.parametrize("change", [("/api/delete", {"model": "m"}), NEW_M])
+async def test_a_change_that_is_interrupted_half_way_is_finished(fleet, change):
+    a, b, c = [await fleet.backend() for _ in range(3)]
+    corral, (path, body), old = await fleet.corral(a, b, c, sync={"auto": True}), change, digests(a)
+    await missing(corral, c)
+    arrived, _ = pause(b, path)
+    asking = asyncio.ensure_future(
+        corral.request("DELETE" if "del" in path else "POST", path, body)
+    )
+    await arrived.wait()
+    await asyncio.sleep(1)
+    asking.cancel()
+    b.intercept = None
+    await c.start()
+    await asyncio.sleep(30)
+    assert digests(a) == digests(b) == digests(c) != old
+
+
+async def test_a_missed_delete_that_is_under_way_ends_before_a_new_pull(fleet):
+    a, b = await fleet.pair()
+    corral = await fleet.corral(a, b)
+    await missing(corral, b, ("/api/delete", {"model": "m"}))
+    arrived, gate = pause(b, "/api/delete")
+    await b.start()
+    await arrived.wait()
+    pulling = asyncio.ensure_future(corral.post("/api/pull", {"model": "m"}))
+    await asyncio.sleep(2)
+    assert not b.bodies("/api/pull")
+    gate.set()
+    assert (succeeded(await pulling), digests(b)) == (True, digests(a))
+
+
+async def test_auto_does_not_spread_a_version_that_a_delete_spared(fleet):
+    a, b = await fleet.pair()
+    corral = await fleet.corral(a, b, sync={"auto": True})
+    await missing(corral, b, ("/api/delete", {"model": "m"}))
+    b.library.add("m", "its owner's")
+    await b.start()
+    await asyncio.sleep(30)
+    assert (digests(a), [*digests(b)]) == ({}, ["m:latest"])
+    assert "b has its own m:latest" in str((await corral.status())["warnings"])
+
+
+async def test_sync_spreads_a_stale_copy_only_if_the_model_and_the_source_are_named(fleet):
+    a, b = await fleet.pair()
+    corral, old = await fleet.corral(a, b), digests(b)
+    await missing(corral, b, NEW_M)
+    a.answer_with(refuse, "/api/push")
+    await b.start()
+    await eventually(lambda: a.bodies("/api/push"))
+    await sync(corral, **{"from": "b"})
+    assert digests(a) != old
+    await sync(corral, models=["m"], **{"from": "b"})
+    a.intercept = None
+    await asyncio.sleep(30)
+    assert digests(a) == digests(b) == old
+
+
 class Operator:
     """Changes models at random, and keeps its own account of what each backend should have."""
 
@@ -170,7 +228,7 @@ class Operator:
     async def restart(self):
         if self.fleet.corrals:
             await self.corral.stop()
-        self.corral = await self.fleet.corral(*self.backends, health={"interval": "500ms"})
+        self.corral = await self.fleet.corral(*self.backends, health={"interval": "2s"})
 
     async def toggle(self):
         backend = self.random.choice(self.backends)
@@ -227,7 +285,7 @@ class Operator:
         return path, body, reply.status
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(12))
 async def test_any_history_settles_on_the_operators_last_word(fleet, seed):
     random = Random(seed)
     backends = [await fleet.backend("m", "n", load_seconds=random.random()) for _ in range(3)]

@@ -33,7 +33,9 @@ def _messages(role: str, content: Any) -> list[Message]:
                     _add_content(result, part)
             case "tool_use":
                 function = {"name": block["name"], "arguments": block.get("input", {})}
-                message.setdefault("tool_calls", []).append({"id": block["id"], "function": function})
+                message.setdefault("tool_calls", []).append(
+                    {"id": block["id"], "function": function}
+                )
             case "thinking":
                 message["thinking"] = block.get("thinking", "")
             case _:

@@ -1,0 +1,29 @@
+"""Holds a history to the promises in docs/architecture.md. No check looks inside Corral."""
+
+from collections.abc import Iterator
+
+from simulation.checks import answers, bills, failures, fleet, upkeep, waiting
+from simulation.checks.findings import Finding
+from simulation.history import History
+
+_CHECKS = (
+    answers.whole_and_correct,
+    answers.one_current_build,
+    failures.documented_causes,
+    failures.lookups_move,
+    bills.usage_is_what_was_given,
+    upkeep.nobody_without_a_key,
+    fleet.last_word,
+    fleet.kept_models_stay,
+    fleet.healthy_machines_are_not_blamed,
+    waiting.turns_are_kept,
+    waiting.no_idle_slot,
+    waiting.no_needless_work,
+    upkeep.nothing_is_left,
+    upkeep.nothing_private_is_shown,
+)
+
+
+def check(history: History) -> Iterator[Finding]:
+    for each in _CHECKS:
+        yield from each(history)

@@ -1,0 +1,66 @@
+"""Promises 1 and 2: a whole, correct answer from one current build, or an error in its dialect."""
+
+from collections.abc import Iterator
+
+from simulation import requests
+from simulation.checks.evidence import CORRAL_AWAY, steady_holders
+from simulation.checks.findings import Finding
+from simulation.history import History, Outcome
+from simulator import language
+
+
+def whole_and_correct(history: History) -> Iterator[Finding]:
+    for outcome in history.outcomes:
+        if outcome.reply.ending == "whole":
+            if what := _flaw(outcome, history):
+                yield Finding(1, what, outcome)
+        elif outcome.reply.ending != "hung up":
+            was_killed = history.during(outcome.start, outcome.end, "kill Corral")
+            was_away = history.during(outcome.start, outcome.end, *CORRAL_AWAY)
+            if not (was_killed or (was_away and not outcome.reply.status)):
+                yield Finding(1, "the connection was cut", outcome)
+
+
+def _flaw(outcome: Outcome, history: History) -> str:
+    ask = outcome.ask
+    try:
+        answer = outcome.answer
+    except (AssertionError, LookupError, ValueError):
+        return "the reply is malformed"
+    if outcome.reply.status != 200 and not answer.error:
+        return "an error has no message"
+    if answer.error and isinstance(answer.frames[-1]["error"], str) != ask.path.startswith("/api/"):
+        return "an error is in another dialect"
+    if ask.is_embedding and outcome.succeeded:
+        right = [*map(language.embed, requests.texts(ask))]
+        return "" if [each[:-1] for each in outcome.vectors] == right else "the vectors are wrong"
+    if ask.is_embedding or ask.is_lookup:
+        return ""
+
+    text = language.unsigned(answer.text)
+    rights = [requests.right_text(ask, outcome.earlier)]
+    if ask.path == "/v1/completions" and any(m.kind != "ollama" for m in history.setup.machines):
+        rights.append(requests.right_text(ask, [], is_templated=False))
+    if answer.error:
+        is_sound = any(each.startswith(text.rstrip("G")) for each in rights)
+        return "" if is_sound else "the text before the error is wrong"
+    if not answer.is_complete:
+        return "the answer is silently cut"
+    if text not in rights or answer.calls != ["f"] * (ask.extra == "tools"):
+        return "the answer is wrong"
+    is_fallback = {history.model_of[each] for each in outcome.builds} != {requests.models(ask)[0]}
+    degraded = outcome.reply.headers.get("x-corral-degraded", "").encode() + outcome.reply.body
+    if is_fallback and b"fallback=" not in degraded:
+        return "another model answered, and nothing says so"
+    return ""
+
+
+def one_current_build(history: History) -> Iterator[Finding]:
+    for outcome in history.outcomes:
+        if len(outcome.builds) > 1:
+            yield Finding(2, "one answer has several builds", outcome, str(outcome.builds))
+        for build in outcome.builds:
+            if history.outdated.get(build, outcome.end) < outcome.start:
+                span = (outcome.start, outcome.end)
+                if any(steady_holders(history, outcome.ask, history.model_of[build], *span)):
+                    yield Finding(2, "an old version answered, beside a current one", outcome)

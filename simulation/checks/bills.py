@@ -1,0 +1,50 @@
+"""Promise 5: usage equals what clients were given, and a refused request costs nothing."""
+
+from collections.abc import Iterator
+
+from simulation import requests
+from simulation.checks.findings import Finding
+from simulation.history import History, Outcome
+from simulator import language
+
+_SAVED_WITHIN = 1.0
+
+
+def usage_is_what_was_given(history: History) -> Iterator[Finding]:
+    for outcome in history.outcomes:
+        if not has_a_known_bill(outcome, history):
+            continue
+        billed, answer = history.bills.get(outcome.ask.id, (0, 0)), outcome.answer
+        if outcome.succeeded:
+            if billed not in _right_bills(outcome):
+                right = f"{billed}, not {_right_bills(outcome)}"
+                yield Finding(5, "the bill is not what the client was given", outcome, right)
+        elif not (answer.text or answer.thought or answer.calls):
+            was_stopped_by_its_client = outcome.ask.deadline or "Corral stopped" in str(
+                answer.error
+            )
+            if any(billed) and outcome.ask.model != "pipeline" and not was_stopped_by_its_client:
+                yield Finding(5, "a request that got nothing was billed", outcome, str(billed))
+
+
+def has_a_known_bill(outcome: Outcome, history: History) -> bool:
+    may_be_lost = history.during(outcome.start, outcome.end + _SAVED_WITHIN, "kill Corral")
+    return bool(history.setup.clients) and outcome.reply.ending == "whole" and not may_be_lost
+
+
+def _right_bills(outcome: Outcome) -> list[tuple[int, int]]:
+    ask, answer = outcome.ask, outcome.answer
+    if ask.is_lookup:
+        return [(0, 0)]
+    if ask.is_embedding:
+        return [(sum(len(each.split()) for each in requests.texts(ask)), 0)]
+    question, thinks = requests.question(ask), ask.model == "think"
+    messages = [*outcome.earlier, {"role": "user", "content": question}]
+    prompt = len(language.tokenize(language.render(messages, answer.calls, thinks)))
+    # A thought that was started again is billed once.
+    tokens = len(answer.text.split()) + len(answer.calls) + 3 * thinks
+    if ask.model == "pipeline":
+        last = language.render([{"role": "user", "content": "w " * ask.words + "in 4 words"}])
+        return [(prompt + len(language.tokenize(last)), tokens + ask.words)]
+    untemplated = [(len(question.split()), tokens)] if ask.path == "/v1/completions" else []
+    return [(prompt, tokens), *untemplated]

@@ -1,0 +1,52 @@
+"""What the history shows of the state of the fleet, at the time of a request."""
+
+from collections.abc import Iterator
+
+from simulation import requests
+from simulation.history import History, Outcome, Period, Visit
+from simulation.scenes import MACHINE_FAULTS, Ask
+from simulation.setup import MachinePlan
+
+NOTICED_WITHIN = 9.0
+"""Corral learns that a machine is back, or has another model, from its probes."""
+CORRAL_AWAY = ("restart", "kill Corral")
+
+
+def faults(history: History, machine: str, start: float, end: float) -> list[Period]:
+    return history.during(start, end, *MACHINE_FAULTS, subject=machine)
+
+
+def met_a_fault(history: History, visit: Visit) -> bool:
+    return bool(faults(history, visit.machine, visit.start, visit.end))
+
+
+def steady_holders(
+    history: History, ask: Ask, model: str, start: float, end: float, memory: float = NOTICED_WITHIN
+) -> Iterator[tuple[MachinePlan, str]]:
+    """The machines that could take the request all that time, each with its build of the model."""
+    for name, machine in history.machines.items():
+        build = history.build_on(name, model, start - NOTICED_WITHIN, end)
+        is_out = faults(history, name, start - memory, end) or (
+            history.during(start, end, "drain", subject=name)
+        )
+        is_current = build and history.outdated.get(build, end + 1) > end
+        if build and is_current and not is_out and ask.backend in (None, name):
+            yield from [(machine, build)] * _understands(machine, ask)
+
+
+def is_undisturbed(history: History, outcome: Outcome) -> bool:
+    return not history.during(outcome.start - NOTICED_WITHIN, outcome.end)
+
+
+def others_in_flight(history: History, outcome: Outcome, start: float, end: float) -> int:
+    others = (each for each in history.outcomes if each is not outcome)
+    return sum(each.start <= end and start <= each.end + 0.01 for each in others)
+
+
+def needed_models(ask: Ask) -> list[list[str]]:
+    """For each call that it takes, the models that may answer."""
+    return [["open"], ["m"]] if ask.model == "pipeline" else [requests.models(ask)]
+
+
+def _understands(machine: MachinePlan, ask: Ask) -> bool:
+    return machine.kind != "openai" or ask.path not in ("/v1/messages", "/v1/responses")

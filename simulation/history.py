@@ -1,0 +1,139 @@
+"""All that could be seen of a run from outside Corral."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import inf
+from typing import Any
+
+from simulation.client import Reply
+from simulation.requests import Message
+from simulation.scenes import Ask
+from simulation.setup import MachinePlan, Setup
+from simulator import language
+from simulator.answers import Answer
+
+
+@dataclass
+class Period:
+    what: str
+    subject: str
+    """A machine, a model, a client, or nothing."""
+    start: float
+    end: float = inf
+
+    def meets(self, start: float, end: float) -> bool:
+        return self.start <= end and start <= self.end
+
+
+@dataclass
+class Visit:
+    """One request that a backend served."""
+
+    request: str
+    machine: str
+    path: str
+    model: str
+    keep_alive: object
+    is_work: bool
+    """It takes a slot."""
+    start: float
+    end: float = inf
+    was_stopped: bool = False
+
+
+@dataclass
+class Outcome:
+    ask: Ask
+    earlier: list[Message]
+    start: float
+    end: float
+    reply: Reply
+
+    @cached_property
+    def json(self) -> Any:
+        return json.loads(self.reply.body)
+
+    @cached_property
+    def answer(self) -> Answer:
+        is_other = self.ask.is_embedding or self.ask.is_lookup
+        return Answer(b"" if is_other and self.reply.status == 200 else self.reply.body)
+
+    @property
+    def error(self) -> str | None:
+        return self.answer.error if self.reply.ending == "whole" else None
+
+    @property
+    def succeeded(self) -> bool:
+        return self.reply.ending == "whole" and self.reply.status == 200 and not self.error
+
+    @cached_property
+    def vectors(self) -> list[list[float]]:
+        found = self.json.get("embeddings") or [each["embedding"] for each in self.json["data"]]
+        return list(found)
+
+    @cached_property
+    def builds(self) -> set[str]:
+        """The signatures in what the client got."""
+        if self.ask.is_embedding:
+            return {f"{int(each[-1]):06x}" for each in self.vectors} if self.succeeded else set()
+        return language.signatures(self.answer.text) if self.reply.ending == "whole" else set()
+
+
+@dataclass
+class History:
+    setup: Setup
+    outcomes: list[Outcome] = field(default_factory=list)
+    visits: list[Visit] = field(default_factory=list)
+    periods: list[Period] = field(default_factory=list)
+    """Of faults, and of what operators did."""
+    holdings: list[tuple[float, str, dict[str, str]]] = field(default_factory=list)
+    """From when a machine had which builds, by model."""
+    wanted: dict[str, str | None] = field(default_factory=dict)
+    """Each model's build after the last change, unless that change failed."""
+    outdated: dict[str, float] = field(default_factory=dict)
+    """When the operator was told that a build had been replaced."""
+    log: list[tuple[float, str]] = field(default_factory=list)
+    bugs: list[str] = field(default_factory=list)
+    at_the_end: dict[str, bytes] = field(default_factory=dict)
+    """The replies of Corral's own routes, by path."""
+    left_over: list[str] = field(default_factory=list)
+
+    @cached_property
+    def visits_of(self) -> defaultdict[str, list[Visit]]:
+        by_request = defaultdict(list)
+        for visit in self.visits:
+            by_request[visit.request].append(visit)
+        return by_request
+
+    @cached_property
+    def machines(self) -> dict[str, MachinePlan]:
+        return {each.name: each for each in self.setup.machines}
+
+    @cached_property
+    def model_of(self) -> dict[str, str]:
+        """By build."""
+        return {build: model for *_, held in self.holdings for model, build in held.items()}
+
+    @cached_property
+    def bills(self) -> dict[str, tuple[int, int]]:
+        """The prompt and answer tokens of each request that was sent as a user of its own."""
+        rows = json.loads(self.at_the_end["/corral/usage?by=user"])["usage"]
+        return {row["user"]: (row["prompt_tokens"], row["completion_tokens"]) for row in rows}
+
+    def during(self, start: float, end: float, *whats: str, subject: str = "") -> list[Period]:
+        return [
+            each
+            for each in self.periods
+            if (not whats or each.what in whats)
+            and subject in ("", each.subject)
+            and each.meets(start, end)
+        ]
+
+    def build_on(self, machine: str, model: str, start: float, end: float) -> str | None:
+        """None unless it had that one build all the while."""
+        own = [(since, held.get(model)) for since, name, held in self.holdings if name == machine]
+        builds = {[build for since, build in own if since <= max(start, own[0][0])][-1]}
+        builds |= {build for since, build in own if start < since <= end}
+        return builds.pop() if len(builds) == 1 else None

@@ -1,0 +1,116 @@
+"""A simulated backend that keeps a record of its work, and suffers faults."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from time import monotonic
+from typing import Any
+
+from aiohttp import web
+
+from simulation.history import History, Period, Visit
+from simulation.setup import MachinePlan
+from simulator.inference import Sabotage
+from simulator.other_servers import SimulatedLlamaCpp, SimulatedOpenAI
+from simulator.server import SimulatedOllama
+from simulator.virtual.loop import running_loop
+from simulator.wire import Refusal
+
+_KINDS = {"ollama": SimulatedOllama, "llama.cpp": SimulatedLlamaCpp, "openai": SimulatedOpenAI}
+_CHANGES = ("/api/pull", "/api/copy", "/api/delete", "/api/push")
+
+
+class Machine:
+    def __init__(self, plan: MachinePlan, history: History, registry: dict[str, str]):
+        self.name = plan.name
+        self.is_ollama = plan.kind == "ollama"
+        self._history = history
+        self._in_trouble = asyncio.Lock()
+        self.server = _KINDS[plan.kind](replace(plan.spec), host=plan.host)
+        self.server.library.registry = registry
+        self.server.watch = self._watch
+        self._note_holdings()
+
+    @property
+    def builds(self) -> dict[str, str]:
+        models = self.server.library.models.items()
+        return {name.removesuffix(":latest"): each["digest"][:6] for name, each in models}
+
+    async def suffer(self, fault: str, seconds: float) -> None:
+        async with self._in_trouble:
+            self._history.periods.append(period := Period(fault, self.name, monotonic()))
+            await self._suffer(fault, seconds)
+            period.end = monotonic()
+
+    async def _suffer(self, fault: str, seconds: float) -> None:
+        server, spec, network = self.server, self.server.spec, running_loop().network
+        refusals = {
+            "busy": Refusal(503, "server busy, please try again."),
+            "out of memory": Refusal(500, spec.out_of_memory_message),
+            "unexplained": Refusal(500, "something new"),
+        }
+        if fault == "slow":
+            spec.tokens_per_second /= 5
+            await asyncio.sleep(seconds)
+            spec.tokens_per_second *= 5
+        elif fault in refusals:
+            server.refusal = refusals[fault]
+            await asyncio.sleep(seconds)
+            server.refusal = None
+        elif fault == "frozen":
+            network.freeze(server.host)
+            await asyncio.sleep(seconds)
+            network.restore(server.host)
+        elif fault in ("killed", "unplugged"):
+            if fault == "unplugged":
+                network.unplug(server.host)
+            await server.kill()
+            await asyncio.sleep(seconds)
+            network.restore(server.host)
+            await server.start()
+        else:
+            await self._misbehave(fault, seconds)
+
+    async def _misbehave(self, fault: str, seconds: float) -> None:
+        """Until its owner restarts it."""
+
+        async def hang(request: web.BaseRequest) -> None:
+            if request.method == "POST":
+                await asyncio.Event().wait()
+
+        if fault == "hung":
+            self.server.intercept = hang
+        else:
+            after = 0 if fault == "garbage" else int(seconds) % 5
+            self.server.inference.sabotage = Sabotage(fault, after, times=4)
+        await asyncio.sleep(seconds)
+        self.server.intercept = None
+        await self.server.kill()
+        await self.server.start()
+
+    @contextmanager
+    def _watch(self, request: web.BaseRequest, body: dict[str, Any]) -> Iterator[None]:
+        has_input = any(map(body.get, ("messages", "prompt", "input")))
+        visit = Visit(
+            request.headers.get("x-request-id", ""),
+            self.name,
+            request.path,
+            str(body.get("model", "")).removesuffix(":latest"),
+            body.get("keep_alive"),
+            has_input and not body.get("_debug_render_only"),
+            monotonic(),
+        )
+        self._history.visits.append(visit)
+        try:
+            yield
+        except (asyncio.CancelledError, ConnectionError):
+            visit.was_stopped = True
+            raise
+        finally:
+            visit.end = monotonic()
+            if request.path in _CHANGES:
+                self._note_holdings()
+
+    def _note_holdings(self) -> None:
+        self._history.holdings.append((monotonic(), self.name, self.builds))

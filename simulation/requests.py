@@ -1,0 +1,60 @@
+"""An ask as its client sends it, and the answer that it should get."""
+
+from typing import Any
+
+from simulation.scenes import Ask
+from simulation.setup import ALIASES, PIPELINE_MODELS
+from simulator import language
+from simulator.answers import body_for
+
+Message = dict[str, str]
+
+PRIVATE = "confidential"
+"""Every prompt has this word, which must be seen nowhere else."""
+
+
+def question(ask: Ask) -> str:
+    text = f"{PRIVATE} {ask.id}{' and so on' * ask.padding} in {ask.words} words"
+    return f"{text}, and {language.CALL_A_TOOL}" if ask.extra == "tools" else text
+
+
+def texts(ask: Ask) -> list[str]:
+    sound = [f"{PRIVATE} {ask.id} text {index}" for index in range(ask.texts)]
+    return [*sound[:-1], "far too long " * 20_000] if ask.extra == "bad" else sound
+
+
+def body(ask: Ask) -> dict[str, Any]:
+    if ask.is_lookup:
+        return {"model": ask.model}
+    if ask.is_embedding:
+        return {"model": ask.model, "input": texts(ask), "truncate": False}
+    extras: dict[str, dict[str, Any]] = {
+        "tools": {"tools": [{"type": "function", "name": "f", "function": {"name": "f"}}]},
+        "format": {"format": "json"},
+        "num_ctx": {"options": {"num_ctx": 2048}},
+        "keep_alive": {"keep_alive": 0},
+        "bad": {"truncate": False, "options": {"num_ctx": 2}},
+    }
+    extra = extras.get(ask.extra, {})
+    return body_for(ask.path, question(ask), ask.model, ask.stream, ask.limit, **extra)
+
+
+def models(ask: Ask) -> list[str]:
+    """Those that may answer it, the preferred one first."""
+    if ask.model == "pipeline":
+        return [PIPELINE_MODELS[-1]]
+    alias = ALIASES.get(ask.model, {"target": ask.model})
+    return [alias["target"], *alias.get("fallback", ())]
+
+
+def right_text(ask: Ask, earlier: list[Message], is_templated: bool = True) -> str:
+    """Unsigned. Other servers than Ollama complete a bare prompt without a template."""
+    prompt = language.render([*earlier, {"role": "user", "content": question(ask)}])
+    if ask.model == "pipeline":
+        prompt = language.render([{"role": "user", "content": f"{_text(prompt)} in 4 words"}])
+    words = _text(prompt if is_templated else question(ask)).split(" ")
+    return " ".join(words[: ask.limit])
+
+
+def _text(prompt: str) -> str:
+    return "".join(token.text for token in language.reply(prompt, 0, 0, is_raw=False))
