@@ -18,6 +18,6 @@ ENV PATH=/opt/corral/bin:$PATH \
     CORRAL_LISTEN=0.0.0.0:11435 \
     CORRAL_IMAGE=1
 EXPOSE 11435
-HEALTHCHECK --interval=10s --timeout=5s --start-period=10s CMD ["python", "-m", "app.image"]
+HEALTHCHECK --interval=10s --timeout=5s --start-period=10s CMD ["python", "-m", "app.boot.image"]
 ENTRYPOINT ["corral"]
 CMD ["serve"]

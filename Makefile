@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run demo test lint simulate bench chaos pins
+.PHONY: run demo quick test lint simulate bench chaos pins
 
 run: .venv/.run
 	$(BIN)/corral serve $(BACKENDS) $(if $(CONFIG),--config $(CONFIG))
 
 demo: .venv/.run
 	$(BIN)/python -m simulator.demo
+
+quick: .venv/.dev
+	QUICK=1 $(BIN)/pytest -q -rfE -n 3 --dist worksteal --ignore tests/real $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)

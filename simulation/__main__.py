@@ -17,11 +17,12 @@ def main() -> int:
     parser.add_argument(
         "--requests", type=int, default=REQUESTS, help="in each of a seed's two runs"
     )
+    parser.add_argument("--only", type=int, nargs="+", metavar="SEED", help="just these")
     parser.add_argument("--jobs", type=int, help="processes; by default, one for each core")
     parser.add_argument("--verbose", action="store_true", help="print each seed's fingerprint")
     arguments = parser.parse_args()
 
-    seeds = range(arguments.seed, arguments.seed + arguments.seeds)
+    seeds = arguments.only or range(arguments.seed, arguments.seed + arguments.seeds)
     counts, broken = Counter[str](), defaultdict[str, list[int]](list)
     with ProcessPoolExecutor(
         arguments.jobs, initializer=gc.set_threshold, initargs=(50_000,)

@@ -10,7 +10,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from app.proxy import Proxy
+from app.boot.proxy import Proxy
 from app.settings import Settings
 from simulation.history import History
 from simulator.virtual.loop import running_loop

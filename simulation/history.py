@@ -14,6 +14,8 @@ from simulation.setup import MachinePlan, Setup
 from simulator import language
 from simulator.answers import Answer
 
+MALFORMED = "the reply is malformed"
+
 
 @dataclass
 class Period:
@@ -58,7 +60,10 @@ class Outcome:
     @cached_property
     def answer(self) -> Answer:
         is_other = self.ask.is_embedding or self.ask.is_lookup
-        return Answer(b"" if is_other and self.reply.status == 200 else self.reply.body)
+        try:
+            return Answer(b"" if is_other and self.reply.status == 200 else self.reply.body)
+        except (AssertionError, LookupError, ValueError):
+            return Answer(json.dumps({"error": MALFORMED}).encode())
 
     @property
     def error(self) -> str | None:
@@ -67,6 +72,13 @@ class Outcome:
     @property
     def succeeded(self) -> bool:
         return self.reply.ending == "whole" and self.reply.status == 200 and not self.error
+
+    @property
+    def has_begun(self) -> bool:
+        """`/v1/completions` shows a thought only as frames with no text."""
+        answer = self.answer
+        has_hidden_thought = self.ask.path == "/v1/completions" and len(answer.frames) > 1
+        return bool(answer.text or answer.thought or answer.calls or has_hidden_thought)
 
     @cached_property
     def vectors(self) -> list[list[float]]:

@@ -9,6 +9,7 @@ from zlib import crc32
 CALL_A_TOOL = "use a tool"
 """A question with these words gets a call to the first tool, after the answer's text."""
 
+_BARE_ANSWER = re.compile(r"this\d+( \S+\d)*\Z")
 _ASKED_LENGTH = re.compile(r"in (\d+) words")
 _SIGNATURE = re.compile(r"#([0-9a-f]{6})")
 _ANSWER_STARTS = "<|assistant|>"
@@ -51,7 +52,8 @@ def reply(
     """
     question, marker, so_far = unsigned(prompt).rpartition(_ANSWER_STARTS)
     if not marker:
-        question, so_far = prompt, ""
+        found = _BARE_ANSWER.search(bare := unsigned(prompt))
+        question, so_far = (bare[: found.start()], found[0]) if found else (prompt, "")
     length = int([length, *_ASKED_LENGTH.findall(question)][-1])
     signature = digest and f"#{digest[:6]}"
     tools = re.findall(r"<\|tool (.*?)\|>", question)

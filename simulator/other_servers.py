@@ -5,9 +5,10 @@ from typing import Any
 
 from aiohttp import web
 
+from simulator.dialects.native import Result
 from simulator.dialects.openai import OpenAIChat, OpenAICompletion
 from simulator.server import SimulatedOllama
-from simulator.wire import json_reply, read_json
+from simulator.wire import data, json_reply, read_json
 
 
 class _RawCompletion(OpenAICompletion):
@@ -15,6 +16,24 @@ class _RawCompletion(OpenAICompletion):
 
     def prompt(self) -> str | None:
         return str(self.body["prompt"])
+
+
+class _TimedChat(OpenAIChat):
+    """llama.cpp's last chunk has its counts, although nobody asked for them."""
+
+    def closing(self, result: Result) -> bytes:
+        if (self.body.get("stream_options") or {}).get("include_usage"):
+            return super().closing(result)
+        counts = self._counts(result)
+        usage, timings = counts["usage"], counts["timings"]
+        timings["prompt_n"] = usage["prompt_tokens"] - timings["cache_n"]
+        timings["predicted_n"] = usage["completion_tokens"]
+        last, _, rest = super().closing(result).partition(b"\n\n")
+        return data(read_json(last.removeprefix(b"data: ")) | {"timings": timings}) + rest
+
+
+class _TimedCompletion(_TimedChat, _RawCompletion):
+    pass
 
 
 class SimulatedOpenAI(SimulatedOllama):
@@ -47,6 +66,8 @@ class SimulatedLlamaCpp(SimulatedOpenAI):
     async def start(self, tls: SSLContext | None = None) -> None:
         self._starts += 1
         await super().start(tls)
+        timed = {"/v1/chat/completions": _TimedChat, "/v1/completions": _TimedCompletion}
+        self.inference.dialects |= timed
 
     async def route(self, request: web.BaseRequest) -> web.StreamResponse:
         (model,), path = self.library.models, request.path

@@ -34,6 +34,17 @@ def pytest_asyncio_loop_factories(item):
 def pytest_collection_modifyitems(items):
     """The real servers' tests are the longest, and would leave one worker running alone."""
     items.sort(key=lambda item: item.path.parent.name != "real")
+    if os.environ.get("QUICK"):
+        items[:] = _one_case_for_each_fleet(items)
+
+
+def _one_case_for_each_fleet(items):
+    """Each case of such a test starts a Corral. `make test` runs them all."""
+
+    def key(item):
+        return (item.path, item.originalname) if "fleet" in item.fixturenames else item
+
+    return {key(item): item for item in items}.values()
 
 
 @pytest.fixture(autouse=True)

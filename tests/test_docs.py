@@ -7,8 +7,8 @@ import pytest
 import typer
 
 from app.cli import cli
-from app.ollama.faults import Fault
-from app.ollama.routes import ROUTES
+from app.protocol.faults import Fault
+from app.protocol.routes import ROUTES
 from app.settings import Settings, load_settings, schema
 from app.settings.fields import Section
 from app.settings.pipelines import PipelineSettings, StepSettings

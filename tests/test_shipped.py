@@ -80,6 +80,7 @@ async def test_the_image_needs_a_backend_named():
     assert (done.returncode, "CORRAL_BACKENDS" in done.stderr) == (2, True)
 
 
+@pytest.mark.usefixtures("processes")
 async def test_the_demo_prints_a_request_that_works(fleet):
     variables = {"PYTHONPATH": str(ROOT), "CORRAL_LISTEN": f"127.0.0.1:{free_port()}"}
     demo = await asyncio.create_subprocess_exec(

@@ -10,8 +10,8 @@ from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_add
 
 from app.access.browsers import is_allowed_host, is_trusted_origin
 from app.access.keys import PREFIX, Admittance, Keyring
-from app.errors import ApiError
-from app.ollama.names import matches
+from app.protocol.errors import ApiError
+from app.protocol.names import matches
 from app.scheduling.demand import Priority
 from app.settings import Settings
 from app.settings.fields import hash_key
@@ -90,7 +90,7 @@ class Caller:
     def _unknown(self) -> ApiError:
         self.require_keys_read()
         if any(_offered_keys(self._headers)):
-            if self._keyring.problem:
+            if self._keyring.problems:
                 return ApiError(401, "this Corral cannot read its stored keys; its log says why")
             return ApiError(401, "this Corral does not know that API key, or it has expired")
         return ApiError(401, "this Corral needs an API key, sent as a Bearer token or in x-api-key")

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -11,12 +12,13 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from app.errors import ApiError
+from app.protocol.errors import ApiError
+from app.runtime.services import Service
 from app.settings import Settings
 from app.settings.guard import keys_marker
 from app.settings.schema import ClientSettings
-from app.state.store import StateError, StateStore
-from app.telemetry.logs import log
+from app.storage.state import StateError, StateStore
+from app.telemetry.problems import Problems
 
 PREFIX = "corral-"
 """A key that begins so is a real one, and not the dummy that some clients must send."""
@@ -67,7 +69,7 @@ def marker_beside(state_file: Path) -> Path:
     return state_file.with_name(f"{state_file.name}-has-keys")
 
 
-class Keyring:
+class Keyring(Service):
     def __init__(self, store: StateStore, settings: Settings):
         self._store = store
         self._markers = [marker_beside(settings.state.file)]
@@ -85,7 +87,7 @@ class Keyring:
         self._reading = asyncio.Lock()
         self._has_had_keys = False
         self.on_change: Callable[[], None] = lambda: None
-        self.problem = ""
+        self.problems = Problems(logging.ERROR)
 
     @property
     def clients(self) -> list[ClientSettings]:
@@ -162,7 +164,16 @@ class Keyring:
             for client, created, expires in keys
         )
 
-    async def keep_reading(self) -> None:
+    async def start(self) -> None:
+        await self.read()
+
+    async def stop(self) -> None:
+        await self.save_uses()
+
+    def add_to_status(self, status: dict[str, Any]) -> None:
+        status["warnings"] += self.problems.values()
+
+    async def run(self) -> None:
         while True:
             await asyncio.sleep(_POLL_SHARED if self._is_shared else _POLL_OWN)
             await self.read()
@@ -177,11 +188,10 @@ class Keyring:
                 self._has_had_keys |= any(each.exists() for each in self._markers)
             try:
                 await self._read()
-                self._read_at, self.problem = time.monotonic(), ""
+                self._read_at = time.monotonic()
+                self.problems.ended()
             except StateError as error:
-                if str(error) != self.problem:
-                    log.error("%s", error)
-                self.problem = str(error)
+                self.problems.met(str(error))
                 if self._is_shared and time.monotonic() - (self._read_at or 0) > _TRUSTED_FOR:
                     self._take({})
 

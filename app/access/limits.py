@@ -8,7 +8,7 @@ from math import ceil
 from time import monotonic
 from typing import NamedTuple
 
-from app.errors import ApiError
+from app.protocol.errors import ApiError
 from app.settings.schema import Limits
 
 

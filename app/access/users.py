@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from app.errors import ApiError
+from app.protocol.errors import ApiError
+from app.runtime.services import Service
 from app.settings.schema import ClientSettings
-from app.telemetry.logs import log
+from app.telemetry.problems import Problems
 
 MOST_A_DAY = 10_000
 OTHERS = "(others)"
@@ -27,11 +28,11 @@ _NOT_SIGNED = (
 )
 
 
-class Users:
+class Users(Service):
     def __init__(self) -> None:
         self._day = 0
         self._names: defaultdict[str, set[str]] = defaultdict(set)
-        self._warnings: dict[str, str] = {}
+        self._problems = Problems()
         """By client, until it names a user."""
 
     def name(self, client: ClientSettings, headers: Mapping[str, str]) -> str:
@@ -44,16 +45,15 @@ class Users:
         else:
             user = headers.get(client.user_header or "", "")
             warning = _NO_SECRET if _SIGNED in headers and not user else ""
-        if warning and client.name not in self._warnings:
-            self._warnings[client.name] = f"client {client.name} {warning}"
-            log.warning("client %s %s", client.name, warning)
+        if warning:
+            self._problems.met(f"client {client.name} {warning}", client.name)
         user = user.strip()[:_LONGEST]
         if user:
-            self._warnings.pop(client.name, None)
+            self._problems.ended(client.name)
         return user and self._bounded(client.name, user)
 
     def add_to_status(self, status: dict[str, Any]) -> None:
-        status["warnings"] += self._warnings.values()
+        status["warnings"] += self._problems.values()
 
     def _bounded(self, client: str, user: str) -> str:
         """A client can make names up, so past a bound new ones share one account."""

@@ -35,9 +35,9 @@ def backup(
 async def _back_up(settings: "Settings", folder: Path) -> list[str]:
     """One file that cannot be copied does not stop the other. Returns what went wrong."""
     from app.access.keys import marker_beside
-    from app.conversations.sqlite import SqliteStore
-    from app.errors import ApiError
-    from app.state.sqlite import SqliteState
+    from app.features.conversations.sqlite import SqliteStore
+    from app.protocol.errors import ApiError
+    from app.storage.sqlite import SqliteState
 
     state, conversations = settings.state.file, settings.conversations.file
     stores: dict[Path, SqliteState | SqliteStore] = {

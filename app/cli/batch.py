@@ -11,8 +11,8 @@ from typer import Option
 from app.cli.common import Key, Url, fail, printable, run_async, warn
 
 if TYPE_CHECKING:
-    from app.batch.batch import Batch
-    from app.batch.progress import Progress
+    from app.features.batch.batch import Batch
+    from app.features.batch.progress import Progress
 
 SOME_FAILED, STOPPED, INTERRUPTED = 1, 2, 130
 
@@ -48,14 +48,14 @@ def batch(
     key: Key = None,
 ) -> None:
     """Run every row of a table through the fleet. The same command carries on after a stop."""
-    from app.batch.batch import Batch
-    from app.batch.job import Job
-    from app.batch.progress import Progress
-    from app.batch.table import BatchError, ReadOptions
-    from app.ollama.options import check_options
+    from app.features.batch.batch import Batch
+    from app.features.batch.job import Job
+    from app.features.batch.progress import Progress
+    from app.features.batch.table import BatchError, ReadOptions
+    from app.protocol.options import check_options
     from app.settings import SettingsError
     from app.settings.fields import check_model
-    from app.templates import TemplateError
+    from app.settings.templates import TemplateError
 
     if (column is None) == (prompt is None):
         fail("give either --column or --prompt", STOPPED)
@@ -97,10 +97,11 @@ async def _run(
     url: str | None,
     key: str | None,
 ) -> None:
-    from app.batch.fleets import LocalRelay, RunningCorral
+    from app.boot.core import Core
     from app.cli.remote import locate
-    from app.core import Core
+    from app.features.batch.fleets import LocalRelay, RunningCorral
     from app.fleet.status import fleet_status
+    from app.runtime.services import running
     from app.settings import load_settings
     from app.settings.schema import LogSettings
     from app.telemetry.logs import configure_logs
@@ -112,7 +113,7 @@ async def _run(
             settings = load_settings(backends=backends)
             queue = settings.queue.model_copy(update={"outage_grace": 0})  # the batch itself waits
             core = Core(settings.model_copy(update={"queue": queue}))
-            await stack.enter_async_context(core.running())
+            await stack.enter_async_context(running(core.services))
             await work.run(LocalRelay(core.entry, lambda: fleet_status(core.scheduler)), progress)
         else:
             stack.push_async_callback((client := Client()).close)

@@ -89,7 +89,7 @@ def prune(
 @cli.command()
 def copy(config: Config = None) -> None:
     """Copy the SQLite store at conversations.path into the cluster at cluster.url."""
-    from app.errors import ApiError
+    from app.protocol.errors import ApiError
     from app.settings import SettingsError, load_settings
 
     try:
@@ -101,8 +101,8 @@ def copy(config: Config = None) -> None:
 
 async def _copy(settings: "Settings") -> tuple[int, int]:
     from app.cluster.conversations import ClusterStore
-    from app.conversations.archive import copy_all
-    from app.conversations.sqlite import SqliteStore
+    from app.features.conversations.archive import copy_all
+    from app.features.conversations.sqlite import SqliteStore
 
     if settings.cluster.url is None:
         fail("set cluster.url, or CORRAL_CLUSTER__URL, to the store to copy into")

@@ -10,7 +10,7 @@ import typer
 from app.cli.common import Config, fail, printable, run_async
 
 if TYPE_CHECKING:
-    from app.core import Core
+    from app.boot.core import Core
     from app.settings import Settings
 
 Backends = Annotated[
@@ -32,7 +32,7 @@ def serve(
 ) -> None:
     """Run the proxy."""
     gc.disable()  # until it listens: scanning what the imports make delays the start
-    from app import main
+    from app.boot import main
     from app.settings import SettingsError, load_settings
     from app.settings.guard import SourceGuard
 
@@ -70,20 +70,22 @@ def check(backends: Backends = None, config: Config = None) -> None:
 
 
 async def _inspect(settings: "Settings") -> tuple[dict[str, Any], list[str]]:
-    from app.core import Core
+    from app.boot.core import Core
     from app.fleet.diagnosis import diagnose
+    from app.fleet.placement import lacked_by
     from app.fleet.status import fleet_status
+    from app.runtime.services import running
     from app.telemetry.logs import log
 
     log.disabled = True  # what it would say is printed in order instead
     core = Core(settings)
-    async with core.running():
+    async with running(core.services):
         await core.membership.discover()
         await core.monitor.settle()
         trouble = await _read_state(settings, core)
         status, problems = fleet_status(core.scheduler), list(diagnose(core.pool, settings))
         for entry in status["backends"]:
-            entry["lacks"] = core.pool.lacked_by(core.pool.backends[entry["name"]])
+            entry["lacks"] = lacked_by(core.pool.backends[entry["name"]], core.pool)
     if settings.cluster.url and (cause := await _check_cluster(settings.cluster.url)):
         trouble = f"the store at cluster.url cannot be used: {cause}"
     return status, [*problems, *filter(None, [trouble])]
@@ -91,9 +93,9 @@ async def _inspect(settings: "Settings") -> tuple[dict[str, Any], list[str]]:
 
 async def _read_state(settings: "Settings", core: "Core") -> str:
     """Returns why it cannot be read, if it cannot."""
-    from app.proxy import open_state
-    from app.state.store import StateError
-    from app.sync.intentions import Intentions
+    from app.boot.proxy import open_state
+    from app.features.sync.intentions import Intentions
+    from app.storage.state import StateError
 
     state = open_state(settings)
     try:
@@ -113,4 +115,4 @@ async def _check_cluster(url: str) -> str:
     try:
         return await sync.check()
     finally:
-        await sync.close()
+        await sync.stop()

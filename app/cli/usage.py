@@ -22,10 +22,10 @@ def usage(
     key: Key = None,
 ) -> None:
     """Show who used how many requests and tokens."""
-    from app.batch.formats.delimited import defuse
     from app.cli.remote import Remote
     from app.cli.status_view import console, table
-    from app.state.store import COUNTS
+    from app.features.batch.formats.delimited import defuse
+    from app.storage.state import COUNTS
 
     if as_csv and as_json:
         fail("give either --csv or --json", 2)

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from app.cluster.connection import FORMAT, STORED_DATA_TIMEOUT, connect, script, talking_to
-from app.conversations.store import ConversationKey, Head, StoreError, Turn, decode, encode
+from app.features.conversations.store import ConversationKey, Head, StoreError, Turn, decode, encode
 
 _PRUNED_AT_ONCE = 200
 

@@ -9,7 +9,7 @@ from hashlib import sha256
 from app.access.limits import Limiter, Subject, too_many_a_minute, too_many_at_once
 from app.cluster.messages import Claim, ReplicaState
 from app.cluster.sync import GRANTED, TAKEN, ClusterSync
-from app.conversations.store import ConversationKey, StoreError
+from app.features.conversations.store import ConversationKey, StoreError
 
 
 class DistributedLimiter(Limiter):

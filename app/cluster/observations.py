@@ -7,11 +7,11 @@ from weakref import WeakKeyDictionary
 from app.cluster.messages import Finished, ReplicaState
 from app.cluster.slots import key_of, runner_at
 from app.cluster.sync import ClusterSync
-from app.ollama.prompts import Prompt
-from app.ollama.replies import Usage
-from app.ollama.requests import LoadOptions
+from app.protocol.prompts import Prompt
+from app.protocol.replies import Usage
+from app.protocol.requests import LoadOptions
+from app.scheduling.estimates.slots import SlotSource, Span
 from app.scheduling.scheduler import Scheduler
-from app.scheduling.slots import SlotSource, Span
 from app.scheduling.state import Backend, Lease, Runner
 
 _PREFIXES_SENT = 8
@@ -87,7 +87,7 @@ class SharedObservations:
                     found = self._note_slots(runner)
                     # A count from before this replica saw the model unloaded may be out of date.
                     if count > found.most and (found.most > 1 or when > found.when):
-                        self._scheduler.slots_shared(runner, count)
+                        self._scheduler.estimates.slots_shared(runner, count)
                         self._found[runner] = _Found(runner.slots.resets, runner.slots.count, when)
 
     def _note_slots(self, runner: Runner) -> _Found:
@@ -117,4 +117,4 @@ class SharedObservations:
         if finished.span:
             start, end = (time - sync.clock_offset for time in finished.span)
             span = Span(start, end - sync.clock_error) if start < end - sync.clock_error else None
-        self._scheduler.finished_elsewhere(runner, options, prompt, span, now)
+        self._scheduler.estimates.answered_elsewhere(runner, options, prompt, span, now)

@@ -5,7 +5,7 @@ from app.cluster.limiter import DistributedLimiter
 from app.cluster.observations import SharedObservations
 from app.cluster.slots import SharedSlots
 from app.cluster.sync import ClusterSync
-from app.ollama.replies import Usage
+from app.protocol.replies import Usage
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.state import Lease
 

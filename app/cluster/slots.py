@@ -71,7 +71,12 @@ class SharedSlots:
         held.update(key_of(lease.runner) for lease in self._confirmed if lease.runner)
         state.held |= held
         state.wants = self._wants = self._current_wants()
-        state.probing = dict.fromkeys(map(key_of, self._scheduler.probing), True)
+        state.probing = self._under_test()
+
+    def _under_test(self) -> dict[str, bool]:
+        busy = (each for each in self._scheduler.pool.backends.values() if each.in_flight)
+        runners = (each for backend in busy for each in backend.runners.values())
+        return {key_of(each): True for each in runners if each.slots.is_being_tested}
 
     def react(self) -> None:
         sync, pool = self._sync, self._scheduler.pool

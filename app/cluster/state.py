@@ -9,7 +9,16 @@ from secrets import token_hex
 from typing import Any
 
 from app.cluster.connection import connect, script, talking_to
-from app.state.store import COUNTS, DIMENSIONS, FORMAT, Counts, Group, Spender, StateError, UsageKey
+from app.storage.state import (
+    COUNTS,
+    DIMENSIONS,
+    FORMAT,
+    Counts,
+    Group,
+    Spender,
+    StateError,
+    UsageKey,
+)
 
 _PREFIX = f"corral:state:{FORMAT}:"
 _FIELDS_A_PAGE = 1000

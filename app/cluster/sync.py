@@ -12,7 +12,8 @@ import msgspec
 
 from app.cluster.connection import FAILURES, FORMAT, TIMEOUT, connect, describe, script
 from app.cluster.messages import Claim, Finished, ReplicaState
-from app.tasks import cancel_all
+from app.runtime.services import Service
+from app.runtime.tasks import cancel_all
 from app.telemetry.logs import log
 
 GRANTED, TAKEN = 0, -1
@@ -32,7 +33,7 @@ class Participant(Protocol):
         """The others' states have changed."""
 
 
-class ClusterSync:
+class ClusterSync(Service):
     def __init__(self, url: str):
         self._redis = connect(url)
         self._script = script(self._redis, "sync.lua")
@@ -108,7 +109,7 @@ class ClusterSync:
         await self._exchange()
         return self.problem
 
-    async def close(self) -> None:
+    async def stop(self) -> None:
         with suppress(*FAILURES):
             async with asyncio.timeout(TIMEOUT):
                 await self._redis.hdel("corral:replicas", self.replica)

@@ -2,14 +2,21 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
-from app.errors import ApiError
+from anyio import BrokenResourceError, ClosedResourceError, create_memory_object_stream
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+
 from app.fleet.fanout import raise_for_failures, results_on_each
+from app.protocol.errors import ApiError
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.state import Backend
 from app.settings import SettingsRef
 from app.upstream.drivers import Drivers
+
+_CHUNKS_HELD = 4
+
+Pipe = tuple[MemoryObjectSendStream[bytes], MemoryObjectReceiveStream[bytes]]
 
 
 class Blobs:
@@ -36,15 +43,11 @@ class Blobs:
             return any(raise_for_failures(await upload.finish()))
 
     def begin_upload(self, path: str, targets: list[Backend]) -> "Upload":
-        pipes = {backend: _Pipe() for backend in targets}
+        pipes = {each: create_memory_object_stream[bytes](_CHUNKS_HELD) for each in targets}
 
         async def upload_to(backend: Backend) -> bool:
-            try:
-                return await self._drivers.ollama(backend).upload_blob(
-                    path, pipes[backend].chunks()
-                )
-            finally:
-                pipes[backend].close()
+            with pipes[backend][1] as chunks:
+                return await self._drivers.ollama(backend).upload_blob(path, chunks)
 
         uploads = asyncio.create_task(results_on_each(self._scheduler, targets, upload_to))
         return Upload(pipes, uploads, self._settings.current.timeouts.stall)
@@ -55,7 +58,7 @@ class Upload:
 
     def __init__(
         self,
-        pipes: "dict[Backend, _Pipe]",
+        pipes: dict[Backend, Pipe],
         uploads: asyncio.Task[dict[Backend, bool | ApiError]],
         stall: float,
     ):
@@ -69,43 +72,23 @@ class Upload:
         return self._uploads.done()
 
     async def feed(self, chunk: bytes) -> None:
-        if chunk:
-            self.size += len(chunk)
-            await self._put(chunk)
+        self.size += len(chunk)
+        for backend, (sender, _) in self._pipes.items():
+            try:
+                async with asyncio.timeout(self._stall):
+                    with suppress(BrokenResourceError, ClosedResourceError):  # `finish` says why
+                        await sender.send(chunk)
+            except TimeoutError:
+                raise ApiError(502, f"failed on {backend.name}: it stopped reading") from None
 
     async def finish(self) -> dict[Backend, bool | ApiError]:
-        await self._put(b"")
+        for sender, _ in self._pipes.values():
+            sender.close()
         return await self._uploads
 
     async def aclose(self) -> None:
         self._uploads.cancel()
         await asyncio.gather(self._uploads, return_exceptions=True)
-
-    async def _put(self, chunk: bytes) -> None:
-        for backend, pipe in self._pipes.items():
-            try:
-                async with asyncio.timeout(self._stall):
-                    await pipe.put(chunk)
-            except TimeoutError:
-                raise ApiError(502, f"failed on {backend.name}: it stopped reading") from None
-
-
-class _Pipe:
-    """Makes the writer wait for the reader, unless the reader has gone."""
-
-    def __init__(self) -> None:
-        self._queue: asyncio.Queue[bytes] = asyncio.Queue(maxsize=4)
-        self._is_closed = False
-
-    async def put(self, chunk: bytes) -> None:
-        if not self._is_closed:
-            await self._queue.put(chunk)
-
-    async def chunks(self) -> AsyncIterator[bytes]:
-        while chunk := await self._queue.get():
-            yield chunk
-
-    def close(self) -> None:
-        self._is_closed = True
-        while not self._queue.empty():
-            self._queue.get_nowait()
+        for sender, receiver in self._pipes.values():
+            sender.close()
+            receiver.close()

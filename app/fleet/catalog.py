@@ -4,14 +4,14 @@ import asyncio
 from time import monotonic
 from typing import NamedTuple
 
-from app.errors import ApiError
 from app.fleet.monitor import Monitor
-from app.ollama.names import Source, parse_name
-from app.ollama.requests import Request
-from app.ollama.routes import Kind
-from app.scheduling.demand import Constraints, describe_place
+from app.fleet.placement import describe_place
+from app.protocol.errors import ApiError
+from app.protocol.names import Source, parse_name
+from app.protocol.requests import Request
+from app.protocol.routes import Kind
+from app.scheduling.demand import Constraints
 from app.scheduling.pool import BackendPool
-from app.scheduling.state import Backend
 from app.settings import SettingsRef
 from app.settings.schema import AliasSettings
 
@@ -34,7 +34,7 @@ class Plan(NamedTuple):
 
 class Catalog:
     def __init__(self, pool: BackendPool, monitor: Monitor, settings: SettingsRef):
-        self._pool = pool
+        self.pool = pool
         self._monitor = monitor
         self._settings = settings
 
@@ -42,8 +42,8 @@ class Catalog:
         settings = self._settings.current
         if request.uses_cloud and not settings.allow_cloud:
             raise cloud_refusal()
-        if backend is not None and backend not in self._pool.backends:
-            names = ", ".join(self._pool.backends)
+        if backend is not None and backend not in self.pool.backends:
+            names = ", ".join(self.pool.backends)
             raise ApiError(400, f"no backend is named {backend[:200]!r}; there are {names}")
 
         name = request.name
@@ -66,14 +66,9 @@ class Catalog:
             await self._monitor.refresh_installed(_RECHECK_AFTER)
         while self._monitor.first_probes and not self.is_available(wanted):
             await asyncio.wait(self._monitor.first_probes, return_when=asyncio.FIRST_COMPLETED)
-        targets = plan.targets
-        if request.route.path in self._pool.missing_routes:
-            targets = [self._barring_unfit(each, request) for each in targets]
-        if self._pool.has_other_kinds and request.is_lookup:  # Ollama knows more about a model
-            targets = [*map(self._preferring_ollama, targets)]
-        elif self._pool.has_contexts and request.options.num_ctx is None:
-            targets = [self._avoiding_short(each, request) for each in targets]
-        return plan if targets is plan.targets else plan._replace(targets=targets)
+        if request.route.path in self.pool.missing_routes or self.pool.has_contexts:
+            return plan._replace(targets=[self._with_needs(each, request) for each in plan.targets])
+        return plan
 
     def alias_for(self, request: Request) -> AliasSettings | None:
         settings = self._settings.current
@@ -82,23 +77,15 @@ class Catalog:
         return settings.alias_for(request.key, self.knows(request.key))
 
     def knows(self, model: str | None) -> bool:
-        return model in self._pool.holders
+        return model in self.pool.holders
 
     def is_available(self, constraints: Constraints) -> bool:
-        return bool(self._pool.eligible(constraints, monotonic()))
-
-    def holders(self, plan: Plan) -> list[Backend]:
-        """The backends that are up and have the plan's first model."""
-        constraints = plan.targets[0].constraints
-        runners = self._pool.holders.get(constraints.model or "", ())
-        return [
-            each.backend for each in runners if self._pool.is_eligible(each.backend, constraints)
-        ]
+        return bool(self.pool.eligible(constraints, monotonic()))
 
     def explain(self, request: Request, plan: Plan) -> ApiError:
         """Why no backend can take any target of the plan."""
-        backends = self._pool.backends.values()
-        if not self._pool.is_any_up:
+        backends = self.pool.backends.values()
+        if not self.pool.is_any_up:
             return self.none_up()
         model, constraints = plan.targets[0]
         where = describe_place(constraints.backend, constraints.labels)
@@ -128,62 +115,32 @@ class Catalog:
         states = {
             backend.name: "draining" if backend.health.is_reachable else "down"
             for _, constraints in plan.targets
-            for backend in self.absent_holders(constraints)
+            for backend in self.pool.holding(constraints, is_available=False)
         }
         if not states:
             return None
         model, out = plan.targets[0].model, ", ".join(map(" is ".join, states.items()))
         return ApiError(503, f"no backend that has model '{model}' is available: {out}")
 
-    def absent_holders(self, constraints: Constraints) -> list[Backend]:
-        """Those that could take the call if they were not down or draining."""
-        return [
-            backend
-            for runner in self._pool.holders.get(constraints.model or "", ())
-            if constraints.labels <= (backend := runner.backend).settings.labels
-            and constraints.backend in (None, backend.name)
-            and constraints.digest in (None, runner.info.digest)
-            and backend.name not in constraints.barred
-            and not self._pool.is_eligible(backend, constraints)
-        ]
-
     def none_up(self, is_private: bool = False) -> ApiError:
         if is_private:
             return ApiError(503, "no backend is up")
-        backends = list(self._pool.backends.values())
+        backends = list(self.pool.backends.values())
         reasons = " ".join(f"[{each.name}: {each.health.reason}]" for each in backends[:5])
         advice = "start Ollama, or name its address: `corral serve URL`, or a batch's --backend"
         return ApiError(503, f"no backend is up: {advice}. {reasons}".strip())
 
-    def _barring_unfit(self, target: Target, request: Request) -> Target:
-        """If none has the route, one is still asked, and its own 404 is passed on."""
-        runners = self._pool.holders.get(target.constraints.model or "", ())
-        unfit = frozenset(
-            each.backend.name
-            for each in runners
-            if request.route.path in each.backend.missing_routes
-        )
-        if len(unfit) == len(runners):
-            return target
-        return target._replace(constraints=target.constraints._replace(barred=unfit))
-
-    def _preferring_ollama(self, target: Target) -> Target:
-        backends = self._pool.backends.values()
-        others = frozenset(each.name for each in backends if not each.server.is_ollama)
-        return target._replace(constraints=target.constraints._replace(tried=others))
-
-    def _avoiding_short(self, target: Target, request: Request) -> Target:
-        """Ollama silently cuts a prompt that is longer than its default context."""
-        model = target.constraints.model or ""
-        needed = min(
-            request.prompt.size / _FEWEST_CHARACTERS_A_TOKEN,
-            max(self._pool.contexts(model), default=0),
-        )
-        runners = self._pool.holders.get(model, ())
-        short = frozenset(
-            each.backend.name for each in runners if (each.default_context or needed) < needed
-        )
-        return target._replace(constraints=target.constraints._replace(tried=short))
+    def _with_needs(self, target: Target, request: Request) -> Target:
+        """The context is rounded up to one that a holder has, so that like calls share a lane."""
+        wanted, path = target.constraints, request.route.path
+        if path in self.pool.missing_routes:
+            wanted = wanted._replace(route=path)
+        contexts = sorted(self.pool.contexts(wanted.model or ""))
+        tokens = request.prompt.size / _FEWEST_CHARACTERS_A_TOKEN
+        if contexts and tokens > contexts[0] and request.options.num_ctx is None:
+            least = next((each for each in contexts if each >= tokens), contexts[-1])
+            wanted = wanted._replace(min_context=least)
+        return target._replace(constraints=wanted)
 
     def _target(self, model: str, constraints: Constraints) -> Target:
         name = parse_name(model)

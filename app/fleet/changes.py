@@ -1,20 +1,24 @@
 """Applies a pull, create, copy or delete to several backends as one."""
 
-from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
 from time import monotonic
 
-from app.errors import ApiError
 from app.fleet.fanout import results_on_each
 from app.fleet.monitor import Monitor
 from app.fleet.progress import Line, MergedProgress
-from app.ollama.changes import Change
+from app.protocol.changes import Change
+from app.protocol.errors import ApiError
+from app.scheduling.reclaim import has_paused_streams
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.state import Backend
 from app.upstream.drivers import Drivers
 from app.upstream.errors import UpstreamError
 
 Report = Callable[[list[Line]], Awaitable[None]]
+
+_PAUSED_STREAMS_GET = 120.0
 
 
 class Changes:
@@ -36,12 +40,8 @@ class Changes:
         async def apply_to(backend: Backend) -> None:
             succeeded = False
             try:
-                async with aclosing(self._drivers.ollama(backend).change_models(change)) as lines:
-                    async for line in lines:
-                        self._scheduler.backend_responded(backend, monotonic())
-                        await report(progress.take(backend.name, line))
-                if not await self._monitor.await_installed(backend):
-                    raise UpstreamError("did not list its models afterwards")
+                async with changing_build(self._scheduler, backend, change.model):
+                    await self._send(change, backend, progress, report)
                 if on_done:
                     await on_done(backend)
                 succeeded = True
@@ -50,3 +50,27 @@ class Changes:
             await report(last_lines)
 
         return await results_on_each(self._scheduler, targets, apply_to)
+
+    async def _send(
+        self, change: Change, backend: Backend, progress: MergedProgress, report: Report
+    ) -> None:
+        async with aclosing(self._drivers.ollama(backend).change_models(change)) as lines:
+            async for line in lines:
+                self._scheduler.health.responded(backend, monotonic())
+                await report(progress.take(backend.name, line))
+        if not await self._monitor.await_installed(backend):
+            raise UpstreamError("did not list its models afterwards")
+
+
+@asynccontextmanager
+async def changing_build(scheduler: Scheduler, backend: Backend, model: str) -> AsyncIterator[None]:
+    """First lets the streams that Corral has pre-empted go on, since they need the old build."""
+    pool, deadline = scheduler.pool, monotonic() + _PAUSED_STREAMS_GET
+    scheduler.set_change(backend, model, "due", monotonic())
+    try:
+        while has_paused_streams(model, pool, scheduler.queues) and monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        scheduler.set_change(backend, model, "under way", monotonic())
+        yield
+    finally:
+        scheduler.set_change(backend, model, None, monotonic())

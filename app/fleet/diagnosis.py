@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from app.ollama.names import is_cloud, parse_name
-from app.scheduling.demand import Constraints, describe_place
+from app.fleet.placement import describe_place
+from app.protocol.names import is_cloud, parse_name
+from app.scheduling.demand import Constraints
 from app.scheduling.pool import BackendPool
 from app.settings import Settings
 

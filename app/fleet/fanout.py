@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from time import monotonic
 from typing import TypeVar
 
-from app.errors import ApiError
-from app.ollama.replies import InvalidReply, ReportedError
+from app.protocol.errors import ApiError
+from app.protocol.replies import InvalidReply, ReportedError
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.state import Backend
 from app.upstream.errors import ErrorReply, UpstreamError
@@ -55,7 +55,7 @@ async def _guarded(
     try:
         with scheduler.lease_for_maintenance(backend, monotonic()):
             while not (await asyncio.wait([task], timeout=0.5))[0]:
-                if scheduler.is_frozen(backend, monotonic()):
+                if scheduler.health.is_frozen(backend, monotonic()):
                     return LostContact(502, "stopped answering")
         return task.result()
     except ApiError as error:

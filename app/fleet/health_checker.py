@@ -5,12 +5,13 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from time import monotonic
 
-from app.ollama.replies import InvalidReply
-from app.ollama.servers import ServerInfo, ServerKind
+from app.protocol.replies import InvalidReply
+from app.protocol.servers import ServerInfo, ServerKind
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.state import Backend
 from app.settings import SettingsRef
 from app.telemetry.logs import log
+from app.telemetry.problems import Problems
 from app.upstream.drivers import Drivers
 from app.upstream.errors import Silent, UpstreamError
 
@@ -71,7 +72,7 @@ class HealthChecker:
         self._scheduler = scheduler
         self._settings = settings
         self._listed = monotonic()
-        self.tags_problem = ""
+        self.tags_problems = Problems()
         """Why the last read of its installed models failed, if it did."""
         self.probe = Poller(self._probe)
         self.tags = Poller(self._read_tags)
@@ -101,13 +102,13 @@ class HealthChecker:
         except UpstreamError as error:
             if isinstance(error, Silent) and backend.last_response_at > began:
                 return  # overloaded, but still answering requests
-            if scheduler.probe_failed(backend, settings, str(error), monotonic()):
+            if scheduler.health.probe_failed(backend, settings, str(error), monotonic()):
                 log.warning("backend %s is down: it %s", backend.name, error)
             return
 
         has_changed = server != backend.server
         is_due = began - self._listed >= len(scheduler.pool.backends) / _LISTINGS_A_SECOND
-        scheduler.server_described(backend, server, monotonic())
+        scheduler.health.server_described(backend, server, monotonic())
         if not backend.health.is_reachable:
             tags, ps = self.tags.request(), self.ps.request()
             await asyncio.wait([tags], timeout=settings.timeout)
@@ -116,7 +117,7 @@ class HealthChecker:
             self._listed = began
             self.tags.request()
             self.ps.request()
-        if scheduler.probe_passed(backend, settings, monotonic()):
+        if scheduler.health.probe_passed(backend, settings, monotonic()):
             models = len(backend.runners)
             log.info("backend %s is up: %a, %d models", backend.name, str(server), models)
 
@@ -134,17 +135,16 @@ class HealthChecker:
         return server
 
     async def _read_tags(self) -> None:
-        problem = ""
         try:
             if (listing := await self._driver.installed_models()) is not None:
                 self._scheduler.installed_listed(self.backend, listing, monotonic())
+            self.tags_problems.ended()
         except (UpstreamError, InvalidReply) as error:
-            problem = str(error) or "sent nonsense"
-        if problem and problem != self.tags_problem:
-            log.warning("backend %s keeps its last model list: it %s", self.backend.name, problem)
-        self.tags_problem = problem
+            name, cause = self.backend.name, str(error) or "sent nonsense"
+            self.tags_problems.met(f"backend {name} keeps its last model list: it {cause}")
 
     async def _read_ps(self) -> None:
         asked = monotonic()
         with suppress(UpstreamError, InvalidReply):  # stale warmth costs speed at worst
-            self._scheduler.loaded_listed(self.backend, await self._driver.loaded_models(), asked)
+            listing = await self._driver.loaded_models()
+            self._scheduler.loaded_listed(self.backend, listing, asked, monotonic())

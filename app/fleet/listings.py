@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 
-from app.ollama.inventory import ModelInfo, version_order
-from app.ollama.names import is_temporary, parse_name
-from app.ollama.servers import ServerInfo
+from app.protocol.inventory import ModelInfo, version_order
+from app.protocol.names import is_temporary, parse_name
+from app.protocol.servers import ServerInfo
 from app.scheduling.pool import BackendPool
 from app.scheduling.state import Backend
 from app.settings import Settings

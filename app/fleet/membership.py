@@ -7,28 +7,30 @@ from time import monotonic
 from typing import Any
 
 from app.fleet.monitor import Monitor
+from app.runtime.services import Service
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.state import Backend
 from app.settings import BackendSettings, SettingsRef
 from app.telemetry.logs import log
+from app.telemetry.problems import Problems
 
 _MOST_ADDRESSES = 256
 
 
-class Membership:
+class Membership(Service):
     def __init__(self, scheduler: Scheduler, monitor: Monitor, settings: SettingsRef):
         self._scheduler = scheduler
         self._monitor = monitor
         self._settings = settings
         self._addresses: dict[str, list[str]] = {}
         self._departed: dict[str, Backend] = {}
-        self._unresolved: set[str] = set()
+        self._unresolved = Problems(log_format="%s; its last known addresses stay in use")
 
     def apply(self) -> None:
         settings = self._settings.current
         backends = [each for listed in settings.backends for each in self._expand(listed)]
         self._departed |= self._scheduler.pool.backends
-        self._scheduler.configure(backends, settings.routing, settings.allow_cloud, monotonic())
+        self._scheduler.configure(backends, settings, monotonic())
         self._monitor.sync_with_pool()
 
     def take_departed(self) -> list[str]:
@@ -42,26 +44,25 @@ class Membership:
         hosts = {
             backend.url.host for backend in self._settings.current.backends if backend.discover
         }
-        self._unresolved &= hosts
+        for host in self._unresolved.keys() - hosts:
+            self._unresolved.ended(host)
         await asyncio.gather(*map(self._look_up, hosts))
 
-    async def keep_discovering(self) -> None:
+    async def run(self) -> None:
         while True:
             await asyncio.sleep(self._settings.current.health.interval)
             await self.discover()
 
     def add_to_status(self, status: dict[str, Any]) -> None:
-        status["warnings"] += [f"{host} does not resolve" for host in sorted(self._unresolved)]
+        status["warnings"] += sorted(self._unresolved.values())
 
     async def _look_up(self, host: str) -> None:
         try:
             addresses = await resolve(host)
         except (OSError, UnicodeError):
-            if host not in self._unresolved:
-                log.warning("%s does not resolve; its last known addresses stay in use", host)
-            self._unresolved.add(host)
+            self._unresolved.met(f"{host} does not resolve", host)
             return
-        self._unresolved.discard(host)
+        self._unresolved.ended(host)
         if addresses != self._addresses.get(host):
             log.info("%s resolves to %s", host, ", ".join(addresses))
             self._addresses[host] = addresses

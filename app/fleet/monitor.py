@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from time import monotonic
 
 from app.fleet.health_checker import HealthChecker, Poller
+from app.runtime.tasks import cancel_all
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.state import Backend
 from app.settings import SettingsRef
-from app.tasks import cancel_all
 from app.upstream.client import Client
 from app.upstream.drivers import Drivers
 
@@ -64,7 +64,7 @@ class Monitor:
             return False
         checker, task = self._checkers[backend]
         await asyncio.wait([checker.tags.request(), task], return_when=asyncio.FIRST_COMPLETED)
-        return backend in self._scheduler.pool and not checker.tags_problem
+        return backend in self._scheduler.pool and not checker.tags_problems
 
     def _reachable(self) -> list[HealthChecker]:
         backends = self._scheduler.pool.backends.values()

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from app.errors import ApiError
 from app.fleet.progress import Line
 from app.fleet.versions import current_copies, disagreement
-from app.ollama.changes import Change
-from app.scheduling.demand import describe_place
+from app.protocol.changes import Change
+from app.protocol.errors import ApiError
+from app.scheduling.pool import BackendPool
 from app.scheduling.state import Backend
 
 
@@ -92,3 +92,22 @@ def why_skipped(backends: Iterable[Backend], model: str = "") -> dict[str, str]:
 
 def skipping_lines(skipped: Mapping[str, str]) -> list[Line]:
     return [{"status": f"skipping {name}, which {why}"} for name, why in skipped.items()]
+
+
+def describe_place(backend: str | None, labels: frozenset[str]) -> str:
+    """Follows the word "backend" in a message."""
+    named = f" named {backend}" if backend else ""
+    return named + (f" with the labels {', '.join(sorted(labels))}" if labels else "")
+
+
+def lacked_by(backend: Backend, pool: BackendPool) -> list[str]:
+    """The models that another backend could give it, and that its `models` setting allows."""
+    if backend.installed is None:
+        return []
+    return [
+        model
+        for model, runners in pool.holders.items()
+        if model not in backend.installed
+        and backend.may_be_given(model)
+        and any(each.backend.can_change(model) for each in runners)
+    ]

@@ -1,13 +1,18 @@
 """What is wrong with the fleet, in words that an operator can act on."""
 
+import asyncio
 from collections.abc import Callable, Iterator, Sequence
+from time import monotonic
 from typing import NamedTuple
 
+from app.fleet.placement import lacked_by
 from app.fleet.versions import current_copies, disagreement
+from app.runtime.services import Service
+from app.scheduling.estimates.slots import SlotSource
 from app.scheduling.scheduler import Scheduler
-from app.scheduling.slots import SlotSource
 from app.scheduling.state import Runner
-from app.telemetry.logs import log
+from app.settings import SettingsRef
+from app.telemetry.problems import Problems
 
 
 class Problem(NamedTuple):
@@ -29,28 +34,33 @@ def find_problems(
                 problems += _of_runner(runner, runners)
     for backend in scheduler.pool.backends.values():
         is_empty = backend.installed == {} and backend.health.is_reachable
-        if is_empty and scheduler.pool.lacked_by(backend):
+        if is_empty and lacked_by(backend, scheduler.pool):
             text = f"{backend.name} has no models; run `corral sync --to {backend.name}`"
             problems.append(Problem("empty", backend.name, text))
-    lost = scheduler.lost_time.if_clear(now)
-    if lost and scheduler.routing.strategy == "least-inflight":
+    if lost := scheduler.picker.advisor.if_clear(now):
         saving = f"about {lost[0]:.0f}s lately, {lost[1]:.0%} of the time that answers took"
         problems.append(Problem("strategy", "", f"`--strategy fastest` would have saved {saving}"))
     return problems
 
 
-class ProblemLog:
-    """Logs each problem once, when it appears."""
+class ProblemLog(Service):
+    def __init__(self, scheduler: Scheduler, settings: SettingsRef):
+        self._scheduler = scheduler
+        self._settings = settings
+        self._known = Problems()
 
-    def __init__(self) -> None:
-        self._known: set[tuple[str, ...]] = set()
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(self._settings.current.health.interval)
+            self.update(find_problems(self._scheduler, bool, monotonic()))
 
     def update(self, problems: Sequence[Problem]) -> None:
         # The figures in the advice on a strategy change all the time.
-        current = {(each.kind,) if each.kind == "strategy" else each: each for each in problems}
-        for key in current.keys() - self._known:
-            log.warning("%s", current[key].text)
-        self._known = set(current)
+        current = {each.kind if each.kind == "strategy" else each: each for each in problems}
+        for subject in [each for each in self._known if each not in current]:
+            self._known.ended(subject)
+        for subject, problem in current.items():
+            self._known.met(self._known.get(subject, problem.text), subject)
 
 
 def _of_model(model: str, runners: Sequence[Runner]) -> Iterator[Problem]:

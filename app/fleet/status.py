@@ -5,7 +5,7 @@ from time import monotonic
 from typing import Any
 
 from app.fleet.problems import find_problems
-from app.scheduling.health import HealthState
+from app.scheduling.health.state import HealthState
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.state import Backend, Runner
 
@@ -21,7 +21,7 @@ def fleet_status(scheduler: Scheduler, may_see: Callable[[str], bool] = bool) ->
     problems = find_problems(scheduler, may_see, now)
     return {
         "strategy": scheduler.routing.strategy,
-        "queued": scheduler.queued + scheduler.parked,
+        "queued": scheduler.queued,
         "longest_wait_seconds": round(max(waits, default=0), 3),
         "queued_by_model": {
             model: len(queue) for model, queue in scheduler.queues.items() if may_see(model)

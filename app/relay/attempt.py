@@ -6,23 +6,23 @@ from io import BytesIO
 from math import ceil, inf
 from time import monotonic
 
-from app.errors import ApiError
-from app.ollama import garbage
-from app.ollama.continuation import Continuation, Leg, Rerun
-from app.ollama.faults import Fault
-from app.ollama.frames import STREAM_TYPES
-from app.ollama.replies import InvalidReply, ReportedError, Usage, error_text, usage_of
-from app.ollama.requests import Request
-from app.ollama.resume_prompts import NotResumable, Rendered
-from app.ollama.routes import Kind
-from app.ollama.transcript import Transcript
-from app.ollama.translation.requests import Unsupported
+from app.protocol import garbage
+from app.protocol.continuation import Continuation, Leg, Rerun
+from app.protocol.errors import ApiError
+from app.protocol.faults import Fault
+from app.protocol.frames import STREAM_TYPES
+from app.protocol.replies import InvalidReply, ReportedError, Usage, error_text, usage_of
+from app.protocol.requests import Request
+from app.protocol.resume_prompts import NotResumable, Rendered
+from app.protocol.routes import Kind
+from app.protocol.transcript import Transcript
+from app.protocol.translation.requests import Unsupported
 from app.relay.buffers import UNCOUNTED, Buffers
 from app.relay.call import ChooseSlot
 from app.relay.delivery import Delivery
-from app.relay.outcomes import KEPT_REPEATING, Failure, Reply, relayed_headers
+from app.relay.outcomes import KEPT_REPEATING, Failure, Outcome, Reply, Yielded, relayed_headers
 from app.relay.stream import Stream
-from app.relay.watchdog import Progress
+from app.relay.watchdog import Activity
 from app.scheduling.scheduler import Scheduler
 from app.telemetry.results import AttemptResult, Bill
 from app.upstream.driver import Driver
@@ -37,14 +37,14 @@ _MOST_GUESSED = 4096
 class Attempt:
     def __init__(
         self,
-        progress: Progress,
+        activity: Activity,
         delivery: Delivery,
         driver: Driver,
         scheduler: Scheduler,
         buffers: Buffers,
     ):
-        self.progress = progress
-        self._lease = progress.lease
+        self.activity = activity
+        self.lease = activity.lease
         self._delivery = delivery
         self._driver = driver
         self._scheduler = scheduler
@@ -54,36 +54,35 @@ class Attempt:
         self._tokens = (0, 0)
         """The prompt and answer tokens that this attempt adds to the request's."""
         self._fault: Fault | None = None
-        self._has_caller_left = False
+        self.has_caller_left = False
         self._slot: int | None = None
 
-    async def run(self, request: Request, choose_slot: ChooseSlot | None = None) -> Reply:
-        """Relays all but the last frames, which it returns. Raises Failure."""
+    async def run(self, request: Request, choose_slot: ChooseSlot | None = None) -> Outcome:
+        """Relays all but the last frames, which it returns. Raises what ends the whole call."""
         answer = self._continue if self._delivery.has_begun else self._start
         try:
-            with self.progress.scope, self._reservation:
+            with self.activity.scope, self._reservation:
+                if request.received is None and request.size > UNCOUNTED:  # it is written anew
+                    self._reservation.resize(request.size)
                 if choose_slot is None:
                     return await answer(request)
-                async with choose_slot(self._lease, request, lambda: self.usage) as self._slot:
+                async with choose_slot(self.lease, request, lambda: self.usage) as self._slot:
                     return await answer(request)
         except NotResumable as reason:
             raise ApiError(502, f"the answer was cut, and cannot be continued: {reason}") from None
+        except Yielded as yielded:
+            return yielded.with_traceback(None)
         except (Failure, UpstreamError, InvalidReply, ReportedError, Unsupported) as error:
-            failure = self._as_failure(error)
-            self._fault = failure.fault
-            if failure is error:
-                raise
-            raise failure from error
-
-    def holds_copy_of_body(self, size: int) -> None:
-        self._reservation.resize(size)
+            failure = self._as_failure(error).with_traceback(None)
+            self._fault, failure.was_refused = failure.fault, isinstance(error, Unreachable)
+            return failure
 
     @property
     def has_streamed(self) -> bool:
         return self._delivery.has_begun
 
     def result(self) -> AttemptResult:
-        lease, fault = self._lease, self._fault
+        lease, fault = self.lease, self._fault
         return AttemptResult(
             lease.backend.name,
             lease.demand.constraints.model or "",
@@ -95,13 +94,10 @@ class Attempt:
             self._bill(),
         )
 
-    def caller_left(self) -> None:
-        self._has_caller_left = True
-
     def _bill(self) -> Bill:
         """Work that the client did not get is free, unless the client itself stopped it."""
-        lease, (prompt, answer) = self._lease, self._tokens
-        was_stopped = self._has_caller_left and not lease.is_ahead
+        lease, (prompt, answer) = self.lease, self._tokens
+        was_stopped = self.has_caller_left and not lease.queued_upstream
         if not lease.runner and not self.usage:
             return Bill()
         if not (self.usage or was_stopped or (lease.first_byte_at and self._delivery.has_begun)):
@@ -121,7 +117,7 @@ class Attempt:
             if response.status == 200 and response.content_type in STREAM_TYPES:
                 self._delivery.transcript = Transcript(request.route.codec())
                 return await self._stream(response)
-            self._scheduler.reply_began(self._lease, monotonic())
+            self._scheduler.reply_began(self.lease, monotonic())
             if response.status == 200 and response.content_type.startswith("audio/"):
                 return await self._stream_sound(request, response)
             reply = await self._read_whole(response)
@@ -136,11 +132,13 @@ class Attempt:
         transcript = self._delivery.transcript
         leg: Leg
         if transcript.pieces:
-            leg = Continuation(request, transcript, self._lease.backend.server)
+            leg = Continuation(request, transcript, self.lease.backend.server)
             limit = request.max_tokens
             if not leg.has_own_limit:
                 limit = await self._driver.token_limit(request.model)
             request = await leg.next_request(self._render, limit)
+            if self.lease.runner and self.lease.runner.build != self.lease.build:
+                raise Failure(Fault.MISSING, "is getting another version of the model")
         else:
             leg = Rerun(request, transcript)
         with await self._send(request) as response:
@@ -158,7 +156,7 @@ class Attempt:
 
     async def _stream(self, response: Response, leg: Leg | None = None) -> Reply:
         stream = Stream(
-            response, self.progress, self._delivery, self._scheduler, self._reservation, leg
+            response, self.activity, self._delivery, self._scheduler, self._reservation, leg
         )
         try:
             # In a task of its own, each token resumes one coroutine and not all its callers.
@@ -170,13 +168,13 @@ class Attempt:
 
     async def _stream_sound(self, request: Request, response: Response) -> Reply:
         """It has no frames, so bytes go out as they come."""
-        progress, delivery = self.progress, self._delivery
+        activity, delivery = self.activity, self._delivery
         delivery.transcript = Transcript(request.route.codec())
-        await delivery.begin(relayed_headers(response.headers), self._lease.granted)
+        await delivery.begin(relayed_headers(response.headers), self.lease.granted)
         while chunk := await response.read():
-            progress.steps, progress.is_writing = progress.steps + 1, True
+            activity.steps, activity.is_writing = activity.steps + 1, True
             await delivery.sink.write(chunk)
-            progress.steps, progress.is_writing = progress.steps + 1, False
+            activity.steps, activity.is_writing = activity.steps + 1, False
         self.usage = Usage()
         return Reply(200, [], b"")
 
@@ -184,7 +182,7 @@ class Attempt:
         """Held until complete, so that it can be run again if it breaks."""
         body = BytesIO()
         while chunk := await response.read():
-            self.progress.steps += 1
+            self.activity.steps += 1
             body.write(chunk)
             if (size := body.tell()) > MAX_REPLY:  # the request may well have asked for it
                 message = f"the reply is over {MAX_REPLY >> 20} MiB; ask for less at once"
@@ -200,7 +198,7 @@ class Attempt:
         if self._slot is not None:
             request = replace(request, slot=self._slot)
         response = await self._driver.send(request)
-        self._scheduler.backend_responded(self._lease.backend, monotonic())
+        self._scheduler.health.responded(self.lease.backend, monotonic())
         return response
 
     def _reported(self, status: int, message: str, reply: Reply | None = None) -> Failure:

@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from app.errors import ApiError, ErrorCode
+from app.protocol.errors import ApiError, ErrorCode
 from app.settings import SettingsRef
 
 UNCOUNTED = 2**16

@@ -1,13 +1,14 @@
 """The handler chain's interface: each link takes a call, and gives the answer to a sink."""
 
-from collections.abc import Awaitable, Callable
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from app.access.callers import Caller
-from app.ollama.replies import Usage
-from app.ollama.requests import Request
+from app.protocol.replies import Usage
+from app.protocol.requests import Request
 from app.relay.buffers import Reservation
 from app.scheduling.demand import Priority
 from app.scheduling.state import Lease
@@ -55,6 +56,8 @@ class Call:
     """Raises ApiError once it is revoked."""
     check_quota: Callable[[], None] | None = None
     """Raises ApiError once it is spent."""
+    is_admitted: bool = False
+    """It is part of a request that is under way, so the queue's limit and timeout do not apply."""
     digest: str | None = None
     """Only backends that have this build of the model."""
     choose_request: Callable[[Lease], Request] | None = None
@@ -80,10 +83,23 @@ class Sink(Protocol):
 
 
 class Handler(Protocol):
-    """One link of the chain. It answers a call itself, or passes it to the next link."""
+    def run(self, call: Call, sink: Sink) -> Awaitable[None]: ...
 
+
+class Link(ABC):
+    """One link of a chain. It answers a call itself, or passes it to the next."""
+
+    next: Handler
+
+    @abstractmethod
     def run(self, call: Call, sink: Sink) -> Awaitable[None]:
         """A link with nothing to do returns the next one's, and so costs no coroutine."""
+
+
+def chain(links: Sequence[Link], last: Handler) -> Handler:
+    for link in reversed(links):
+        link.next, last = last, link
+    return last
 
 
 @dataclass(slots=True)

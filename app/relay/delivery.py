@@ -1,6 +1,6 @@
 """How much of the answer the client has, which outlasts any one attempt."""
 
-from app.ollama.transcript import Transcript
+from app.protocol.transcript import Transcript
 from app.relay.call import Headers, Sink
 from app.relay.outcomes import Reply
 from app.telemetry.trace import Trace

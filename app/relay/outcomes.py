@@ -1,12 +1,11 @@
-"""How an attempt ends."""
+"""How an attempt ends: with a reply, with a failure, or by yielding."""
 
 from collections.abc import Iterable
+from enum import Enum, auto
 from typing import NamedTuple
 
-from app.ollama.faults import Fault, lacks_route
-from app.ollama.replies import Usage
+from app.protocol.faults import Fault, lacks_route
 from app.relay.call import Headers
-from app.scheduling.state import Lease
 
 # These describe the backend's connection or policy. Corral's own take their place.
 _NOT_RELAYED = (
@@ -48,29 +47,30 @@ class Failure(Exception):
         self.cause = cause
         self.detail = detail
         self.reply = reply
+        self.was_refused = False
+        """No connection could be made, so nothing was sent."""
         self.lacks_route = reply is not None and lacks_route(reply.status, detail)
         self.was_not_tried = self.lacks_route or fault is Fault.UNSUPPORTED
         """It costs no attempt, and the backend is not to blame."""
 
 
-class FallbackDue(Exception):
+class Why(Enum):
+    PREEMPTED = auto()
+    TOO_SLOW = auto()
+    """A stream moves to a faster backend."""
+    HEDGE_WON = auto()
+    FALLBACK_DUE = auto()
     """It was waiting inside a busy Ollama when its `fallback_after` came."""
 
 
-class Displaced(Exception):
-    """The scheduler has stopped it, to run it later or on a faster backend."""
+class Yielded(Exception):
+    """Corral has stopped it, and nobody is to blame."""
 
-    def __init__(self, is_too_slow: bool):
-        self.is_too_slow = is_too_slow
+    def __init__(self, why: Why):
+        self.why = why
 
 
-class Overtaken(Exception):
-    """A copy on another backend has answered first."""
-
-    def __init__(self, reply: Reply, lease: Lease, usage: Usage):
-        self.reply = reply
-        self.lease = lease
-        self.usage = usage
+Outcome = Reply | Failure | Yielded
 
 
 def relayed_headers(headers: Iterable[tuple[bytes, bytes]]) -> Headers:

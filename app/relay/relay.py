@@ -1,22 +1,25 @@
-"""The last link of the chain: plan, wait for a slot, attempt, and on failure go round again."""
+"""The end of the chain: one object takes a call through its attempts, to an answer or an error."""
 
 import asyncio
-from functools import partial
+from dataclasses import dataclass, field
 from time import monotonic
 
-from app.fleet.catalog import Catalog
+from app.fleet.catalog import Catalog, Plan
 from app.fleet.monitor import Monitor
-from app.ollama.faults import Fault
+from app.protocol.continuation import is_sure_to_continue
+from app.protocol.errors import ApiError
+from app.protocol.faults import Fault
+from app.protocol.requests import Request
 from app.relay.attempt import Attempt
 from app.relay.buffers import UNCOUNTED, Buffers
-from app.relay.call import Call, Collector, Sink
+from app.relay.call import Call, ClientGone, Collector, Sink
 from app.relay.delivery import Delivery
-from app.relay.holder import AttemptHolder, Copy
-from app.relay.outcomes import Displaced, Failure, FallbackDue, Overtaken, Reply
-from app.relay.retries import RetryBudget, RetryState, TargetState
-from app.relay.waiting import LeaseQueue
-from app.relay.watchdog import Progress, Watchdog, log_ejection
-from app.scheduling.attribution import PendingFailure
+from app.relay.outcomes import Failure, Outcome, Reply, Why, Yielded
+from app.relay.retries import RetryPolicy, TargetState
+from app.relay.waiting import LeaseQueue, Waiter
+from app.relay.watchdog import Activity, Watchdog, log_ejection
+from app.runtime.budget import Budget
+from app.scheduling.health.blame import PendingFailure
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.state import Lease
 from app.settings import SettingsRef
@@ -24,207 +27,251 @@ from app.telemetry.logs import log
 from app.telemetry.metrics import Metrics
 from app.telemetry.trace import Trace
 from app.upstream.drivers import Drivers
-from app.upstream.errors import Unreachable
 
 
+@dataclass(kw_only=True)
 class Relay:
-    def __init__(
-        self,
-        *,
-        catalog: Catalog,
-        queue: LeaseQueue,
-        scheduler: Scheduler,
-        watchdog: Watchdog,
-        monitor: Monitor,
-        drivers: Drivers,
-        buffers: Buffers,
-        metrics: Metrics,
-        settings: SettingsRef,
-    ):
-        self._catalog = catalog
-        self._queue = queue
-        self._scheduler = scheduler
-        self._watchdog = watchdog
-        self._monitor = monitor
-        self._drivers = drivers
-        self._buffers = buffers
-        self._metrics = metrics
-        self._settings = settings
-        self._budget = RetryBudget()
-        self._waiting = 0
-        """Calls that want a slot. The queue is empty for an instant when an outage begins."""
+    """What all calls share."""
+
+    catalog: Catalog
+    queue: LeaseQueue
+    scheduler: Scheduler
+    watchdog: Watchdog
+    monitor: Monitor
+    drivers: Drivers
+    buffers: Buffers
+    metrics: Metrics
+    settings: SettingsRef
+    retry_budget: Budget = field(default_factory=lambda: Budget(0.2, most=100, per_second=10))
 
     async def run(self, call: Call, sink: Sink) -> None:
         """Gives the sink a complete answer, or raises ApiError, perhaps in mid-stream."""
-        plan = await self._catalog.plan(call.request, call.labels, call.backend)
-        if self._catalog.knows(model := plan.targets[0].constraints.model):
+        plan = await self.catalog.plan(call.request, call.labels, call.backend)
+        if self.catalog.knows(model := plan.targets[0].constraints.model):
             call.trace.model_resolved(model or "")
-        self._budget.earn()
+        self.retry_budget.earn()
         delivery = Delivery(call.trace, sink)
-        retries = RetryState(call, plan, delivery, self._catalog, self._budget)
-        reply = await self._attempt_until_answered(call, retries, delivery)
-        with self._buffers.reserve() as reservation:  # a slow client keeps a reply in memory
+        reply = await CallRun(self, call, plan, delivery).until_answered()
+        with self.buffers.reserve() as reservation:  # a slow client keeps a reply in memory
             if not delivery.has_begun:
                 reservation.grow_to(len(reply.body) - UNCOUNTED)
             await delivery.finish(reply)
 
-    async def _attempt_until_answered(
-        self, call: Call, retries: RetryState, delivery: Delivery
-    ) -> Reply:
-        scheduler, winner = self._scheduler, None
-        pending: list[PendingFailure] = []
+
+class CallRun:
+    """It owns the call's leases. It has two attempts at once only while it is hedged."""
+
+    _request: Request
+    _target: TargetState
+
+    def __init__(self, relay: Relay, call: Call, plan: Plan, delivery: Delivery):
+        self._relay = relay
+        self._scheduler = relay.scheduler
+        self._call = call
+        self._delivery = delivery
+        self._retries = RetryPolicy(call, plan, delivery, relay.catalog, relay.retry_budget)
+        self._attempts: dict[Lease, Attempt] = {}
+        """Those that are running, the first before its hedge."""
+        self._hedge: tuple[Attempt, asyncio.Task[Outcome | None]] | None = None
+        self._pending: list[PendingFailure] = []
+
+    async def until_answered(self) -> Reply:
+        retries, winner = self._retries, None
         try:
-            while found := await self._wait_for_slot(call, retries):
-                target, lease = found
-                try:
-                    reply, winner = await self._attempt(
-                        call, retries, delivery, target, lease, pending
-                    )
-                    return reply
-                except FallbackDue:
-                    call.trace.waited(waited := monotonic() - lease.granted)
-                    retries.prefer_fallbacks(target, waited)
-                except Displaced as displaced:
-                    self._count_displacement(lease, displaced)
-                    retries.displaced(target, lease, displaced.is_too_slow)
-                except Failure as failure:
-                    retries.attempt_failed(target, lease, failure, self._settings.current)
+            while lease := await self._wait_for_slot():
+                lease, outcome = await self._attempt(lease)
+                if isinstance(outcome, Reply):
+                    winner = lease
+                    return outcome
+                if isinstance(outcome, Failure):
+                    settings = self._relay.settings.current.retries
+                    retries.after_failure(self._target, lease, outcome, settings, monotonic())
+                else:
+                    self._note_yield(lease, outcome.why)
+                    retries.after_yield(self._target, lease, outcome.why, monotonic())
         finally:
-            for backend in scheduler.call_ended(pending, winner, monotonic()) if pending else ():
-                log_ejection(backend, monotonic())
+            if self._pending:
+                for backend in self._scheduler.health.call_ended(
+                    self._pending, winner, monotonic()
+                ):
+                    log_ejection(backend, monotonic())
         return retries.final_reply()
 
-    async def _wait_for_slot(
-        self, call: Call, retries: RetryState
-    ) -> tuple[TargetState, Lease] | None:
-        demands, began = retries.demands(), monotonic()
-        self._waiting += 1
+    def can_stop(self, lease: Lease) -> bool:
+        if not self._delivery.has_begun:
+            return True
+        # Frames that are being written are in the transcript, but not yet the client's.
+        if (
+            not self._relay.settings.current.retries.resume
+            or self._attempts[lease].activity.is_writing
+        ):
+            return False
+        can_render = lease.backend.server.can_render
+        return can_render and is_sure_to_continue(self._request, self._delivery.transcript)
+
+    def stop(self, lease: Lease, is_too_slow: bool = False) -> None:
+        if lease.is_hedge and self._hedge:
+            self._drop_hedge()
+        else:
+            why = Why.TOO_SLOW if is_too_slow else Why.PREEMPTED
+            self._attempts[lease].activity.scope.interrupt(Yielded(why))
+
+    def hedge(self, lease: Lease) -> None:
+        attempt = self._new_attempt(lease, Delivery(Trace(self._call.trace.context), Collector()))
+        self._hedge = attempt, asyncio.create_task(self._run_hedge(attempt))
+        self._hedge[1].add_done_callback(lambda _: self._end(attempt))  # even if it never starts
+
+    async def _wait_for_slot(self) -> Lease | None:
+        call, retries, began = self._call, self._retries, monotonic()
+        queue, demands = self._relay.queue, retries.demands()
 
         def before_waiting() -> None:
             call.request.release()
             if call.check_key and not retries.attempts:
                 call.check_key()
 
-        acquire = partial(self._queue.acquire, before_waiting=before_waiting)
         try:
-            lease, was_queued = await acquire([*demands], retries.plan.fallback_after)
-            # A newcomer joins those who are already waiting out an outage.
-            retries.is_accepted |= was_queued or self._waiting > 1
-            grace = self._settings.current.queue.outage_grace
-            while not lease and (until := retries.outage_ends(grace)) > monotonic():
-                demands = retries.demands(waits_until=until)
-                lease, _ = await acquire([*demands], fallback_after=0, since=began)
+            with Waiter(queue, before_waiting, call.is_admitted or bool(retries.why)) as waiter:
+                lease = await waiter.acquire([*demands], retries.plan.fallback_after)
+                # A newcomer joins those who are already waiting out an outage.
+                retries.may_wait_out_outage |= waiter.has_waited or len(queue.waiters) > 1
+                grace = self._relay.settings.current.queue.outage_grace
+                while not lease and (until := retries.outage_ends(grace)) > monotonic():
+                    demands = retries.demands(waits_until=until)
+                    lease = await waiter.acquire([*demands], fallback_after=0)
         finally:
-            self._waiting -= 1
             call.trace.waited(waited := monotonic() - began)
             retries.waited += waited
-        return (demands[lease.demand], lease) if lease else None
+        if lease:
+            self._target = demands[lease.demand]
+        return lease
 
-    async def _attempt(
-        self,
-        call: Call,
-        retries: RetryState,
-        delivery: Delivery,
-        target: TargetState,
-        lease: Lease,
-        pending: list[PendingFailure],
-    ) -> tuple[Reply, Lease]:
-        """Releases the lease however it ends. Returns the reply, and the lease that gave it."""
-        scheduler, holder = self._scheduler, None
-        self._note_routing(call, retries, delivery, target, lease)
-        progress = Progress(lease, call.request.is_lookup, retries.targets, call.attempt_timeout)
-        progress.may_go_silent = call.request.has_tools
-        if retries.plan.fallback_after:
-            progress.fallbacks, progress.fallback_due = retries.fallbacks_after(target, lease)
-        attempt = self._new_attempt(progress, delivery)
+    async def _attempt(self, lease: Lease) -> tuple[Lease, Outcome]:
+        """Returns its hedge's lease and outcome instead, if that won or outlived it."""
+        call, attempt = self._call, self._new_attempt(lease, self._delivery)
         try:
-            if call.check_key and not delivery.has_begun:
-                call.check_key()
-            if call.check_quota and retries.attempts == 1:  # it may have been spent during the wait
-                call.check_quota()
-            request = call.choose_request(lease) if call.choose_request else call.request
-            request = request.for_model(target.model)
-            may_resume = self._settings.current.retries.resume
-            holder = AttemptHolder(attempt, request, delivery, may_resume, self._start_copy)
-            scheduler.attempt_began(lease, holder)
-            self._watchdog.watch(progress)
-            if request.received is None and request.size > UNCOUNTED:
-                attempt.holds_copy_of_body(request.size)
-            return await attempt.run(request, call.choose_slot), lease
-        except Overtaken as first:
-            scheduler.overtaken(lease, first.usage, monotonic())
-            call.trace.routed(first.lease.backend.name, "hedge", target.as_fallback)
-            return first.reply, first.lease
-        except FallbackDue:
-            scheduler.abandoned_while_ahead(lease)
-            raise
-        except Failure as failure:
-            pending += self._report_failure(call, lease, failure)
-            raise
-        except asyncio.CancelledError:
-            scheduler.caller_gave_up(lease, monotonic())
-            attempt.caller_left()
-            raise
+            self._begin(attempt)
+            outcome = await self._run(attempt)
+            is_final = isinstance(outcome, Reply) or self._delivery.has_begun
+            if self._hedge and not is_final:
+                hedge, task = self._hedge
+                if isinstance(outcome, Yielded) and outcome.why is Why.HEDGE_WON:
+                    self._scheduler.estimates.was_too_slow(lease, monotonic(), hedge.usage)
+                self._scheduler.hedge_promoted(hedge.lease)
+                self._end(attempt)
+                if isinstance(second := await task, Reply | Yielded):
+                    call.trace.routed(hedge.lease.backend.name, "hedge", self._target.as_fallback)
+                    return hedge.lease, second
+            return lease, outcome
         finally:
-            if holder and holder.copy:
-                holder.copy.give_way()
-            self._watchdog.unwatch(progress)
-            scheduler.release(lease, monotonic(), attempt.usage)
-            call.trace.attempt_ended(attempt.result())
-            if lease.is_cold:  # to learn what had to make room for it
-                self._monitor.list_loaded_now(lease.backend)
+            self._drop_hedge()
+            self._end(attempt)
 
-    def _new_attempt(self, progress: Progress, delivery: Delivery) -> Attempt:
-        driver = self._drivers.of(progress.lease.backend)
-        return Attempt(progress, delivery, driver, self._scheduler, self._buffers)
+    def _new_attempt(self, lease: Lease, delivery: Delivery) -> Attempt:
+        relay, call = self._relay, self._call
+        activity = Activity(
+            lease, call.request.is_lookup, self._retries.targets, call.attempt_timeout
+        )
+        activity.may_go_silent = call.request.has_tools
+        driver = relay.drivers.of(lease.backend)
+        self._attempts[lease] = Attempt(activity, delivery, driver, relay.scheduler, relay.buffers)
+        return self._attempts[lease]
 
-    def _start_copy(self, original: AttemptHolder, lease: Lease) -> Copy:
-        trace = original.delivery.trace
-        unseen = Delivery(Trace(trace.context), Collector())
-        attempt = self._new_attempt(Progress(lease, is_lookup=False, targets=()), unseen)
-
-        def release() -> None:
-            self._scheduler.release(lease, monotonic(), attempt.usage)
-            trace.attempt_ended(attempt.result())
-            self._metrics.hedges(trace.model, "won" if attempt.usage else "lost").inc()
-
-        copy = Copy(original, attempt, self._queue.confirm, release)
-        self._scheduler.attempt_began(lease, copy)
-        return copy
-
-    def _note_routing(
-        self, call: Call, retries: RetryState, delivery: Delivery, target: TargetState, lease: Lease
-    ) -> None:
-        model = target.constraints.model or ""
+    def _begin(self, attempt: Attempt) -> None:
+        call, retries, target, lease = self._call, self._retries, self._target, attempt.lease
+        model, metrics, activity = (
+            target.constraints.model or "",
+            self._relay.metrics,
+            attempt.activity,
+        )
         call.trace.model_resolved(model)
         call.trace.routed(lease.backend.name, retries.why or lease.why, target.as_fallback)
         if target.is_fallback and not target.failures and not retries.why:
-            self._metrics.fallbacks(model).inc()
+            metrics.fallbacks(model).inc()
         if retries.attempts and not retries.why:
-            counter = self._metrics.continuations if delivery.has_begun else self._metrics.retries
-            counter(model).inc()
+            (metrics.continuations if self._delivery.has_begun else metrics.retries)(model).inc()
+        if retries.plan.fallback_after:
+            activity.fallbacks, activity.fallback_due = retries.fallbacks_after(target, lease)
+        # Either may have run out during the wait. Work that Corral itself stopped goes on.
+        if call.check_key and not (self._delivery.has_begun or retries.why):
+            call.check_key()
+        if call.check_quota and not retries.attempts:
+            call.check_quota()
         retries.attempts += 1
+        request = call.choose_request(lease) if call.choose_request else call.request
+        self._request = request.for_model(target.model)
 
-    def _count_displacement(self, lease: Lease, displaced: Displaced) -> None:
+    async def _run(self, attempt: Attempt) -> Outcome:
+        lease = attempt.lease
+        self._scheduler.attempt_began(lease, self, monotonic())
+        self._relay.watchdog.watch(attempt.activity)
+        try:
+            outcome = await attempt.run(self._request, self._call.choose_slot)
+        except asyncio.CancelledError:
+            if not lease.is_hedge:
+                self._scheduler.health.caller_gave_up(lease, monotonic())
+                attempt.has_caller_left = True
+            raise
+        if isinstance(outcome, Failure):
+            self._report_failure(lease, outcome)
+        return outcome
+
+    async def _run_hedge(self, attempt: Attempt) -> Outcome | None:
+        confirm = self._relay.queue.confirm
+        try:
+            outcome = (
+                await self._run(attempt) if not confirm or await confirm(attempt.lease) else None
+            )
+        except (ApiError, ClientGone):
+            return None
+        if attempt.has_streamed:  # to nobody, although no stream was asked for
+            return None
+        self._end(attempt)
+        for first in self._attempts.values() if isinstance(outcome, Reply) else ():
+            if not self._delivery.has_begun:
+                first.activity.scope.interrupt(Yielded(Why.HEDGE_WON))
+        return outcome
+
+    def _drop_hedge(self) -> None:
+        hedge, self._hedge = self._hedge, None
+        if hedge:
+            hedge[1].cancel()
+
+    def _end(self, attempt: Attempt) -> None:
+        lease, trace = attempt.lease, self._call.trace
+        if self._attempts.pop(lease, None):
+            self._relay.watchdog.unwatch(attempt.activity)
+            self._scheduler.release(lease, monotonic(), attempt.usage)
+            trace.attempt_ended(attempt.result())
+            if lease.why == "hedge":
+                self._relay.metrics.hedges(trace.model, "won" if attempt.usage else "lost").inc()
+            if lease.is_cold:  # to learn what had to make room for it
+                self._relay.monitor.list_loaded_now(lease.backend)
+
+    def _note_yield(self, lease: Lease, why: Why) -> None:
         model = lease.demand.constraints.model or ""
-        if displaced.is_too_slow:
-            self._metrics.hedges(model, "moved").inc()
+        if why is Why.FALLBACK_DUE:
+            self._scheduler.estimates.abandoned_upstream(lease)
+            self._call.trace.waited(monotonic() - lease.granted)
+        elif why is Why.TOO_SLOW:
+            self._scheduler.estimates.was_too_slow(lease, monotonic())
+            self._relay.metrics.hedges(model, "moved").inc()
         else:
-            self._metrics.preemptions(model).inc()
+            self._relay.metrics.preemptions(model).inc()
 
-    def _report_failure(self, call: Call, lease: Lease, failure: Failure) -> list[PendingFailure]:
-        """Returns it if only the call's end can tell whose fault it was."""
-        backend, now = lease.backend, monotonic()
+    def _report_failure(self, lease: Lease, failure: Failure) -> None:
+        backend, health, now = lease.backend, self._scheduler.health, monotonic()
         if failure.lacks_route:
-            self._scheduler.route_was_missing(backend, call.request.route.path)
+            health.route_was_missing(backend, self._call.request.route.path)
         if failure.fault is Fault.CLIENT or failure.was_not_tried:
-            return []
-        self._metrics.failures(backend.name, failure.fault.value).inc()
-        log.debug("request %s: backend %s %s", call.trace.context.id, backend.name, failure.cause)
-        if isinstance(failure.__cause__, Unreachable):
-            if self._scheduler.connection_failed(backend, failure.cause, now):
+            return
+        self._relay.metrics.failures(backend.name, failure.fault.value).inc()
+        log.debug(
+            "request %s: backend %s %s", self._call.trace.context.id, backend.name, failure.cause
+        )
+        if failure.was_refused:
+            if health.went_down(backend, failure.cause, now):
                 log.warning("backend %s is down: it %s", backend.name, failure.cause)
         elif failure.fault in (Fault.UNREACHABLE, Fault.BROKEN, Fault.MISSING):
-            self._monitor.probe_now(backend)
-        pending = self._scheduler.attempt_failed(lease, failure.fault, failure.cause, now)
-        return [pending] if pending else []
+            self._relay.monitor.probe_now(backend)
+        self._pending += health.attempt_failed(lease, failure.fault, failure.cause, now)

@@ -1,23 +1,21 @@
-"""Whether, and where, a failed call is tried again."""
+"""Whether, and where, a call is tried again. It does no I/O, and is told the time."""
 
 from dataclasses import dataclass
 from itertools import chain
 from math import inf
-from time import monotonic
 
-from app.errors import REPEATED_ITSELF, ApiError
 from app.fleet.catalog import Catalog, Plan
-from app.ollama import continuation
-from app.ollama.faults import Fault
-from app.ollama.servers import ServerKind
+from app.protocol import continuation
+from app.protocol.errors import REPEATED_ITSELF, ApiError
+from app.protocol.faults import Fault
+from app.protocol.servers import ServerKind
 from app.relay.call import Call
 from app.relay.delivery import Delivery
-from app.relay.outcomes import Failure, Reply
+from app.relay.outcomes import Failure, Reply, Why
+from app.runtime.budget import Budget
 from app.scheduling.demand import Constraints, Demand
 from app.scheduling.state import Lease
-from app.settings import Settings
 from app.settings.schema import RetrySettings
-from app.upstream.errors import Unreachable
 
 _SAME_AGAIN = (
     Fault.MISSING,
@@ -34,30 +32,9 @@ _PASSED_ON = (Fault.CLIENT, Fault.MISSING, Fault.UNSUPPORTED, Fault.BUSY)
 _DECLINED = (Fault.BUSY, Fault.LOAD, Fault.MISSING, Fault.UNEXPLAINED)
 _MOST_REFUSALS = 10
 _SAME_OUTAGE_WITHIN = 1.0
-_MOST_DISPLACEMENTS = 3
+_MOST_PREEMPTIONS = 3
 _MOST_CRASHES = 2
 """A request that crashes two runners, or gets garbage from both, is probably the cause."""
-
-
-class RetryBudget:
-    """Lets retries add a fifth to the traffic, plus ten a second, so that they cause no storm."""
-
-    _PER_CALL, _PER_SECOND, _MOST = 0.2, 10.0, 100.0
-
-    def __init__(self) -> None:
-        self._balance = self._MOST
-        self._updated = 0.0
-
-    def earn(self) -> None:
-        self._balance += self._PER_CALL
-
-    def spend(self, now: float) -> bool:
-        self._balance = min(self._balance + (now - self._updated) * self._PER_SECOND, self._MOST)
-        self._updated = now
-        if self._balance < 1:
-            return False
-        self._balance -= 1
-        return True
 
 
 @dataclass(slots=True, eq=False)
@@ -75,10 +52,10 @@ class TargetState:
         """Its name, or nothing if it is the model that was asked for."""
         return self.model if self.is_fallback else ""
 
-    def failed_on(self, backend: str, fault: Fault, insists: bool, has_begun: bool) -> None:
+    def failed_on(self, backend: str, fault: Fault, may_retry_same: bool, has_begun: bool) -> None:
         self.failures += 1
         self.crashes += fault in (Fault.CRASH, Fault.GARBAGE) and not has_begun
-        if fault in _SAME_AGAIN and not insists:
+        if fault in _SAME_AGAIN and not may_retry_same:
             self.bar(backend)
         else:
             self.avoid(backend)
@@ -93,11 +70,11 @@ class TargetState:
         return self.failures >= attempts or self.crashes >= _MOST_CRASHES
 
 
-class RetryState:
+class RetryPolicy:
     """One call's progress through its attempts."""
 
     def __init__(
-        self, call: Call, plan: Plan, delivery: Delivery, catalog: Catalog, budget: RetryBudget
+        self, call: Call, plan: Plan, delivery: Delivery, catalog: Catalog, budget: Budget
     ):
         self._call = call
         self._delivery = delivery
@@ -108,16 +85,16 @@ class RetryState:
         """The models that are still worth an attempt, the preferred one first."""
         self.attempts = 0
         self.waited = 0.0
-        self.is_accepted = False
+        self.may_wait_out_outage = False
         """It has been queued, or a backend died under it. Only such a call waits out an outage."""
         self.why = ""
         """Set while the scheduler, and not a failure, is the reason for another attempt."""
-        self._displacements = self._refusals = 0
+        self._preemptions = self._refusals = 0
         if call.digest:
             del self.targets[1:]
             self.targets[0].constraints = self.targets[0].constraints._replace(digest=call.digest)
-        self._has_free_move = True
-        self._lost_a_backend = self._is_out_of_attempts = False
+        self._is_retry_unbudgeted = True
+        self._was_interrupted = self._is_out_of_attempts = False
         self._failure: Failure | None = None
         self._failed_on = ""
         self._broke_at = -inf
@@ -136,7 +113,8 @@ class RetryState:
                 call.first_queued_at or retried_since,
                 call.user,
                 request.streams,
-                self._displacements < _MOST_DISPLACEMENTS,
+                self._preemptions < _MOST_PREEMPTIONS,
+                request.keeps_briefly,
                 waits_until,
             ): target
             for target in self.targets
@@ -144,19 +122,29 @@ class RetryState:
 
     def outage_ends(self, grace: float) -> float:
         """Until when to wait for a holder that is down or draining. Zero if there is none."""
-        absent = [*chain(*(self._catalog.absent_holders(t.constraints) for t in self.targets))]
-        self.is_accepted |= any(each.leases and not each.health.is_reachable for each in absent)
-        if not self.is_accepted or self._call.request.is_lookup:
+        holding = self._catalog.pool.holding
+        absent = [*chain(*(holding(t.constraints, is_available=False) for t in self.targets))]
+        self.may_wait_out_outage |= any(
+            each.leases and not each.health.is_reachable for each in absent
+        )
+        if not self.may_wait_out_outage or self._call.request.is_lookup:
             return 0
         return max((backend.out_since + grace for backend in absent), default=0)
 
-    def displaced(self, target: TargetState, lease: Lease, is_too_slow: bool) -> None:
-        self.is_accepted, self.why = True, "moved" if is_too_slow else "resumed"
-        self._displacements += not lease.is_ahead  # one that had not begun has lost nothing
-        if is_too_slow:
+    def after_yield(self, target: TargetState, lease: Lease, why: Why, now: float) -> None:
+        if why is Why.FALLBACK_DUE:  # the target remains, last, in case the fallbacks fail
+            turn = self.targets.index(target) + 1
+            self.targets = self.targets[turn:] + self.targets[:turn]
+            self.waited += now - lease.granted
+            return
+        self._was_interrupted = True
+        self.may_wait_out_outage, self.why = True, "moved" if why is Why.TOO_SLOW else "resumed"
+        self._preemptions += not lease.queued_upstream  # one that had not begun has lost nothing
+        target.constraints = target.constraints._replace(preempted_on=lease.backend.name)
+        if why is Why.TOO_SLOW:
             target.avoid(lease.backend.name)
         if self._delivery.has_begun:
-            self._keep_to_weights(target, lease)
+            self._keep_to_build(target, lease)
 
     def fallbacks_after(self, target: TargetState, lease: Lease) -> tuple[list[TargetState], float]:
         """The targets that follow this one, and when the first of them is due."""
@@ -164,21 +152,22 @@ class RetryState:
         patience = turn * (self.plan.fallback_after or 0) - self.waited
         return self.targets[turn:], lease.granted + patience
 
-    def prefer_fallbacks(self, target: TargetState, waited: float) -> None:
-        """The target remains, last, in case they fail."""
-        turn = self.targets.index(target) + 1
-        self.targets = self.targets[turn:] + self.targets[:turn]
-        self.waited += waited
-
-    def attempt_failed(
-        self, target: TargetState, lease: Lease, failure: Failure, settings: Settings
+    def after_failure(
+        self,
+        target: TargetState,
+        lease: Lease,
+        failure: Failure,
+        settings: RetrySettings,
+        now: float,
     ) -> None:
         """Raises ApiError if the call must end although a backend could still be asked."""
         self._failure, self._failed_on, self.why = failure, lease.backend.name, ""
-        is_refused = isinstance(failure.__cause__, Unreachable)
-        self._lost_a_backend |= failure.fault in (Fault.BROKEN, Fault.FROZEN)
-        self.is_accepted |= failure.fault in (Fault.BROKEN, Fault.FROZEN, Fault.CRASH)
-        self.is_accepted |= is_refused and bool(lease.backend.leases)  # it died only just now
+        is_refused = failure.was_refused
+        self._was_interrupted |= failure.fault in (Fault.BROKEN, Fault.FROZEN)
+        self.may_wait_out_outage |= failure.fault in (Fault.BROKEN, Fault.FROZEN, Fault.CRASH)
+        self.may_wait_out_outage |= is_refused and bool(
+            lease.backend.leases
+        )  # it died only just now
         if failure.fault is Fault.CLIENT:
             self.targets = []
             return
@@ -191,26 +180,28 @@ class RetryState:
         if is_refused and self._refusals < _MOST_REFUSALS:  # nothing was sent, and it is now down
             self._refusals += 1
             return
-        insists = self._call.attempts is not None
-        if self._is_same_outage(target, lease, failure):
+        may_retry_same = self._call.attempts is not None
+        if self._is_same_outage(target, lease, failure, now):
             target.avoid(lease.backend.name)
-        elif self._declined_to_take_over(lease, failure, insists):
+        elif self._declined_to_take_over(lease, failure, may_retry_same):
             self._refusals += 1
             target.bar(lease.backend.name)
         else:
-            target.failed_on(lease.backend.name, failure.fault, insists, self._delivery.has_begun)
+            target.failed_on(
+                lease.backend.name, failure.fault, may_retry_same, self._delivery.has_begun
+            )
         if failure.fault is Fault.BROKEN:
-            self._broke_at = monotonic()
+            self._broke_at = now
         if self._delivery.has_begun:
-            self._prepare_to_continue(target, lease, settings.retries)
-        limit = self._call.attempts or settings.retries.attempts
-        self._is_out_of_attempts = target.failures >= limit and not insists
+            self._prepare_to_continue(target, lease, settings)
+        limit = self._call.attempts or settings.attempts
+        self._is_out_of_attempts = target.failures >= limit and not may_retry_same
         self.targets = [each for each in self.targets if not each.is_spent(limit)]
         if not any(self._catalog.is_available(each.constraints) for each in self.targets):
             return  # it waits if a holder may come back, and otherwise ends
-        if self._has_free_move and failure.fault in _DEAD_BACKEND:
-            self._has_free_move = False
-        elif not self._budget.spend(monotonic()):
+        if self._is_retry_unbudgeted and failure.fault in _DEAD_BACKEND:
+            self._is_retry_unbudgeted = False
+        elif not self._budget.spend(now):
             raise self._gave_up("too many requests are failing for this one to be retried")
 
     def final_reply(self) -> Reply:
@@ -235,22 +226,24 @@ class RetryState:
             raise catalog.explain(self._call.request, plan)
         raise self._gave_up(f"gave up at attempt {self.attempts}")
 
-    def _is_same_outage(self, target: TargetState, lease: Lease, failure: Failure) -> bool:
-        """Machines that go down together cost a stream one attempt, and not one each.
+    def _is_same_outage(
+        self, target: TargetState, lease: Lease, failure: Failure, now: float
+    ) -> bool:
+        """If several machines fail at once under a stream, that counts as one attempt.
 
         A request that has had no answer yet gets no such credit: it may be what brings them down.
         """
         return (
             self._delivery.has_begun
             and failure.fault is Fault.BROKEN
-            and monotonic() - self._broke_at < _SAME_OUTAGE_WITHIN
+            and now - self._broke_at < _SAME_OUTAGE_WITHIN
             and lease.backend.name not in target.constraints.tried
         )
 
-    def _declined_to_take_over(self, lease: Lease, failure: Failure, insists: bool) -> bool:
-        """That costs no attempt, or a machine's death would lose a call that another can answer."""
+    def _declined_to_take_over(self, lease: Lease, failure: Failure, may_retry_same: bool) -> bool:
+        """That costs no attempt, or a death or a move would lose a call that another can answer."""
         return (
-            (self._delivery.has_begun or (self._lost_a_backend and not insists))
+            (self._delivery.has_begun or (self._was_interrupted and not may_retry_same))
             and failure.fault in _DECLINED
             and not lease.chunks_received
             and self._refusals < _MOST_REFUSALS
@@ -270,12 +263,12 @@ class RetryState:
             raise self._gave_up("an OpenAI-compatible server's answer cannot be continued")
         if self._failure and self._failure.fault is Fault.GARBAGE:
             raise self._gave_up(REPEATED_ITSELF)
-        self._keep_to_weights(target, lease)
+        self._keep_to_build(target, lease)
 
-    def _keep_to_weights(self, target: TargetState, lease: Lease) -> None:
+    def _keep_to_build(self, target: TargetState, lease: Lease) -> None:
         """A thought alone can start again on any build of the model."""
         if lease.runner and self._delivery.transcript.pieces:
-            target.constraints = target.constraints._replace(digest=lease.runner.info.digest)
+            target.constraints = target.constraints._replace(digest=lease.build)
         self.targets = [target]
 
     def _gave_up(self, why: str) -> ApiError:

@@ -2,16 +2,16 @@
 
 from time import monotonic
 
-from app.ollama import garbage
-from app.ollama.continuation import Leg
-from app.ollama.faults import Fault
-from app.ollama.frames import FrameSplitter
-from app.ollama.replies import InvalidReply, ReportedError, Usage
-from app.ollama.resume_prompts import NotResumable
+from app.protocol import garbage
+from app.protocol.continuation import Leg
+from app.protocol.faults import Fault
+from app.protocol.frames import FrameSplitter
+from app.protocol.replies import InvalidReply, ReportedError, Usage
+from app.protocol.resume_prompts import NotResumable
 from app.relay.buffers import UNCOUNTED, Reservation
 from app.relay.delivery import Delivery
 from app.relay.outcomes import KEPT_REPEATING, Failure, Reply, relayed_headers
-from app.relay.watchdog import Progress
+from app.relay.watchdog import Activity
 from app.scheduling.scheduler import Scheduler
 from app.upstream.errors import UpstreamError
 from app.upstream.responses import Response
@@ -28,14 +28,14 @@ class Stream:
     def __init__(
         self,
         response: Response,
-        progress: Progress,
+        activity: Activity,
         delivery: Delivery,
         scheduler: Scheduler,
         reservation: Reservation,
         leg: Leg | None = None,
     ):
         self._response = response
-        self._progress = progress
+        self._activity = activity
         self._delivery = delivery
         self._scheduler = scheduler
         self._reservation = reservation
@@ -58,12 +58,12 @@ class Stream:
 
     async def relay(self) -> Reply:
         """Returns the last frames, unsent."""
-        progress, lease, transcript = self._progress, self._progress.lease, self._transcript
+        activity, lease, transcript = self._activity, self._activity.lease, self._transcript
         read, write = self._response.read, self._delivery.sink.write
         chunk_received, is_routine = self._scheduler.chunk_received, False
         while True:
             chunk = await read()
-            progress.steps += 1
+            activity.steps += 1
             if is_routine and transcript.defer(chunk):
                 frames, error = chunk, None
             else:
@@ -79,24 +79,24 @@ class Stream:
             if frames:
                 if len(chunk) < _FRESH_READ:
                     chunk_received(lease, monotonic())
-                progress.is_writing = True
+                activity.is_writing = True
                 await write(frames)
-                progress.is_writing = False
-                progress.steps += 1
+                activity.is_writing = False
+                activity.steps += 1
             if error:
                 raise Failure(Fault.GARBAGE, KEPT_REPEATING) if self._is_looping() else error
 
     async def _begin(self, frames: bytes) -> bytes:
         """Garbage that the client has not seen can still be replaced by a real answer."""
-        lease, frames, self._held = self._progress.lease, self._held + frames, b""
+        lease, frames, self._held = self._activity.lease, self._held + frames, b""
         is_suspect = lease.runner is not None and lease.runner.penalties.gave_garbage
         if garbage.may_be_garbage(self._transcript, is_suspect):
             self._held = frames
             return b""
         if frames or self._transcript.finished:
-            self._progress.is_writing = True
+            self._activity.is_writing = True
             await self._delivery.begin(relayed_headers(self._response.headers), lease.granted)
-            self._progress.is_writing = False
+            self._activity.is_writing = False
         return frames
 
     def _valid_frames(self, chunk: bytes) -> tuple[bytes, Exception | None]:

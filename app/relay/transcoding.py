@@ -2,10 +2,10 @@
 
 from collections.abc import Awaitable
 
-from app.errors import ApiError
-from app.ollama.codecs.base import TextCodec
-from app.ollama.codecs.native import NativeCodec
-from app.ollama.replies import error_text
+from app.protocol.codecs.base import TextCodec
+from app.protocol.codecs.native import NativeCodec
+from app.protocol.errors import ApiError
+from app.protocol.replies import error_text
 from app.relay.call import Headers, Sink
 
 

@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 from math import inf
 
-from app.errors import ApiError
-from app.ollama.faults import Fault
+from app.protocol.errors import ApiError
+from app.protocol.faults import Fault
 from app.relay.call import ClientGone
-from app.relay.cancel_scope import CancelScope
-from app.relay.outcomes import Failure, FallbackDue
+from app.relay.outcomes import Failure, Why, Yielded
 from app.relay.retries import TargetState
+from app.runtime.cancel_scope import CancelScope
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.state import Backend, Lease
 from app.settings import SettingsRef
 from app.telemetry.logs import log
 
 
-class Progress:
+class Activity:
     """What the watchdog knows of one attempt. It needs no timer, however many tokens pass."""
 
     def __init__(
@@ -48,62 +48,66 @@ class Watchdog:
     def __init__(self, scheduler: Scheduler, settings: SettingsRef):
         self._scheduler = scheduler
         self._settings = settings
-        self._watched: dict[Progress, None] = {}
+        self._watched: dict[Activity, None] = {}
 
-    def watch(self, progress: Progress) -> None:
-        self._watched[progress] = None
+    def watch(self, activity: Activity) -> None:
+        self._watched[activity] = None
 
-    def unwatch(self, progress: Progress) -> None:
-        self._watched.pop(progress, None)
+    def unwatch(self, activity: Activity) -> None:
+        self._watched.pop(activity, None)
 
-    def inspect(self, now: float) -> None:
-        for progress in self._watched:
-            if progress.steps != progress.steps_seen:
-                progress.steps_seen, progress.moved_at = progress.steps, now
-                self._scheduler.backend_responded(progress.lease.backend, now)
-        for progress in list(self._watched):
-            if progress.moved_at == now and progress.time_limit is None:
+    def inspect(self, now: float, held_up_for: float = 0) -> None:
+        """While Corral itself was held up, it could not have heard from anyone."""
+        for activity in self._watched:
+            activity.moved_at += held_up_for
+            if activity.steps != activity.steps_seen:
+                activity.steps_seen, activity.moved_at = activity.steps, now
+                self._scheduler.health.responded(activity.lease.backend, now)
+        for activity in list(self._watched):
+            if activity.moved_at == now and activity.time_limit is None:
                 continue  # it has just moved, as nearly all have
-            if reason := self._reason_to_end(progress, now):
-                self.unwatch(progress)
-                progress.scope.interrupt(reason)
+            if reason := self._reason_to_end(activity, now):
+                self.unwatch(activity)
+                activity.scope.interrupt(reason)
 
-    def _reason_to_end(self, progress: Progress, now: float) -> Exception | None:
-        settings, lease = self._settings.current, progress.lease
-        backend, timeouts, quiet_for = lease.backend, settings.timeouts, now - progress.moved_at
-        if progress.is_writing:
+    def _reason_to_end(self, activity: Activity, now: float) -> Exception | None:
+        settings, lease = self._settings.current, activity.lease
+        backend, timeouts, quiet_for = lease.backend, settings.timeouts, now - activity.moved_at
+        if activity.is_writing:
             return ClientGone() if quiet_for > timeouts.stall else None
-        is_overdue = lease.is_ahead and not lease.first_byte_at and now > progress.fallback_due
-        if is_overdue and self._any_has_room(progress.fallbacks, now):
-            return FallbackDue()
-        if (limit := progress.time_limit) and now - lease.granted > limit:
+        is_overdue = (
+            lease.queued_upstream and not lease.first_byte_at and now > activity.fallback_due
+        )
+        if is_overdue and self._any_has_room(activity.fallbacks, now):
+            return Yielded(Why.FALLBACK_DUE)
+        if (limit := activity.time_limit) and now - lease.granted > limit:
             return Failure(Fault.LATE, f"gave no whole answer within its timeout of {limit:g}s")
         silent_for = min(quiet_for, now - lease.first_byte_at) if lease.first_byte_at else 0
-        may_be_silent = progress.may_go_silent and backend.health.is_reachable
+        may_be_silent = activity.may_go_silent and backend.health.is_reachable
         if silent_for > timeouts.stall and not may_be_silent:
             return Failure(Fault.BROKEN, f"sent nothing for {timeouts.stall:g}s (timeouts.stall)")
         if silent_for > max(timeouts.stall, timeouts.first_byte):
             within = f"{timeouts.first_byte:g}s (timeouts.first_byte)"
             return ApiError(504, f"backend {backend.name} sent nothing for {within}")
         if not lease.first_byte_at and quiet_for > timeouts.first_byte:
-            if self._scheduler.reply_never_began(lease, now):
+            if self._scheduler.health.reply_never_began(lease, now):
                 log_ejection(backend, now)
             within = f"{timeouts.first_byte:g}s (timeouts.first_byte)"
             return ApiError(504, f"backend {backend.name} did not begin to answer within {within}")
 
         is_down = not backend.health.is_reachable
-        is_late = progress.is_lookup and quiet_for > settings.health.timeout
+        is_late = activity.is_lookup and quiet_for > settings.health.timeout
         may_move = not lease.demand.constraints.tried  # only once, in case they are all just slow
-        if is_late and (is_down or (may_move and self._has_other_holder(progress, now))):
+        if is_late and (is_down or (may_move and self._has_other_holder(activity, now))):
             return Failure(Fault.FROZEN, "did not answer a look-up")
-        if self._scheduler.is_frozen(backend, now) and self._has_other_holder(progress, now):
+        if self._scheduler.health.is_frozen(backend, now) and self._has_other_holder(activity, now):
             return Failure(Fault.FROZEN, "stopped answering requests and probes")
         return None
 
-    def _has_other_holder(self, progress: Progress, now: float) -> bool:
+    def _has_other_holder(self, activity: Activity, now: float) -> bool:
         return any(
-            backend is not progress.lease.backend
-            for target in progress.targets
+            backend is not activity.lease.backend
+            for target in activity.targets
             for backend in self._scheduler.pool.eligible(target.constraints, now)
         )
 

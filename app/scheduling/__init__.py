@@ -1,4 +1,5 @@
 """Decides where and when each call runs. It does no I/O, and is told the time.
 
-Other packages may read its objects, but change them only by telling `Scheduler` what happened.
+Other packages may read its objects, but change them only by telling `Scheduler`, or its `health`
+or `estimates`, what happened.
 """

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
-from app.ollama.prompts import Prompt
-from app.ollama.requests import LoadOptions
+from app.protocol.prompts import Prompt
+from app.protocol.requests import LoadOptions
 
 
 class Priority(IntEnum):
@@ -28,6 +28,11 @@ class Constraints(NamedTuple):
     barred: frozenset[str] = frozenset()
     options: LoadOptions = LoadOptions()
     takes_slot: bool = True
+    route: str = ""
+    """Set only if some backend has lacked it."""
+    min_context: int = 0
+    preempted_on: str | None = None
+    """It was running there when Corral stopped it, so a drain does not keep it out."""
 
 
 @dataclass(slots=True, eq=False)
@@ -44,15 +49,11 @@ class Demand:
     user: str = ""
     """The person behind it, where one client speaks for many."""
     streams: bool = False
-    may_be_displaced: bool = True
+    may_be_preempted: bool = True
+    unloads: bool = False
+    """Its `keep_alive` is so short that the model's going will be no sign of an eviction."""
     waits_until: float = 0
     """Until then it stays queued even while no backend can take it."""
 
     def keep_place(self, since: float) -> None:
         self.first_queued_at = self.first_queued_at or since
-
-
-def describe_place(backend: str | None, labels: frozenset[str]) -> str:
-    """Follows the word "backend" in a message."""
-    named = f" named {backend}" if backend else ""
-    return named + (f" with the labels {', '.join(sorted(labels))}" if labels else "")

@@ -1,14 +1,15 @@
-"""Which backends there are, and which of them suit a call."""
+"""Which backends there are, and which models each may serve."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from app.ollama.inventory import ModelInfo
-from app.ollama.names import is_temporary
+from app.protocol.inventory import Listing
+from app.protocol.missed import Missed, MissedChanges
+from app.protocol.names import is_temporary
 from app.scheduling.demand import Constraints
-from app.scheduling.missed import Missed, MissedChanges
-from app.scheduling.speed import SpeedStats
-from app.scheduling.state import Backend, Runner
+from app.scheduling.estimates.speed import SpeedStats
+from app.scheduling.policy import filters
+from app.scheduling.state import Backend, Lease, Runner
 from app.settings import BackendSettings
 
 
@@ -21,6 +22,8 @@ class BackendPool:
         self.missing_routes: set[str] = set()
         """Those that any backend has ever lacked."""
         self.missed: MissedChanges = {}
+        self.reclaimable: dict[Lease, None] = {}
+        """Hedges, and low-priority work."""
         self.has_contexts = False
         """Some model has been seen with different default contexts on different backends."""
         self.has_other_kinds = False
@@ -49,11 +52,15 @@ class BackendPool:
             if backend not in self:
                 backend.memory.clear()
                 self._set_runners(backend, {})
+        self.take_missed(self.missed)
+
+    def take_missed(self, missed: MissedChanges) -> None:
+        self.missed = missed
         for backend in self.backends.values():
             if backend.installed is not None:
                 self.update_installed(backend, backend.listed)
 
-    def update_installed(self, backend: Backend, listing: dict[str, ModelInfo]) -> None:
+    def update_installed(self, backend: Backend, listing: Listing) -> None:
         missed = self.missed_by(backend)
         backend.listed = listing
         backend.installed = {
@@ -90,62 +97,30 @@ class BackendPool:
         return not all(backend.health.was_probed for backend in self.backends.values())
 
     def candidates(self, constraints: Constraints, now: float) -> list[Runner]:
-        """The runners that may take a call. Penalized, tried or stale ones are a last resort."""
-        best: list[Runner] = []
-        best_rank = 8
-        for runner in self.holders.get(constraints.model or "", ()):
-            backend = runner.backend
-            is_right_build = constraints.digest in (None, runner.info.digest)
-            if not (is_right_build and self.is_eligible(backend, constraints)):
-                continue
-            rank = (
-                4 * runner.is_stale
-                + 2 * (backend.name in constraints.tried)
-                + runner.is_penalized(constraints.options, now)
-            )
-            if rank < best_rank:
-                best, best_rank = [], rank
-            if rank == best_rank:
-                best.append(runner)
-        return best
-
-    def lacked_by(self, backend: Backend) -> list[str]:
-        """The models that another backend could give it, and that its `models` setting allows."""
-        if backend.installed is None:
-            return []
-        return [
-            model
-            for model, runners in self.holders.items()
-            if model not in backend.installed
-            and backend.may_be_given(model)
-            and any(each.backend.can_change(model) for each in runners)
-        ]
+        return filters.candidates(self.holders.get(constraints.model or "", []), constraints, now)
 
     def contexts(self, model: str) -> set[int]:
         """The default context lengths that its holders have been seen to use."""
-        return {
-            each.default_context for each in self.holders.get(model, ()) if each.default_context
-        }
+        return {*filter(None, (each.default_context for each in self.holders.get(model, ())))}
 
     def eligible(self, constraints: Constraints, now: float) -> list[Backend]:
         if constraints.model:
             return [runner.backend for runner in self.candidates(constraints, now)]
-        return [
-            backend for backend in self.backends.values() if self.is_eligible(backend, constraints)
-        ]
+        suiting = (each for each in self.backends.values() if filters.suits(each, constraints))
+        return [each for each in suiting if filters.is_available(each, constraints)]
 
-    @staticmethod
-    def is_eligible(backend: Backend, constraints: Constraints) -> bool:
-        return (
-            backend.health.is_reachable
-            and not (backend.is_draining and constraints.takes_slot)
-            and constraints.labels <= backend.settings.labels
-            and constraints.backend in (None, backend.name)
-            and backend.name not in constraints.barred
-        )
+    def least_busy(self, constraints: Constraints, now: float) -> Backend | None:
+        backends, tried = self.eligible(constraints, now), constraints.tried
+        return min(backends, key=lambda each: (each.name in tried, len(each.leases)), default=None)
 
-    def _set_runners(self, backend: Backend, servable: dict[str, ModelInfo]) -> None:
-        for model in backend.runners.keys() - servable.keys():
+    def holding(self, constraints: Constraints, is_available: bool) -> list[Backend]:
+        """All that suit the call, preferred or not: the available ones, or the others."""
+        runners = self.holders.get(constraints.model or "", [])
+        backends = (each.backend for each in runners if filters.is_suitable(each, constraints))
+        return [e for e in backends if filters.is_available(e, constraints) == is_available]
+
+    def _set_runners(self, backend: Backend, servable: Listing) -> None:
+        for model in [each for each in backend.runners if each not in servable]:
             self.holders[model].remove(backend.runners.pop(model))
             if not self.holders[model]:
                 del self.holders[model], self._fleet_speeds[model]

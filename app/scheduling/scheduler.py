@@ -1,167 +1,166 @@
-"""The scheduler's state changes only here, in methods that are named for what happened.
+"""Holds calls until a backend has a slot for them, and grants leases.
 
-Each one also serves the calls that the change lets through. Those that may change a backend's
-health return whether they did, so that the caller can log it.
+Every method is synchronous. Choosing and counting are one step, and giving back needs no
+`await`, so a cancellation can split neither. Each serves the calls that its change lets through.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from itertools import count
+from math import inf
+from typing import Protocol
 
-from app.ollama.faults import Fault
-from app.ollama.inventory import ModelInfo
-from app.ollama.prompts import Prompt
-from app.ollama.replies import Usage
-from app.ollama.requests import LoadOptions
-from app.ollama.servers import ServerInfo
-from app.scheduling.attribution import UNCERTAIN, PendingFailure, attribute
+from app.protocol.inventory import Listing
+from app.protocol.missed import MissedChanges
+from app.protocol.replies import Usage
+from app.runtime.budget import Budget
+from app.scheduling import reclaim
 from app.scheduling.demand import Constraints, Demand, Priority
-from app.scheduling.dispatcher import Dispatcher
-from app.scheduling.hedging import HedgeBudget, stragglers
-from app.scheduling.missed import MissedChanges
-from app.scheduling.preemption import PATIENCE, blockers, victims
-from app.scheduling.slots import Span
-from app.scheduling.speed import cached_size, learn_from_defeat, learn_speed
-from app.scheduling.state import Backend, Holder, Lease, Runner
-from app.settings.schema import BackendSettings, HealthSettings, RoutingSettings
+from app.scheduling.estimates.learning import Estimates
+from app.scheduling.health.blame import Health, Timings
+from app.scheduling.policy.picker import Picker
+from app.scheduling.policy.swaps import Swaps
+from app.scheduling.pool import BackendPool
+from app.scheduling.queue.lanes import Lane, ModelQueue, Ticket, in_order
+from app.scheduling.queue.overtaking import Choices
+from app.scheduling.state import Backend, Lease, LeaseOwner, Runner, Stage
+from app.settings.schema import BackendSettings, RoutingSettings, Settings
 
 _MAINTENANCE = Demand(Constraints(None, takes_slot=False))
-_LEAST_PATIENCE = 0.25
-"""A caller who gives up sooner says nothing about the backend."""
+_LOOKAHEAD = 16
+"""How far the scheduler looks for a call that is cached, or that does not prefer to wait."""
 
 
-class Timings(NamedTuple):
-    """Seconds that no user needs to set."""
+class Observer(Protocol):
+    """Hears of what other replicas need to know. It must not block."""
 
-    frozen_after: float = 10
-    """A backend that is down, and has sent nothing for this long, is frozen."""
-    cool_down: float = 1
-    """How long a runner is avoided after it has refused a request."""
+    def changed(self) -> None: ...
+
+    def finished(self, lease: Lease, usage: Usage, now: float) -> None: ...
 
 
-class Scheduler(Dispatcher):
+class Scheduler:
     def __init__(self, timings: Timings | None = None):
-        super().__init__()
-        self._timings = timings or Timings()
-        self.probing: set[Runner] = set()
-        """Runners that take no calls until their slots have been counted."""
-        self._probes_due: list[Runner] = []
+        self.pool = BackendPool()
+        self.health = Health(self.pool, self.wake, timings or Timings())
+        self.estimates = Estimates(self.wake)
+        self.queues: dict[str, ModelQueue] = {}
+        self.queued = 0
+        self.routing = RoutingSettings()
+        self.swaps = Swaps(self.pool, self.queues)
+        self.picker = Picker(self.pool, self.swaps, self.routing)
+        self._observer: Observer | None = None
+        self._arrivals, self._turns = count(), count(1)
+        self._hedges = Budget(share=0.2, most=10)
+        self._held_back: set[str] = set()
+        """Models whose calls wait on more than their own slots, so any release may free them."""
         self._shared: set[Runner] = set()
-        """Runners that other replicas use or wait for."""
-        self._urgent_elsewhere: Collection[Runner] = ()
-        self._hedges = HedgeBudget()
-        self.parked = 0
-        """Calls that wait for something other than a slot, and count against the queue's limit."""
+        self._wanted_elsewhere: dict[Runner, float] = {}
 
-    def is_frozen(self, backend: Backend, now: float) -> bool:
-        """Failing probes is not enough: an overloaded machine does that, and still answers."""
-        silent_for = now - backend.last_response_at
-        return not backend.health.is_reachable and silent_for > self._timings.frozen_after
+    def subscribe(self, observer: Observer) -> None:
+        self._observer = observer
+
+    def wake(self, now: float) -> None:
+        self._dispatch_each(self.queues, now)
 
     def tick(self, now: float) -> None:
         """Call a few times a second, for what changes with time alone."""
-        self.dispatch_all(now)
-        strategy = self.routing.strategy
-        if self.routing.hedge and strategy != "weighted":
-            for lease, runner in stragglers(self.pool, self.queues, strategy == "fastest", now):
-                self._hurry(lease, runner, now)
-        if self._low_leases and self.routing.preempt:
-            self._preempt_for_unqueued(now)
+        self.wake(now)
+        if self.pool.reclaimable:
+            self._make_room(reclaim.outside_claims(self.pool, self._wanted_elsewhere, now), now)
+        if self.routing.hedge and not (strategy := self.picker.strategy).keeps_shares:
+            for lease, runner in reclaim.stragglers(self.pool, self.queues, strategy, now):
+                self._hedge(lease, runner, now)
 
-    @contextmanager
-    def parking(self) -> Iterator[None]:
-        self.parked += 1
-        try:
-            yield
-        finally:
-            self.parked -= 1
+    # What changed in the fleet
 
-    # What an operator did
-
-    def configure(
-        self,
-        backends: Sequence[BackendSettings],
-        routing: RoutingSettings,
-        allow_cloud: bool,
-        now: float,
-    ) -> None:
-        self.routing = routing
-        self.pool.configure(backends, allow_cloud)
-        self.dispatch_all(now)
+    def configure(self, backends: list[BackendSettings], settings: Settings, now: float) -> None:
+        if (routing := settings.routing) != self.routing:
+            self.routing, self.picker = routing, Picker(self.pool, self.swaps, routing)
+        self.pool.configure(backends, settings.allow_cloud)
+        self.wake(now)
 
     def set_draining(self, backend: Backend, is_draining: bool, now: float) -> None:
         if is_draining and not backend.is_draining and backend.health.is_reachable:
             backend.out_since = now
         backend.is_draining = is_draining
-        self.dispatch_all(now)
+        self.wake(now)
         self._notify()
 
+    def set_change(self, backend: Backend, model: str, stage: Stage | None, now: float) -> None:
+        backend.changes.pop(model, None)
+        backend.changes |= {model: stage} if stage else {}
+        self.wake(now)
+
     def changes_missed(self, missed: MissedChanges, now: float) -> None:
-        self.pool.missed = missed
-        for backend in self.pool.backends.values():
-            if backend.installed is not None:
-                self.pool.update_installed(backend, backend.listed)
-        self.dispatch_all(now)
+        self.pool.take_missed(missed)
+        self.wake(now)
 
-    # What probes found
-
-    def backend_responded(self, backend: Backend, now: float) -> None:
-        backend.last_response_at = now
-
-    def server_described(self, backend: Backend, server: ServerInfo, now: float) -> None:
-        # One that only failed probes under load still has its streams. A restart ends them.
-        is_streaming = any(lease.first_byte_at for lease in backend.leases)
-        was_away = not backend.health.is_reachable and not is_streaming
-        has_restarted = was_away or server != backend.server
-        backend.server, backend.last_response_at = server, now
-        self.pool.has_other_kinds |= not server.is_ollama
-        if has_restarted:
-            backend.reset()
-
-    def probe_passed(self, backend: Backend, settings: HealthSettings, now: float) -> bool:
-        if came_up := backend.health.probe_passed(settings, now):
-            self.dispatch_all(now)
-        return came_up
-
-    def probe_failed(
-        self, backend: Backend, settings: HealthSettings, reason: str, now: float
-    ) -> bool:
-        if went_down := backend.health.probe_failed(settings, reason):
-            backend.out_since = now
-            self.dispatch_all(now)
-        if not backend.health.is_reachable:
-            backend.memory.clear()  # its copies of models no longer count
-        return went_down
-
-    def installed_listed(self, backend: Backend, listing: dict[str, ModelInfo], now: float) -> None:
+    def installed_listed(self, backend: Backend, listing: Listing, now: float) -> None:
         if backend in self.pool:
             self.pool.update_installed(backend, listing)
-            self.dispatch_all(now)
+            self.wake(now)
 
-    def loaded_listed(self, backend: Backend, listing: dict[str, ModelInfo], asked: float) -> None:
+    def loaded_listed(self, backend: Backend, listing: Listing, asked: float, now: float) -> None:
         if backend in self.pool:
-            knew_before = bool(backend.memory.too_much)
+            knew_before = bool(backend.memory.min_overflow_bytes)
+            was_holding = self.swaps.may_hold_back(now)
             backend.update_loaded(listing, asked)
             stuck = self.swaps.loaded_listed(backend, knew_before)
-            if self.routing.strategy != "weighted":
-                self._displace(each for each in stuck if each.holder and each.holder.can_stop())
+            if self.routing.preempt and not self.picker.strategy.keeps_shares:
+                self._stop(filter(Lease.can_stop, stuck), now)
             self.pool.has_contexts |= any(len(self.pool.contexts(model)) > 1 for model in listing)
+            self._dispatch_each(self.queues if was_holding else (), now)
 
-    def take_due_probes(self) -> list[Runner]:
-        """The caller counts the slots of each, and then calls one of the next two methods."""
-        due, self._probes_due = self._probes_due, []
-        return due
+    def load_shared(
+        self,
+        in_flight: Mapping[str, int],
+        held: Mapping[Runner, int],
+        reserved: Mapping[Runner, int],
+        wanted: dict[Runner, float],
+        now: float,
+    ) -> None:
+        """Other replicas' requests, the slots that they hold or take next, and their urgency."""
+        for name, backend in self.pool.backends.items():
+            backend.load_elsewhere = in_flight.get(name, 0)
+        former, self._shared, self._wanted_elsewhere = self._shared, {*held, *reserved}, wanted
+        for runner in former | self._shared:
+            runner.held_elsewhere, runner.reserved = held.get(runner, 0), reserved.get(runner, 0)
+        self.wake(now)
 
-    def slots_probed(self, runner: Runner, at_least: int, is_exact: bool, now: float) -> None:
-        runner.slots.probed(at_least, is_exact)
-        runner.caches.clear()
-        self._end_probe(runner, now)
+    # A call's way from the queue to its release
 
-    def slot_probe_postponed(self, runner: Runner, now: float) -> None:
-        runner.slots.probe_postponed()
-        self._end_probe(runner, now)
+    def submit(self, ticket: Ticket, now: float) -> None:
+        """The ticket may be answered before this returns."""
+        demand, wanted = ticket.demand, ticket.demand.constraints
+        if (model := wanted.model) is None or not wanted.takes_slot:
+            backend = self.pool.least_busy(wanted, now)
+            ticket.answer(self._grant_without_slot(backend, demand, now) if backend else None)
+            return
+        if model not in self.queues:
+            candidates = self.pool.candidates(wanted, now)
+            choices = self.picker.choices(candidates, demand.priority, now)
+            pick = self.picker.pick(ticket, choices, 0, 0, now) if choices[0] else None
+            if pick or (not candidates and demand.waits_until <= now):
+                ticket.answer(self._grant(pick.runner, demand, pick.why, now) if pick else None)
+                return
+            self.queues[model] = ModelQueue()
+        ticket.submitted, ticket.arrival = now, next(self._arrivals)
+        is_first = self.queues[model].add(ticket, now)
+        self.queued += 1
+        if is_first:
+            self._notify()
+        if is_first or model in self._held_back:  # otherwise its lane is known to be blocked
+            self._dispatch(model, now)
 
-    # What happened to a lease
+    def withdraw(self, ticket: Ticket, served: float | None = None) -> None:
+        """Harmless for a ticket that has been answered."""
+        if ticket.place is not None:
+            model = ticket.demand.constraints.model or ""
+            self.queues[model].remove(ticket, served)
+            self.queued -= 1
+            if not self.queues[model].lanes:
+                del self.queues[model]
 
     @contextmanager
     def lease_for_maintenance(self, backend: Backend, now: float) -> Iterator[Lease]:
@@ -172,19 +171,9 @@ class Scheduler(Dispatcher):
         finally:
             self.release(lease, now)
 
-    def attempt_began(self, lease: Lease, holder: Holder) -> None:
-        lease.holder = holder
-
-    def work_chosen(self, lease: Lease, size: int) -> None:
-        """For a piece of a split call, whose size depends on the backend that it gets."""
-        lease.demand.prompt = Prompt(size)
-
-    def preloaded(self, runner: Runner, now: float) -> None:
-        runner.backend.memory.use(runner.model, runner.info.size, LoadOptions(), now, evicts=False)
-        runner.backend.memory.answered(runner.model, now)
-
-    def caches_saved(self, runner: Runner, prefix_hashes: Collection[int]) -> None:
-        runner.caches.on_disk = frozenset(prefix_hashes)
+    def attempt_began(self, lease: Lease, owner: LeaseOwner, now: float) -> None:
+        lease.owner = owner
+        self.estimates.request_sent(lease, now)
 
     def reply_began(self, lease: Lease, now: float) -> None:
         if not lease.first_byte_at:
@@ -194,85 +183,17 @@ class Scheduler(Dispatcher):
 
     def chunk_received(self, lease: Lease, now: float) -> None:
         lease.chunks_received += 1
-        if lease.is_ahead and (runner := lease.runner):
+        if lease.queued_upstream and (runner := lease.runner):
             runner.slots.count_concurrent_streams(runner.leases)
             if runner.in_flight <= runner.slots.count:
-                lease.is_ahead = False
+                lease.queued_upstream = False
                 self._dispatch(runner.model, now)
 
-    def connection_failed(self, backend: Backend, reason: str, now: float) -> bool:
-        if went_down := backend.health.mark_down(reason):
-            backend.out_since = now
-            self.dispatch_all(now)
-        return went_down
-
-    def route_was_missing(self, backend: Backend, path: str) -> None:
-        """Remembered until it restarts."""
-        backend.missing_routes.add(path)
-        self.pool.missing_routes.add(path)
-
-    def attempt_failed(
-        self, lease: Lease, fault: Fault, cause: str, now: float
-    ) -> PendingFailure | None:
-        """Call before `release`, so that the slot is not refilled blindly.
-
-        What it returns must be passed to `call_ended`.
-        """
-        if (runner := lease.runner) is None:
-            return None
-        if fault is Fault.LOAD:
-            runner.penalties.avoid(lease.demand.constraints.options, now)
-        elif fault in (Fault.BUSY, Fault.MISSING):
-            runner.penalties.cool_down(until=now + self._timings.cool_down)
-        elif fault in UNCERTAIN:
-            runner.penalties.pending_failures += 1
-            runner.penalties.gave_garbage |= fault is Fault.GARBAGE
-            return PendingFailure(lease, runner, fault, cause)
-        return None
-
-    def call_ended(
-        self, failures: list[PendingFailure], winner: Lease | None, now: float
-    ) -> list[Backend]:
-        """`winner` is the lease on which it succeeded. Returns the backends that this ejects."""
-        ejected = attribute(failures, winner, now)
-        self.dispatch_all(now)
-        return ejected
-
-    def reply_never_began(self, lease: Lease, now: float) -> bool:
-        """It is the backend's fault only if others were giving their answers."""
-        others = self.pool.holders.get(lease.demand.constraints.model or "", ())
-        is_alone = lease.runner is not None and lease.runner.penalties.last_success < lease.granted
-        if not is_alone or all(each.penalties.last_success <= lease.granted for each in others):
-            return False
-        cause = "passes probes but does not answer requests"
-        return lease.backend.health.record_failure(cause, lease.granted, now)
-
-    def caller_gave_up(self, lease: Lease, now: float) -> None:
-        """That shows a hung runner if it keeps happening while its peers answer."""
-        runner, constraints = lease.runner, lease.demand.constraints
-        if not runner or lease.first_byte_at or lease.is_ahead or constraints.backend:
-            return
-        penalties = runner.penalties
-        if now - lease.granted < _LEAST_PATIENCE or not penalties.went_unanswered(lease.granted):
-            return
-        peers = (each.penalties for each in self.pool.holders.get(runner.model, ()))
-        if any(each.last_success > penalties.unanswered_since for each in peers):
-            penalties.is_hung = True
-            penalties.avoid(constraints.options, now)
-
-    def overtaken(self, lease: Lease, winner: Usage, now: float) -> None:
-        if lease.runner:
-            learn_from_defeat(lease.runner.speed, lease, winner, now)
-
-    def abandoned_while_ahead(self, lease: Lease) -> None:
-        if lease.runner:
-            lease.runner.slots.trial_gave_no_sign()
-
-    def revoke(self, lease: Lease, now: float) -> None:
-        """Releases a lease that was never used, because another replica got there first."""
-        if lease.runner and lease.cached_size:
-            lease.runner.caches.leave(lease.demand.prompt, lease.runner.slots.count, now)
-        self.release(lease, now)
+    def hedge_promoted(self, lease: Lease) -> None:
+        """The attempt that it raced has ended, so it is no longer spare work."""
+        lease.is_hedge = False
+        if lease.demand.priority is not Priority.LOW:
+            self.pool.reclaimable.pop(lease, None)
 
     def release(self, lease: Lease, now: float, usage: Usage | None = None) -> None:
         """`usage` is given if the reply was complete."""
@@ -281,109 +202,137 @@ class Scheduler(Dispatcher):
         if runner is None:
             return
         del runner.leases[lease]
-        lease.holder = None
-        self._copies.discard(lease)
-        self._low_leases -= lease.demand.priority is Priority.LOW
+        lease.owner = None
+        self.pool.reclaimable.pop(lease, None)
         runner.slots.stream_ended()
+        if lease.demand.constraints.options.num_ctx:
+            runner.num_ctx_used_at, runner.ran_at_default = now, inf
         backend.answer_tokens += usage.answer_tokens if usage else lease.chunks_received
         # In each of these cases it may have kept other models waiting too.
         is_limited = backend.health.slow_start_limit or self.swaps.may_hold_back(now)
-        freed = self.queues.keys() if is_limited or lease.is_copy else self._held_back
+        freed = self.queues.keys() if is_limited or lease.is_hedge else self._held_back
         if usage:
-            self._learn(runner, lease, usage, now)
-        if self._observer:
-            self._observer.changed()
-            if usage:
-                self._observer.finished(lease, usage, now)
-        ahead = [each for each in runner.leases if each.is_ahead]
+            self._succeeded(lease, runner, usage, now)
+        self._notify()
+        ahead = [each for each in runner.leases if each.queued_upstream]
         if ahead and len(runner.leases) - len(ahead) < runner.slots.count:
-            ahead[0].is_ahead, ahead[0].started = False, now
+            ahead[0].queued_upstream, ahead[0].started = False, now
         self._dispatch(runner.model, now)
         if freed:
             self._dispatch_each(freed - {runner.model}, now)
 
-    # What other replicas reported
-
-    def load_shared(
-        self,
-        in_flight: Mapping[str, int],
-        held: Mapping[Runner, int],
-        reserved: Mapping[Runner, int],
-        wanted: Mapping[Runner, float],
-        now: float,
-    ) -> None:
-        """Their requests, the slots that they hold or take next, and how urgently they wait."""
-        self._urgent_elsewhere = [
-            each for each, priority in wanted.items() if priority < Priority.LOW
-        ]
-        self._stop_copies(each.backend for each in wanted)
-        for name, backend in self.pool.backends.items():
-            backend.load_elsewhere = in_flight.get(name, 0)
-        former, self._shared = self._shared, {*held, *reserved}
-        for runner in former | self._shared:
-            runner.held_elsewhere, runner.reserved = held.get(runner, 0), reserved.get(runner, 0)
-        self.dispatch_all(now)
-
-    def slots_shared(self, runner: Runner, count: int) -> None:
-        runner.slots.saw_at_once(count)
-
-    def finished_elsewhere(
-        self, runner: Runner, options: LoadOptions, prompt: Prompt, span: Span | None, now: float
-    ) -> None:
-        if runner.backend.memory.use(runner.model, runner.info.size, runner.heeds(options), now):
-            runner.caches.clear()
-        runner.caches.take(prompt)
-        runner.caches.leave(prompt, runner.slots.count, now)
-        if span:
-            runner.slots.saw_span(span)
-
-    def _learn(self, runner: Runner, lease: Lease, usage: Usage, now: float) -> None:
+    def _succeeded(self, lease: Lease, runner: Runner, usage: Usage, now: float) -> None:
         runner.backend.health.succeeded(now)
         runner.penalties.succeeded(lease.demand.constraints.options, now)
-        runner.loads += lease.is_cold
-        runner.cache_hits += bool(lease.cached_size)
-        if lease.is_ahead and runner.held_elsewhere and usage.answer_seconds:
-            # Nobody here saw the other replica's request end, so go by the reply's timings.
-            lease.started = now - usage.prompt_seconds - usage.answer_seconds - usage.load_seconds
-        runner.slots.learn(lease, usage, now, is_shared=self._observer is not None)
-        learn_speed(runner.speed, runner.fleet_speed, lease, usage, now)
-        prompt, slots = lease.demand.prompt, runner.slots.count
-        if usage.cached_tokens is not None and not lease.is_cold:
-            found = cached_size(lease, usage)
-            runner.caches.correct(lease.cached_size, lease.newer_caches, found, prompt.size, slots)
-        runner.caches.leave(prompt, slots, now)
-        runner.backend.memory.answered(runner.model, now)
+        self.estimates.answered(lease, runner, usage, self._observer is not None, now)
         self._hedges.earn()
-        if runner.model in self.queues and runner.slots.begin_probe():
-            self.probing.add(runner)
-            self._probes_due.append(runner)
+        if runner.model in self.queues and runner.slots.begin_test():
+            self.estimates.on_slot_test(runner)
+        if self._observer:
+            self._observer.finished(lease, usage, now)
 
-    def _preempt_for_unqueued(self, now: float) -> None:
-        """For requests that wait inside a server, or on another replica."""
-        for backend in self.pool.backends.values():
-            for lease in backend.leases:
-                self._displace(blockers(lease, now))
-        for runner in self._urgent_elsewhere:
-            if now - runner.displaced_at > PATIENCE and (leases := victims([runner], 0, now)):
-                runner.displaced_at = now  # that replica's wish stays on record for a moment
-                self._displace(leases)
+    def _dispatch_each(self, models: Iterable[str], now: float) -> None:
+        """Where only one of them fits, it should be the one that has gone longest unserved."""
 
-    def _hurry(self, lease: Lease, runner: Runner, now: float) -> None:
-        if not lease.holder or not self._hedges.spend():
-            return
-        lease.has_been_hurried = True
-        if lease.demand.streams:
-            if lease.runner and lease.chunks_received > 1:
-                seconds = now - lease.first_byte_at
-                lease.runner.speed.per_token.add(seconds, lease.chunks_received - 1)
-                lease.runner.speed.measured_at = now
-            self._displace([lease], is_too_slow=True)
-            return
-        copy = self._grant(runner, lease.demand, "hedge", now)
-        copy.is_copy = True
-        self._copies.add(copy)
-        lease.holder.race(copy)
+        def need(model: str) -> tuple[Priority, bool, float, str]:
+            queue = self.queues[model]
+            served = min(lane.served for lane in queue.lanes.values())
+            return queue.best_priority, bool(self.swaps.running(model)), served, model
 
-    def _end_probe(self, runner: Runner, now: float) -> None:
-        self.probing.discard(runner)
-        self._dispatch(runner.model, now)
+        waiting = [model for model in models if model in self.queues]
+        for model in sorted(waiting, key=need) if len(waiting) > 1 else waiting:
+            self._dispatch(model, now)
+
+    def _dispatch(self, model: str, now: float) -> None:
+        self._held_back.discard(model)
+        suitable: dict[Constraints, list[Runner]] = {}  # a grant changes who has room, but not this
+        while model in self.queues and self._serve_one(model, suitable, now):
+            pass
+        if self.pool.reclaimable and model in self.queues:
+            self._make_room(reclaim.queued_claims(self.pool, self.queues[model], now), now)
+
+    def _serve_one(self, model: str, suitable: dict[Constraints, list[Runner]], now: float) -> bool:
+        queue = self.queues[model]
+        priority, open_lanes, known = queue.best_priority, [], dict[Constraints, Choices]()
+
+        def choices_for(constraints: Constraints) -> Choices:
+            if (choices := known.get(constraints)) is None:
+                if (candidates := suitable.get(constraints)) is None:
+                    candidates = suitable[constraints] = self.pool.candidates(constraints, now)
+                choices = known[constraints] = self.picker.choices(candidates, priority, now)
+            return choices
+
+        for lane in queue.lanes.values():
+            if choices_for(lane.constraints)[0]:
+                open_lanes.append(lane)
+            elif not suitable[lane.constraints] and self._refuse(lane, now):
+                return True
+        if not open_lanes:
+            return False
+        front = in_order(open_lanes, _LOOKAHEAD, now)
+        if (pick := self.picker.among(front, len(queue), choices_for, now)) is None:
+            self._held_back.add(model)
+            return False
+        lease = self._grant(pick.runner, pick.ticket.demand, pick.why, now)
+        lease.has_aged = lease.demand.priority is Priority.LOW and queue.has_aged(pick.ticket, now)
+        self.withdraw(pick.ticket, served=now)
+        pick.ticket.answer(lease)
+        return True
+
+    def _refuse(self, lane: Lane, now: float) -> bool:
+        """Answers the calls of a lane that has no backend left, unless they wait for its return."""
+        tickets = () if self.pool.has_unprobed else lane.tickets
+        expired = [each for each in tickets if each.demand.waits_until <= now]
+        for ticket in (each for each in expired if each.place is not None):
+            self.withdraw(ticket, served=now)
+            ticket.answer(None)
+        return bool(expired)
+
+    def _grant(self, runner: Runner, demand: Demand, why: str, now: float) -> Lease:
+        backend, slots = runner.backend, runner.slots
+        lease = Lease(demand, now, now, backend=backend, runner=runner, why=why, limit=slots.count)
+        lease.load_elsewhere, lease.build = backend.load_elsewhere, runner.build
+        if runner.in_flight >= slots.count:
+            lease.why, lease.queued_upstream = "sent-ahead", True
+            lease.probed_slot_count = slots.count
+            lease.limit += runner.useful_ahead(now) or 1
+            slots.sent_ahead(now)
+        lease.shares_backend = len(backend.leases) > len(runner.leases)
+        if not runner.leases and not runner.is_loaded_for(demand.constraints.options):
+            lease.is_cold = True
+            self.swaps.load_began(runner, now)
+        backend.last_turn = next(self._turns)
+        backend.leases[lease] = runner.leases[lease] = None
+        if demand.priority is Priority.LOW or why == "hedge":
+            self.pool.reclaimable[lease] = None
+        return lease
+
+    def _grant_without_slot(self, backend: Backend, demand: Demand, now: float) -> Lease:
+        lease = Lease(demand, now, now, backend=backend, runner=None, why="needs-no-slot")
+        backend.leases[lease] = None
+        return lease
+
+    def _make_room(self, claims: Iterable[reclaim.Claim], now: float) -> None:
+        for claim in claims:
+            self._stop(reclaim.in_the_way(claim, self.pool, self.routing.preempt, now), now)
+
+    def _stop(self, leases: Iterable[Lease], now: float, is_too_slow: bool = False) -> None:
+        for lease in leases:
+            if lease.owner and lease.runner and not lease.is_stopping:
+                lease.is_stopping, lease.runner.preempted_at = True, now
+                lease.owner.stop(lease, is_too_slow)
+
+    def _hedge(self, lease: Lease, runner: Runner, now: float) -> None:
+        """A stream cannot be raced, so it moves."""
+        if lease.owner and self._hedges.spend(now):
+            lease.was_hedged = True
+            if lease.demand.streams:
+                self._stop([lease], now, is_too_slow=True)
+            else:
+                (hedge := self._grant(runner, lease.demand, "hedge", now)).is_hedge = True
+                hedge.owner, hedge.was_hedged = lease.owner, True
+                lease.owner.hedge(hedge)
+
+    def _notify(self) -> None:
+        if self._observer:
+            self._observer.changed()

@@ -2,19 +2,19 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from math import ceil
-from typing import Protocol
+from math import ceil, inf
+from typing import Literal, Protocol
 
-from app.ollama.inventory import ModelInfo, is_at_least
-from app.ollama.names import matches
-from app.ollama.requests import LoadOptions
-from app.ollama.servers import ServerInfo
-from app.scheduling.caches import PromptCaches
-from app.scheduling.health import Health, Penalties
-from app.scheduling.memory import LoadedModels
-from app.scheduling.slots import SlotLearner, SlotSource
-from app.scheduling.speed import SpeedStats
-from app.scheduling.timeline import Timeline
+from app.protocol.inventory import Listing, ModelInfo, is_at_least
+from app.protocol.names import matches
+from app.protocol.requests import LoadOptions
+from app.protocol.servers import ServerInfo
+from app.scheduling.estimates.caches import PromptCaches
+from app.scheduling.estimates.memory import LoadedModels
+from app.scheduling.estimates.slots import SlotLearner, SlotSource
+from app.scheduling.estimates.speed import SpeedStats
+from app.scheduling.estimates.timeline import Timeline
+from app.scheduling.health.state import BackendHealth, Penalties
 from app.settings import BackendSettings
 
 _USUAL_OVERHEAD = 0.05
@@ -22,18 +22,22 @@ _WORTHWHILE_GAIN = 0.1
 _MARGIN = 1.25
 """Answers differ in length, so the average would leave a slot idle half of the time."""
 _MOST_AHEAD_FOR_A_SLOT = 3
+_LEAST_USUAL_CONTEXT = 2048
+
+Stage = Literal["due", "under way"]
+"""Of a pull, a copy or a delete of one model on one backend."""
 
 
-class Holder(Protocol):
-    """The attempt that holds a lease. None of these may block, or call the scheduler."""
+class LeaseOwner(Protocol):
+    """The call that holds a lease. None of these may block, or call the scheduler."""
 
-    def can_stop(self) -> bool:
+    def can_stop(self, lease: "Lease") -> bool:
         """Whether it could start again, or go on, with no more than a delay for its client."""
 
-    def give_way(self, is_too_slow: bool = False) -> None:
-        """Stop, release the lease, and queue again."""
+    def stop(self, lease: "Lease", is_too_slow: bool = False) -> None:
+        """Release the lease and, unless it is a hedge, queue again."""
 
-    def race(self, copy: "Lease") -> None:
+    def hedge(self, lease: "Lease") -> None:
         """Run the request on this lease as well, and keep the first answer."""
 
 
@@ -49,11 +53,16 @@ class Lease(Timeline):
     """What other replicas were known to have on the backend when it was chosen."""
     limit: int = 0
     """The most requests that its runner may have, counting this one."""
-    holder: Holder | None = None
-    is_copy: bool = False
-    has_been_hurried: bool = False
-    is_leaving: bool = False
-    """Its holder has been told to give way."""
+    build: str = ""
+    owner: LeaseOwner | None = None
+    is_hedge: bool = False
+    was_hedged: bool = False
+    has_aged: bool = False
+    """It waited until it outranked more urgent calls, so they cannot pre-empt it."""
+    is_stopping: bool = False
+
+    def can_stop(self) -> bool:
+        return self.owner is not None and self.owner.can_stop(self)
 
 
 class Backend:
@@ -62,16 +71,16 @@ class Backend:
     def __init__(self, settings: BackendSettings, copies_loaded: Counter[str]):
         self.settings = settings
         self.name = settings.name
-        self.health = Health()
+        self.health = BackendHealth()
         self.is_draining = False
         self.out_since = 0.0
         """When it last went down or began to drain."""
         self.has_gpu = False
         self.server = ServerInfo()
-        self.listed: dict[str, ModelInfo] = {}
-        self.installed: dict[str, ModelInfo] | None = None
+        self.listed: Listing = {}
+        self.installed: Listing | None = None
         """As listed, less what is temporary or deleted. None until it has answered once."""
-        self.loaded: dict[str, ModelInfo] = {}
+        self.loaded: Listing = {}
         self.memory = LoadedModels(copies_loaded)
         self.runners: dict[str, Runner] = {}
         """One for each installed model that it may serve."""
@@ -81,6 +90,7 @@ class Backend:
         self.last_response_at = 0.0
         self.last_turn = 0
         self.missing_routes: set[str] = set()
+        self.changes: dict[str, Stage] = {}
         self.answer_tokens = 0
 
     @property
@@ -103,18 +113,23 @@ class Backend:
     def may_be_given(self, model: str) -> bool:
         return self.may_serve(model) and self.can_change(model)
 
-    def update_loaded(self, listing: dict[str, ModelInfo], asked: float) -> None:
+    def update_loaded(self, listing: Listing, asked: float) -> None:
         # A restart between two probes shows only as models that are no longer loaded.
         for model in self.loaded.keys() - listing.keys():
             if runner := self.runners.get(model):
                 runner.reset()
-        self.loaded = listing
+        arrived, self.loaded = listing.keys() - self.loaded.keys(), listing
         busy = {lease.demand.constraints.model or "" for lease in self.leases}
         is_loading = any(lease.is_cold and not lease.first_byte_at for lease in self.leases)
         for model, info in listing.items():
             self.has_gpu |= bool(info.is_on_gpu)
             if runner := self.runners.get(model):
-                runner.was_listed(info, not is_loading and self.memory.has_default_context(model))
+                may_be_default = not (is_loading or runner.num_ctx_used_at)
+                runner.was_listed(info, may_be_default, asked)
+        if arrived or is_loading:
+            self.memory.note_evictions(
+                listing, self.installed or {}, busy if is_loading else (), asked
+            )
         self.memory.correct(listing, self.installed or {}, busy, is_loading, asked)
 
     def reset(self) -> None:
@@ -141,10 +156,11 @@ class Runner:
         self.slots = SlotLearner(backend.slots)
         self.caches = PromptCaches()
         self.default_context: int | None = None
+        self.ran_at_default, self.num_ctx_used_at = inf, 0.0
         self.is_stale = False
         """It missed a change to this model."""
         self.is_on_cpu = False
-        self.displaced_at = 0.0
+        self.preempted_at = 0.0
         self.penalties = Penalties()
         self.speed = SpeedStats()
         self.fleet_speed = fleet_speed
@@ -159,21 +175,23 @@ class Runner:
         return len(self.leases) + self.held_elsewhere
 
     @property
+    def build(self) -> str:
+        """Empty while it is being changed, since a request might then get either version."""
+        return "" if self.backend.changes.get(self.model) == "under way" else self.info.digest
+
+    @property
     def has_room(self) -> bool:
-        return (
-            len(self.leases) + self.held_elsewhere + self.reserved < self.slots.count
-            and self._is_admitting
-        )
+        return self.in_flight + self.reserved < self.slots.count and self._is_admitting
 
     def can_go_ahead(self, now: float) -> bool:
         """Whether to send it a request for which it has no free slot."""
         slots = self.slots
-        ahead = len(self.leases) + self.held_elsewhere + self.reserved - slots.count
+        ahead = self.in_flight + self.reserved - slots.count
         if not 0 <= ahead < slots.count * _MOST_AHEAD_FOR_A_SLOT:
             return False
         if slots.source is SlotSource.CONFIGURED or not self._is_admitting:
             return False
-        return (ahead == 0 and slots.wants_trial(self.leases)) or ahead < self.useful_ahead(now)
+        return (ahead == 0 and slots.wants_probe(self.leases)) or ahead < self.useful_ahead(now)
 
     def useful_ahead(self, now: float) -> int:
         """How many it takes to overlap the server's work before the slot with others' answers.
@@ -193,16 +211,13 @@ class Runner:
     @property
     def _is_admitting(self) -> bool:
         limit = self.backend.health.slow_start_limit
-        return not self.slots.is_probing and (
+        return not self.slots.is_being_tested and (
             limit is None or sum(bool(lease.runner) for lease in self.backend.leases) < limit
         )
 
     def heeds(self, options: LoadOptions) -> LoadOptions:
         """Those of the options that would make it reload."""
-        if not any(options):
-            return options
-        server = self.backend.server
-        if not server.is_ollama:
+        if not any(options) or not (server := self.backend.server).is_ollama:
             return LoadOptions()
         return options.as_heeded_by(server.version, self.info.engine)
 
@@ -220,9 +235,14 @@ class Runner:
         is_new = bool(server.version) and is_at_least(server.version, 0, 30)
         self.caches.expect_ram_cache(is_new or not server.is_ollama)
 
-    def was_listed(self, loaded: ModelInfo, has_default_context: bool) -> None:
-        if has_default_context:
-            self.default_context = loaded.context_length
+    def was_listed(self, loaded: ModelInfo, may_be_default: bool, asked: float) -> None:
+        """Anyone's `num_ctx` can pass for the default context, until a plain request has run."""
+        if any(each.demand.constraints.options.num_ctx for each in self.leases):
+            self.ran_at_default = inf
+        elif self.ran_at_default < asked:
+            self.default_context, self.ran_at_default = loaded.context_length, inf
+        elif may_be_default and (loaded.context_length or 0) >= _LEAST_USUAL_CONTEXT:
+            self.default_context = self.default_context or loaded.context_length
         if self.is_on_cpu and loaded.is_on_gpu:
             self.speed = SpeedStats()
         self.is_on_cpu = loaded.is_on_gpu is False

@@ -18,9 +18,9 @@ from pydantic import (
     model_validator,
 )
 
-from app.ollama.names import parse_name
-from app.ollama.options import check_options
-from app.ollama.routes import Kind, find_route
+from app.protocol.names import parse_name
+from app.protocol.options import check_options
+from app.protocol.routes import Kind, find_route
 from app.settings.units import parse_duration, parse_size
 from app.settings.variables import expand_variables
 

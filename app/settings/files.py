@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from dotenv import dotenv_values
 
-from app.encodings import encoding_of
+from app.settings.encodings import encoding_of
 
 log = logging.getLogger("corral")
 

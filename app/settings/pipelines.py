@@ -9,12 +9,12 @@ from urllib.parse import quote
 
 from pydantic import AfterValidator, ConfigDict, Field, JsonValue, PlainValidator, model_validator
 
-from app.ollama.options import check_options
+from app.protocol.options import check_options
 from app.settings.addresses import Address, parse_address
 from app.settings.fields import Duration, Expanded, Headers, Labels, Model, Name, Section, repeated
 
 if TYPE_CHECKING:
-    from app.templates import Template
+    from app.settings.templates import Template
 else:
     Template = Any  # Jinja is imported only if there is a pipeline
 
@@ -28,7 +28,7 @@ class ServiceUrl(NamedTuple):
 
 
 def _template(source: object) -> Template:
-    from app.templates import Template
+    from app.settings.templates import Template
 
     if not isinstance(source, str):
         raise ValueError('expected a template; put it in quotes, as in "{{ input }}"')

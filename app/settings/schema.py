@@ -18,7 +18,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
-from app.ollama.names import matches, parse_name, usable_name
+from app.protocol.names import matches, parse_name, usable_name
 from app.settings.addresses import CORRAL_PORT, OLLAMA_PORT, Address, parse_address, parse_listen
 from app.settings.certificates import check_certificate, server_context
 from app.settings.fields import (

@@ -75,6 +75,10 @@ class Trace:
     def absorb(self, part: "Trace") -> None:
         self._attempts += part._attempts
 
+    def work_discarded(self) -> None:
+        """The client gets none of what has been done so far, so it is free."""
+        self._attempts = tuple(replace(each, bill=Bill()) for each in self._attempts)
+
     def work_ended(self) -> None:
         """Its tokens count from now, however long the client takes to read the answer."""
         charge, self._charge = self._charge, None

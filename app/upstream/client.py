@@ -17,6 +17,7 @@ from types import TracebackType
 import aiohttp
 from yarl import URL
 
+from app.runtime.tasks import was_held_up
 from app.settings import BackendSettings
 from app.settings.certificates import trusting
 from app.upstream.errors import Silent, Unreachable, UpstreamError, explain_connect_failure
@@ -26,6 +27,9 @@ _LARGE = 2**18
 _LINGER = 1.0
 _STALE_WITHIN = 1.0
 """A connection that breaks later than this was working on the request."""
+_SECOND_TRY_SECONDS = 0.3
+_SECOND_TRY = aiohttp.ClientTimeout(total=None, connect=_SECOND_TRY_SECONDS)
+"""A connection also times out if Corral itself was held up, as by a laptop's sleep."""
 _sockets_opened: ContextVar[list[object]] = ContextVar("sockets_opened")
 
 
@@ -96,7 +100,9 @@ class Client:
                     )
                 )
             except aiohttp.ConnectionTimeoutError as error:
-                raise Silent("did not accept a connection in time") from error
+                if timeout is _SECOND_TRY and not was_held_up(began + _SECOND_TRY_SECONDS):
+                    raise Silent("did not accept a connection in time") from error
+                timeout = _SECOND_TRY
             except aiohttp.ClientConnectorError as error:
                 raise explain_connect_failure(error) from error
             except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:

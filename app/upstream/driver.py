@@ -4,18 +4,20 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from secrets import token_hex
+from time import monotonic
 from typing import ClassVar
 
 from app import __version__
-from app.ollama import routes
-from app.ollama.faults import Fault
-from app.ollama.inventory import ModelInfo
-from app.ollama.names import parse_name, usable_name
-from app.ollama.replies import ReportedError, Usage, error_text, usage_of
-from app.ollama.requests import Request
-from app.ollama.resume_prompts import Rendered
-from app.ollama.routes import Route
-from app.ollama.servers import ServerInfo, ServerKind
+from app.protocol import routes
+from app.protocol.faults import Fault
+from app.protocol.inventory import Listing, ModelInfo
+from app.protocol.names import parse_name, usable_name
+from app.protocol.replies import ReportedError, Usage, error_text, usage_of
+from app.protocol.requests import Request
+from app.protocol.resume_prompts import Rendered
+from app.protocol.routes import Route
+from app.protocol.servers import ServerInfo, ServerKind
+from app.runtime.tasks import was_held_up
 from app.scheduling.state import Backend
 from app.settings import SettingsRef
 from app.upstream.client import Client
@@ -27,8 +29,6 @@ INSTANCE = (b"x-corral-instance", token_hex(8).encode())
 MAX_LISTING = 16 * 2**20
 MAX_LINE = 2**16
 
-Listing = dict[str, ModelInfo]
-
 _PROBE_HEADERS = {"user-agent": f"corral/{__version__}"}
 _HINTS = {
     401: "; give its credentials in its address or its `headers`",
@@ -38,12 +38,8 @@ _HINTS = {
 }
 _LISTING_TIMEOUTS = 5
 """A listing may take this many probe timeouts: it reads the disk, or waits for a load."""
-_TEST_REQUEST = {
-    "prompt": "1, 2, 3, 4, 5, 6, 7,",  # a model goes on counting, so the answers have one length
-    "raw": True,
-    "stream": False,
-    "options": {"num_predict": 20, "temperature": 0},
-}
+_TEST_REQUEST = {"prompt": "1, 2, 3, 4, 5, 6, 7,", "raw": True, "stream": False}
+"""A model goes on counting, so the answers have one length."""
 
 
 class Driver(ABC):
@@ -83,9 +79,15 @@ class Driver(ABC):
         """The one that applies when a request has none."""
         return None
 
-    async def time_test_request(self, model: str) -> Usage:
+    async def send_test_request(self, model: str, tokens: int) -> Usage:
+        """With no `tokens` it asks for a vector. Its options do not reload the model."""
+        loaded_at = self._backend.memory.options_of(parse_name(model).key).as_fields()
+        loaded_at["options"] |= {"num_predict": tokens, "temperature": 0}
+        route, fields = (
+            (routes.GENERATE, _TEST_REQUEST) if tokens else (routes.EMBED, {"input": "1"})
+        )
         try:
-            return usage_of(await self._ask(routes.GENERATE, model, MAX_LINE, **_TEST_REQUEST))
+            return usage_of(await self._ask(route, model, MAX_LISTING, **fields, **loaded_at))
         except ReportedError as error:
             raise ErrorReply(500, str(error)) from None
 
@@ -119,15 +121,17 @@ class Driver(ABC):
         request = Request.of(route, {"model": model} | fields, {})
         return await body_of(self.send(request), limit)
 
-    async def _get(self, path: str, timeouts: int = _LISTING_TIMEOUTS) -> bytes:
+    async def _get(self, path: str, timeouts: int = _LISTING_TIMEOUTS, tries: int = 3) -> bytes:
         backend, timeout = self._backend.settings, self._settings.current.health.timeout * timeouts
-        target = self._target(path)
+        target, due = self._target(path), monotonic() + timeout
         try:
             async with asyncio.timeout(timeout):
                 sending = self._client.request(backend, "GET", target, _PROBE_HEADERS, b"", timeout)
                 with await sending as response:
                     body = await response.read_up_to(MAX_LISTING)
         except TimeoutError:
+            if tries > 1 and was_held_up(due):
+                return await self._get(path, timeouts, tries - 1)
             raise Silent(f"did not answer within {timeout:g}s") from None
         if INSTANCE in response.headers:
             raise UpstreamError("is this Corral itself; list the Ollama servers (port 11434)")

@@ -1,6 +1,6 @@
 """Gives each backend the driver that knows how to talk to it."""
 
-from app.ollama.servers import ServerInfo
+from app.protocol.servers import ServerInfo
 from app.scheduling.state import Backend
 from app.settings import SettingsRef
 from app.upstream.client import Client

@@ -3,16 +3,16 @@
 import asyncio
 from typing import Any
 
-from app.ollama import routes
-from app.ollama.inventory import ModelInfo
-from app.ollama.names import parse_name
-from app.ollama.replies import InvalidReply, read_line
-from app.ollama.requests import Request
-from app.ollama.resume_prompts import NotResumable, Rendered
-from app.ollama.servers import ServerInfo, ServerKind
-from app.ollama.translation import models, requests
-from app.ollama.translation.requests import Abilities, Unsupported
-from app.upstream.driver import MAX_LINE, MAX_LISTING, Listing, body_of
+from app.protocol import routes
+from app.protocol.inventory import Listing, ModelInfo
+from app.protocol.names import parse_name
+from app.protocol.replies import InvalidReply, read_line
+from app.protocol.requests import Request
+from app.protocol.resume_prompts import NotResumable, Rendered
+from app.protocol.servers import ServerInfo, ServerKind
+from app.protocol.translation import models, requests
+from app.protocol.translation.requests import Abilities, Unsupported
+from app.upstream.driver import MAX_LINE, MAX_LISTING, body_of
 from app.upstream.errors import OtherKind, Silent
 from app.upstream.openai import OpenAIDriver
 

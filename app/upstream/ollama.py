@@ -6,17 +6,17 @@ from typing import Any
 
 import msgspec
 
-from app.ollama import faults, routes
-from app.ollama.changes import Change
-from app.ollama.faults import Fault
-from app.ollama.frames import NDJSON, FrameSplitter
-from app.ollama.inventory import read_listing, read_version
-from app.ollama.names import parse_name
-from app.ollama.replies import InvalidReply, read_line
-from app.ollama.requests import Request
-from app.ollama.resume_prompts import Rendered
-from app.ollama.servers import ServerInfo, ServerKind
-from app.upstream.driver import MAX_LINE, MAX_LISTING, Driver, Listing, body_of, raise_for_status
+from app.protocol import faults, routes
+from app.protocol.changes import Change
+from app.protocol.faults import Fault
+from app.protocol.frames import NDJSON, FrameSplitter
+from app.protocol.inventory import Listing, read_listing, read_version
+from app.protocol.names import parse_name
+from app.protocol.replies import InvalidReply, read_line
+from app.protocol.requests import Request
+from app.protocol.resume_prompts import Rendered
+from app.protocol.servers import ServerInfo, ServerKind
+from app.upstream.driver import MAX_LINE, MAX_LISTING, Driver, body_of, raise_for_status
 from app.upstream.errors import ErrorReply, OtherKind, UpstreamError
 from app.upstream.responses import Response
 
@@ -43,8 +43,12 @@ class OllamaDriver(Driver):
 
     def send(self, request: Request) -> Awaitable[Response]:
         settings = self._backend.settings
-        may_shorten_stay = settings.keep_loaded and request.sets_keep_alive and not request.unloads
-        if may_shorten_stay and parse_name(request.model).key in settings.kept_keys:
+        sets_stay = request.keep_alive is not None and not request.unloads
+        if (
+            sets_stay
+            and settings.keep_loaded
+            and parse_name(request.model).key in settings.kept_keys
+        ):
             request = request.overriding({"keep_alive": -1})
         if settings.rename and (info := self._model_of(request)) and info.served_as:
             request = request.for_model(info.served_as)

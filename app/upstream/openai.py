@@ -4,20 +4,21 @@ from collections.abc import Awaitable, Sequence
 from time import monotonic
 from typing import Any
 
-from app.ollama import faults, routes
-from app.ollama.codecs.native import GenerateCodec, NativeCodec
-from app.ollama.faults import Fault
-from app.ollama.frames import EVENT_STREAM
-from app.ollama.inventory import ModelInfo
-from app.ollama.names import parse_name
-from app.ollama.replies import InvalidReply, error_text
-from app.ollama.requests import Request
-from app.ollama.routes import Kind
-from app.ollama.servers import ServerInfo, ServerKind
-from app.ollama.translation import models, replies, requests
-from app.ollama.translation.requests import Abilities, Unsupported
-from app.ollama.wire import encode
-from app.upstream.driver import MAX_LINE, Driver, Listing
+from app.protocol import faults, routes
+from app.protocol.codecs.native import GenerateCodec, NativeCodec
+from app.protocol.errors import ApiError
+from app.protocol.faults import Fault
+from app.protocol.frames import EVENT_STREAM
+from app.protocol.inventory import Listing, ModelInfo
+from app.protocol.names import parse_name
+from app.protocol.replies import InvalidReply, error_object, error_text
+from app.protocol.requests import Request
+from app.protocol.routes import Kind, Route
+from app.protocol.servers import ServerInfo, ServerKind
+from app.protocol.translation import models, replies, requests
+from app.protocol.translation.requests import Abilities, Unsupported
+from app.protocol.wire import encode
+from app.upstream.driver import MAX_LINE, Driver
 from app.upstream.errors import OtherKind
 from app.upstream.responses import JsonResponse, Response, TranslatedStream
 
@@ -55,7 +56,8 @@ class OpenAIDriver(Driver):
             return await self._embed(request, info)
         request = self._prepared(request).for_model(info.served_as)
         request.headers = {"content-type": "application/json"} | request.headers
-        return await self._pass_on(request)
+        response = await self._pass_on(request)
+        return await _not_found(response, route) if response.status in (404, 405) else response
 
     def classify(self, status: int, message: str) -> Fault:
         return faults.classify_openai(status, message)
@@ -130,3 +132,11 @@ async def _native_error(response: Response) -> Response:
             raise InvalidReply
         message = error_text(await response.read_up_to(MAX_LINE))
     return JsonResponse(encode({"error": message}), response.status)
+
+
+async def _not_found(response: Response, route: Route) -> Response:
+    """A web framework's own reply for a route that it lacks is in no client's dialect."""
+    with response:
+        body = await response.read_up_to(MAX_LINE)
+    error = error_object(body) or route.codec.error(ApiError(response.status, error_text(body)), "")
+    return JsonResponse(encode(error), response.status)

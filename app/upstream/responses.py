@@ -5,10 +5,10 @@ from time import monotonic
 from types import TracebackType
 from typing import Self
 
-from app.ollama.codecs.base import Event
-from app.ollama.codecs.native import NativeCodec
-from app.ollama.frames import NDJSON
-from app.ollama.translation.replies import StreamTranslator, joined
+from app.protocol.codecs.base import Event
+from app.protocol.codecs.native import NativeCodec
+from app.protocol.frames import NDJSON
+from app.protocol.translation.replies import StreamTranslator, joined
 from app.upstream.errors import UpstreamError
 
 _MAX_EVENTS = 1_000_000

@@ -7,9 +7,9 @@ from statistics import median
 
 import psutil
 
-from app.conversations.expiry import microseconds
-from app.conversations.sqlite import SqliteStore
-from app.conversations.store import Head, Turn
+from app.features.conversations.expiry import microseconds
+from app.features.conversations.sqlite import SqliteStore
+from app.features.conversations.store import Head, Turn
 from bench.harness import Bench, scratch
 from bench.traffic import client, post, said
 from simulator.processes import CorralProcess, SimulatedFleet

@@ -11,8 +11,8 @@ import aiohttp
 from app.access.keys import StoredKey
 from app.settings.fields import hash_key
 from app.settings.schema import ClientSettings, Limits
-from app.state.sqlite import SqliteState
-from app.state.store import Spender, UsageKey
+from app.storage.sqlite import SqliteState
+from app.storage.state import Spender, UsageKey
 from bench.harness import Bench, scratch
 from bench.pauses import Work, beside_a_stream, sending
 from simulator.spec import Spec

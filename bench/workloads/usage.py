@@ -5,8 +5,8 @@ from collections import Counter
 from pathlib import Path
 from random import Random
 
-from app.state.sqlite import SqliteState
-from app.state.store import UsageKey
+from app.storage.sqlite import SqliteState
+from app.storage.state import UsageKey
 from bench.harness import Bench, scratch
 from bench.traffic import client
 from simulator.processes import CorralProcess, SimulatedFleet

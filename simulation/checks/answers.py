@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from simulation import requests
-from simulation.checks.evidence import CORRAL_AWAY, steady_holders
+from simulation.checks.evidence import CORRAL_AWAY, has_some_garbage, steady_holders
 from simulation.checks.findings import Finding
-from simulation.history import History, Outcome
+from simulation.history import MALFORMED, History, Outcome
 from simulator import language
 
 
@@ -22,11 +22,9 @@ def whole_and_correct(history: History) -> Iterator[Finding]:
 
 
 def _flaw(outcome: Outcome, history: History) -> str:
-    ask = outcome.ask
-    try:
-        answer = outcome.answer
-    except (AssertionError, LookupError, ValueError):
-        return "the reply is malformed"
+    ask, answer = outcome.ask, outcome.answer
+    if answer.error == MALFORMED:
+        return MALFORMED
     if outcome.reply.status != 200 and not answer.error:
         return "an error has no message"
     if answer.error and isinstance(answer.frames[-1]["error"], str) != ask.path.startswith("/api/"):
@@ -34,7 +32,7 @@ def _flaw(outcome: Outcome, history: History) -> str:
     if ask.is_embedding and outcome.succeeded:
         right = [*map(language.embed, requests.texts(ask))]
         return "" if [each[:-1] for each in outcome.vectors] == right else "the vectors are wrong"
-    if ask.is_embedding or ask.is_lookup:
+    if ask.is_embedding or ask.is_lookup or has_some_garbage(history, outcome):
         return ""
 
     text = language.unsigned(answer.text)

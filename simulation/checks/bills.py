@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from simulation import requests
+from simulation.checks.evidence import has_some_garbage
 from simulation.checks.findings import Finding
 from simulation.history import History, Outcome
 from simulator import language
@@ -12,14 +13,14 @@ _SAVED_WITHIN = 1.0
 
 def usage_is_what_was_given(history: History) -> Iterator[Finding]:
     for outcome in history.outcomes:
-        if not has_a_known_bill(outcome, history):
+        if not has_a_known_bill(outcome, history) or has_some_garbage(history, outcome):
             continue
         billed, answer = history.bills.get(outcome.ask.id, (0, 0)), outcome.answer
         if outcome.succeeded:
             if billed not in _right_bills(outcome):
                 right = f"{billed}, not {_right_bills(outcome)}"
                 yield Finding(5, "the bill is not what the client was given", outcome, right)
-        elif not (answer.text or answer.thought or answer.calls):
+        elif not outcome.has_begun:
             was_stopped_by_its_client = outcome.ask.deadline or "Corral stopped" in str(
                 answer.error
             )

@@ -10,6 +10,7 @@ from simulation.setup import MachinePlan
 NOTICED_WITHIN = 9.0
 """Corral learns that a machine is back, or has another model, from its probes."""
 CORRAL_AWAY = ("restart", "kill Corral")
+_LEAST_GARBAGE = 31
 
 
 def faults(history: History, machine: str, start: float, end: float) -> list[Period]:
@@ -20,10 +21,19 @@ def met_a_fault(history: History, visit: Visit) -> bool:
     return bool(faults(history, visit.machine, visit.start, visit.end))
 
 
+def has_some_garbage(history: History, outcome: Outcome) -> bool:
+    """Its machine died after a few such tokens, too few to tell them from an answer."""
+    visits = history.visits_of[outcome.ask.id]
+    met = any(history.during(v.start, v.end, "garbage", subject=v.machine) for v in visits)
+    return met and 0 < outcome.answer.text.count("G") < _LEAST_GARBAGE
+
+
 def steady_holders(
     history: History, ask: Ask, model: str, start: float, end: float, memory: float = NOTICED_WITHIN
 ) -> Iterator[tuple[MachinePlan, str]]:
     """The machines that could take the request all that time, each with its build of the model."""
+    if history.during(start, end, "delete", subject=model):
+        return
     for name, machine in history.machines.items():
         build = history.build_on(name, model, start - NOTICED_WITHIN, end)
         is_out = faults(history, name, start - memory, end) or (

@@ -77,16 +77,16 @@ def _corral_stopped(outcome: Outcome, history: History) -> str | None:
 
 
 def _cannot_be_continued(outcome: Outcome, history: History) -> str | None:
-    answer, visits = outcome.answer, history.visits_of[outcome.ask.id]
-    if not (answer.text or answer.thought) or not any(
-        evidence.met_a_fault(history, v) for v in visits
-    ):
+    visits = history.visits_of[outcome.ask.id]
+    if not outcome.has_begun or not any(evidence.met_a_fault(history, v) for v in visits):
         return None
     for words, cause in _NOT_CONTINUED.items():
         if words in (outcome.error or ""):
             return cause
     for build in outcome.builds:
         span = (outcome.start, outcome.end)
+        if history.during(*span, "change", subject=history.model_of[build]):
+            return "a cut stream's model was being changed"
         holders = evidence.steady_holders(history, outcome.ask, history.model_of[build], *span)
         if all(other != build or machine.kind == "openai" for machine, other in holders):
             return "no backend with a cut stream's build stayed up"

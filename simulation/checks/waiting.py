@@ -14,6 +14,7 @@ _A_MOMENT = 0.05
 _LOAD_PROBE = 5.0
 """How long a call may wait while Corral finds out whether two models fit together."""
 _PENALTIES_LAST = 320.0
+_SPLIT_FROM = 32
 
 
 def no_idle_slot(history: History) -> Iterator[Finding]:
@@ -24,11 +25,15 @@ def no_idle_slot(history: History) -> Iterator[Finding]:
     for outcome in history.outcomes:
         ask, own = outcome.ask, history.visits_of[outcome.ask.id]
         start, end = outcome.start, own[0].start if own else outcome.start
-        is_plain = ask.model != "pipeline" and not ask.is_lookup
+        is_plain = ask.model != "pipeline" and not ask.is_lookup and ask.extra != "bad"
         if end - start < _A_MOMENT or not is_plain or not _is_calm(history, start, end):
             continue
+        if history.during(start, end, "unplugged", "frozen", "hung", "killed"):
+            continue  # it may have been sent to such a machine, which would keep no record
         model = requests.models(ask)[0]
-        for machine, _ in steady_holders(history, ask, model, start, end, _PENALTIES_LAST):
+        for machine, build in steady_holders(history, ask, model, start, end, _PENALTIES_LAST):
+            if ask.texts >= _SPLIT_FROM and build not in outcome.builds:
+                continue
             if not machine.fits_every_model:  # Corral then holds calls back, to load each seldom
                 continue
             own = visits[machine.name]
@@ -45,21 +50,29 @@ def turns_are_kept(history: History) -> Iterator[Finding]:
         return
     visits, outcomes = _by_machine(history), {each.ask.id: each for each in history.outcomes}
     for outcome, stopped in _stopped_by_corral(history):
+        if (
+            not _is_low(outcome) or outcome.ask.model == "soonest"
+        ):  # which may leave for its fallback
+            continue
         own = visits[stopped.machine]
         after = own[bisect_left(own, stopped.end, key=lambda each: each.start) :]
         winner = outcomes.get(after[0].request) if after else None
         if winner and after[0].model == stopped.model and after[0].start < stopped.end + _A_MOMENT:
             first_turn = history.visits_of[winner.ask.id][0] is after[0]
-            if first_turn and winner.start < stopped.start - 1 and not winner.ask.backend:
+            is_rival = not (winner.ask.backend or _is_low(winner))
+            if first_turn and winner.start < stopped.start - 1 and is_rival:
                 yield Finding(8, "it earned a turn, and lost it to an earlier call", outcome)
 
 
 def no_needless_work(history: History) -> Iterator[Finding]:
     settings = history.setup.settings
     for outcome, stopped in _stopped_by_corral(history):
-        beside = [v for v in history.visits_of[outcome.ask.id] if v.start < stopped.start < v.end]
-        is_optional = beside or settings["routing"]["strategy"] == "fastest"
-        if not (settings["routing"]["preempt"] or is_optional or outcome.ask.model == "soonest"):
+        own = [v for v in history.visits_of[outcome.ask.id] if v.machine != stopped.machine]
+        beside = [v for v in own if v.start < stopped.start < v.end]
+        # It was one of a hedge's two attempts, or it moved to a faster backend.
+        is_replaced = any(v.start - _A_MOMENT < stopped.end < v.end + _A_MOMENT for v in own)
+        is_hedged = settings["routing"]["hedge"] and is_replaced
+        if not (settings["routing"]["preempt"] or is_hedged or outcome.ask.model == "soonest"):
             yield Finding(8, "it was pre-empted, although that is off", outcome)
         if beside and _had_an_idle_alternative(history, stopped):
             yield Finding(9, "its hedge was stopped, although another backend was idle", outcome)
@@ -84,7 +97,9 @@ def no_needless_work(history: History) -> Iterator[Finding]:
 
 def _stopped_by_corral(history: History) -> Iterator[tuple[Outcome, Visit]]:
     """Healthy work that ended early, although its client went on waiting."""
-    for outcome in (each for each in history.outcomes if each.ask.texts < 32):  # not in pieces
+    for outcome in (
+        each for each in history.outcomes if each.ask.texts < _SPLIT_FROM
+    ):  # not in pieces
         for visit in history.visits_of[outcome.ask.id]:
             is_early = visit.end < outcome.end - outcome.ask.reads_after - _A_MOMENT
             if visit.was_stopped and visit.is_work and is_early and not met_a_fault(history, visit):
@@ -93,8 +108,10 @@ def _stopped_by_corral(history: History) -> Iterator[tuple[Outcome, Visit]]:
 
 def _had_an_idle_alternative(history: History, hedge: Visit) -> bool:
     """For the request that took the hedge's place."""
-    near = [each for each in history.visits if abs(each.start - hedge.end) < _A_MOMENT]
-    outcomes = (each for each in history.outcomes if each.ask.id in {v.request for v in near})
+    there = (each for each in history.visits if each.machine == hedge.machine)
+    near = [each for each in there if abs(each.start - hedge.end) < _A_MOMENT / 10]
+    whole = (each for each in history.outcomes if each.ask.texts < _SPLIT_FROM)
+    outcomes = (each for each in whole if each.ask.id in {v.request for v in near})
     for outcome in outcomes if history.setup.settings["routing"]["strategy"] != "fastest" else ():
         model, span = requests.models(outcome.ask)[0], (hedge.end - 1, hedge.end)
         for machine, _ in steady_holders(history, outcome.ask, model, *span, _PENALTIES_LAST):
@@ -103,6 +120,10 @@ def _had_an_idle_alternative(history: History, hedge: Visit) -> bool:
             if is_idle and not machine.entry.get("tier") and machine.fits_every_model:
                 return True
     return False
+
+
+def _is_low(outcome: Outcome) -> bool:
+    return outcome.ask.is_low or outcome.ask.client == "bulk"
 
 
 def _is_calm(history: History, start: float, end: float) -> bool:

@@ -1,7 +1,7 @@
 import pytest
 
 from app.access.limits import Meter, Subject
-from app.errors import ApiError
+from app.protocol.errors import ApiError
 from app.scheduling.demand import Priority
 from app.settings import Settings
 from app.settings.fields import hash_key

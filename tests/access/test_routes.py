@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from app.ollama.routes import ROUTES, Kind
+from app.protocol.routes import ROUTES, Kind
 from simulator.answers import GENERATING
 from tests.support.waiting import eventually
 
@@ -53,6 +53,7 @@ async def verdicts(corral, method, path):
     return [reply.status if reply.status in (401, 403) else 0 for reply in replies]
 
 
+@pytest.mark.virtual
 async def test_every_route_has_its_verdict(corral):
     for route in ROUTES:
         for method in route.methods:

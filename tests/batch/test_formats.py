@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.batch.formats import read_table, writer_for
-from app.batch.formats.answered import Answered
-from app.batch.table import BatchError, ReadOptions, column_index, text_of
+from app.features.batch.formats import read_table, writer_for
+from app.features.batch.formats.answered import Answered
+from app.features.batch.table import BatchError, ReadOptions, column_index, text_of
 
 CLEAN = 'id,Review Text\n007,"Good, très bon"\n008,"Two\nlines; ""quoted"""\n'
 LONG = CLEAN + "8,plain\n" * 20_000

@@ -13,8 +13,8 @@ from subprocess import PIPE
 import pytest
 from typer.testing import CliRunner
 
-from app.batch import sender
 from app.cli import cli
+from app.features.batch import sender
 from simulator.language import answer_to, embed
 from simulator.processes import ROOT
 from simulator.wire import Refusal
@@ -208,6 +208,7 @@ async def test_progress_in_format_1_is_carried_on(fleet):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL, "outage"])
+@pytest.mark.usefixtures("processes")
 async def test_the_same_command_carries_on(fleet, monkeypatch, stop):
     a = await fleet.backend(tokens_per_second=1500)
     make_input(200)

@@ -49,8 +49,11 @@ async def test_replicas_learn_slots_together(fleet, replicas):
     await asyncio.gather(*(replica.chats(20, stream=False) for replica in three))
     for replica in three:
         assert (await replica.status())["backends"][0]["models"][0]["slots"] == 3
-    # How many go ahead of the slots depends on the measured delay, and so on this machine's load.
-    assert a.most_in_flight < 9, "they share the slots, and do not take three each"
+    # A long answer gets none sent ahead, so only one replica's probe may pass the slots.
+    a.most_in_flight, a.spec.tokens_per_second = 0, 10
+    await asyncio.gather(*(replica.chats(1, stream=False) for replica in three))
+    await asyncio.gather(*(replica.chats(3, stream=False) for replica in three))
+    assert a.most_in_flight in (3, 4)
 
 
 async def test_a_killed_replicas_slots_return_while_a_long_stream_keeps_its_own(fleet, replicas):

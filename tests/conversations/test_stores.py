@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from app.cluster.conversations import ClusterStore
-from app.conversations.archive import copy_all
-from app.conversations.sqlite import SqliteStore
-from app.conversations.store import ConversationKey, Head, Turn
+from app.features.conversations.archive import copy_all
+from app.features.conversations.sqlite import SqliteStore
+from app.features.conversations.store import ConversationKey, Head, Turn
 
 NOW = 1_800_000_000_000_000
 

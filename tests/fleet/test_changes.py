@@ -6,7 +6,7 @@ from hashlib import sha256
 import pytest
 from aiohttp import web
 
-from app.scheduling.scheduler import Timings
+from app.scheduling.health.blame import Timings
 from simulator.wire import cut
 from tests.support.fleet import open_stream
 from tests.support.waiting import eventually

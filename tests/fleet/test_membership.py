@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from app.fleet import membership
-from app.scheduling.scheduler import Timings
+from app.scheduling.health.blame import Timings
 from app.settings import load_settings
 from tests.support.waiting import eventually
 

@@ -3,6 +3,7 @@ import pytest
 from simulator.spec import NEW, OLD
 
 
-@pytest.fixture(params=[[OLD], [NEW], [NEW, OLD]], ids=["old", "new", "mixed"])
-def versions(request):
-    return request.param
+@pytest.fixture
+def versions():
+    """A test whose outcome depends on the generation asks for `each_generation` instead."""
+    return [NEW, OLD]

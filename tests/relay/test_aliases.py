@@ -5,6 +5,7 @@ from aiohttp import web
 
 from simulator.answers import GENERATING
 from simulator.language import CALL_A_TOOL
+from tests.support.fleet import each_generation
 from tests.support.waiting import eventually
 
 ALIAS = {"target": "big", "labels": ["gpu"], "fallback": ["absent", "small"]}
@@ -36,6 +37,7 @@ async def test_a_fallback_answers_when_the_target_is_down_and_says_so(fleet, mac
 
 @pytest.mark.parametrize("slots", [1, "auto"], ids=["queued", "sent ahead"])
 @pytest.mark.parametrize("after", [None, "50ms"])
+@pytest.mark.virtual
 async def test_a_busy_target_gives_way_only_after_fallback_after(fleet, machines, after, slots):
     a, b = machines
     aliases = {"helper": ALIAS | {"fallback_after": after}}
@@ -48,6 +50,7 @@ async def test_a_busy_target_gives_way_only_after_fallback_after(fleet, machines
     assert ((await first).backend, (await second).backend) == ("a", "b" if after else "a")
 
 
+@pytest.mark.virtual
 async def test_a_target_that_gave_way_still_answers_if_the_fallback_fails(fleet):
     a, b = await fleet.backend("big"), await fleet.backend("small")
     alias = {"target": "big", "fallback": ["small"], "fallback_after": "50ms"}
@@ -96,6 +99,7 @@ async def test_an_aliass_defaults_yield_to_the_requests_own(fleet):
 
 @pytest.mark.parametrize("path", GENERATING)
 @pytest.mark.parametrize("stream", [True, False])
+@each_generation
 async def test_an_aliass_context_applies_in_every_dialect(fleet, path, stream):
     a = await fleet.backend("think")
     corral = await fleet.corral(
@@ -122,6 +126,7 @@ async def test_a_default_that_the_dialect_can_spell_needs_no_translation(fleet):
     assert {"temperature": 0, "unknown": 1}.items() <= a.bodies("/v1/responses")[0].items()
 
 
+@each_generation
 async def test_claude_codes_wish_for_thought_is_not_forced_on_a_model_without_it(fleet):
     a = await fleet.backend()
     corral = await fleet.corral(a, aliases={"claude-*": {"target": "m", "options": {"num_ctx": 9}}})

@@ -9,8 +9,9 @@ from simulator.answers import CHATTING, GENERATING, Answer
 from simulator.dialects import BY_PATH
 from simulator.inference import Sabotage
 from simulator.language import CALL_A_TOOL, answer_to
+from simulator.spec import NEW, OLD
 from simulator.wire import Refusal
-from tests.support.fleet import line, open_stream
+from tests.support.fleet import each_generation, line, open_stream
 
 QUESTION = [{"role": "user", "content": "hi"}]
 
@@ -44,7 +45,16 @@ def say(backend, *frames):
 
 
 @pytest.mark.parametrize("path", GENERATING)
-@pytest.mark.parametrize("how", ["cut", "crash", "end", "stall"])
+@pytest.mark.parametrize(
+    ("how", "versions"),
+    [
+        ("cut", [OLD, NEW]),
+        ("crash", [OLD]),
+        ("crash", [NEW]),
+        ("end", [OLD]),
+        ("stall", [NEW, OLD]),
+    ],
+)
 async def test_a_cut_stream_goes_on_elsewhere_as_if_nothing_had_happened(fleet, path, how):
     _, _, corral = await cut_fleet(fleet, how, settings={"timeouts": {"stall": "400ms"}})
     usage = {"stream_options": {"include_usage": True}}
@@ -109,6 +119,7 @@ async def test_the_token_limit_covers_both_legs(fleet, path, limit):
     assert "length" in str(answer.frames[-1])
 
 
+@each_generation
 async def test_sampling_options_carry_over(fleet):
     _, b, corral = await cut_fleet(fleet)
     await corral.chat(path="/v1/chat/completions", max_completion_tokens=9, stop="END", seed=3)
@@ -182,6 +193,7 @@ async def test_a_stream_that_has_only_opened_runs_again(fleet, path):
 
 @pytest.mark.parametrize("path", GENERATING)
 @pytest.mark.parametrize("model", ["think", "think-open"])
+@each_generation
 async def test_a_thinking_model_goes_on_in_mid_answer(fleet, path, model):
     _, b, corral = await cut_fleet(fleet, after=9)
     answer = (await corral.chat("hi", path, model=model)).answer
@@ -216,6 +228,7 @@ async def test_a_tool_call_is_never_repeated(fleet, path):
 
 
 @pytest.mark.parametrize("model", MODELS)
+@each_generation
 async def test_text_about_an_image_goes_on_with_the_image(fleet, model):
     _, b, corral = await cut_fleet(fleet, after=9)
     assert (await corral.chat(model=model, messages=PICTURED)).answer.text == answer_to("hi")
@@ -289,6 +302,7 @@ async def test_neither_other_weights_nor_an_old_server_continue_an_answer(fleet,
 
 
 @pytest.mark.parametrize("path", GENERATING)
+@each_generation
 async def test_a_model_that_falls_into_a_loop_is_not_continued(fleet, path):
     a, b, corral = await cut_fleet(fleet, "garbage")
     a.spec.tokens_per_second = 2000

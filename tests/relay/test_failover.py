@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from app.scheduling.scheduler import Timings
+from app.scheduling.health.blame import Timings
 from simulator.inference import Sabotage
 from simulator.language import answer_to
 from simulator.wire import Refusal, cut
@@ -145,6 +145,7 @@ async def test_a_connection_closed_just_as_it_is_reused_is_no_fault(fleet):
     assert await corral.metric("corral_failed_attempts_total") == 0
 
 
+@pytest.mark.virtual
 async def test_a_backend_that_is_only_slow_is_left_alone(fleet):
     a, b = await fleet.pair()
     corral = await fleet.corral(
@@ -158,6 +159,7 @@ async def test_a_backend_that_is_only_slow_is_left_alone(fleet):
     assert (len(a.log), len(b.log), await corral.states()) == (1, 0, {"a": "up", "b": "up"})
 
 
+@pytest.mark.virtual
 async def test_a_backend_that_streams_but_misses_probes_stays_up(fleet):
     a = await fleet.backend(tokens_per_second=50, answer_tokens=75)
     corral = await fleet.corral(a, health={"interval": "10ms", "timeout": "500ms"})
@@ -167,6 +169,7 @@ async def test_a_backend_that_streams_but_misses_probes_stays_up(fleet):
         assert await corral.states() == {"a": "up"}
 
 
+@pytest.mark.virtual
 async def test_a_backend_that_never_answers_gets_504_and_in_the_end_is_ejected(fleet):
     a, b = await fleet.pair()
     corral = await fleet.corral(a, b, timeouts={"first_byte": "600ms"})

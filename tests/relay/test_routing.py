@@ -78,6 +78,7 @@ async def test_http_proxy_in_the_environment_is_ignored(fleet, monkeypatch):
     assert (await (await fleet.corral(a)).chat()).answer.is_complete
 
 
+@pytest.mark.virtual
 async def test_a_third_job_waits_in_the_proxy_and_starts_on_the_backend_that_frees_first(fleet):
     a, b = await fleet.pair()
     corral = await fleet.corral(a.entry(slots=1), b.entry(slots=1))
@@ -91,6 +92,7 @@ async def test_a_third_job_waits_in_the_proxy_and_starts_on_the_backend_that_fre
     assert Counter(reply.backend for reply in await jobs) == {"a": 1, "b": 2}
 
 
+@pytest.mark.virtual
 async def test_weighted_shares_are_exact(fleet):
     a, b = await fleet.backend(tokens_per_second=5000), await fleet.backend()
     entries = a.entry(weight=0.6), b.entry(weight=0.4)
@@ -98,6 +100,7 @@ async def test_weighted_shares_are_exact(fleet):
     assert Counter(reply.backend for reply in await corral.chats(500)) == {"a": 300, "b": 200}
 
 
+@pytest.mark.virtual
 async def test_alternating_context_sizes_cause_no_reloads(fleet):
     a, b = await fleet.pair()
     for backend, size in ((a, 4096), (b, 32768)):
@@ -129,6 +132,7 @@ async def test_labels_pins_and_globs(fleet):
         assert cause in reply.json["error"]
 
 
+@pytest.mark.virtual
 async def test_a_full_queue_a_queue_timeout_and_a_deadline(fleet):
     a = await fleet.backend()
     corral = await fleet.corral(a.entry(slots=1), queue={"max_requests": 1})
@@ -154,6 +158,7 @@ async def test_a_full_queue_a_queue_timeout_and_a_deadline(fleet):
     assert all(reply.answer.is_complete for reply in await asyncio.gather(*accepted))
 
 
+@pytest.mark.virtual
 async def test_the_priority_header_orders_the_queue(fleet):
     a = await fleet.backend()
     corral = await fleet.corral(a.entry(slots=1))
@@ -168,6 +173,7 @@ async def test_the_priority_header_orders_the_queue(fleet):
 
 
 @pytest.mark.parametrize("versions", [[OLD]])
+@pytest.mark.virtual
 async def test_a_probe_finds_the_slots_behind_replies_with_no_timings(fleet):
     a = await fleet.backend(slots=3, tokens_per_second=100, answer_tokens=20)
     corral = await fleet.corral(a)
@@ -177,6 +183,7 @@ async def test_a_probe_finds_the_slots_behind_replies_with_no_timings(fleet):
 
 
 @pytest.mark.parametrize("versions", [[OLD]])
+@pytest.mark.virtual
 async def test_status_says_to_set_slots_when_they_cannot_be_told(fleet):
     a = await fleet.backend(slots=3, tokens_per_second=200)
     corral = await fleet.corral(a)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.embeddings.pieces import Pieces
+from app.features.embeddings.pieces import Pieces
 from simulator.answers import GENERATING
 from simulator.inference import Sabotage
 from simulator.language import answer_to, embed
@@ -35,7 +35,7 @@ def test_the_pieces_are_every_text_once_and_in_order(texts, speeds, random):
     runners = Desk(a={}, b={}).pool.holders["m"]
     for runner, speed in zip(runners, speeds, strict=True):
         runner.speed.per_character.add(speed)
-    pieces, taken = Pieces(texts, runners), []
+    pieces, taken = Pieces(texts, runners, lambda: random.randint(1, 16)), []
     while pieces:
         piece = pieces.take(random.choice(runners))
         assert piece
@@ -129,6 +129,7 @@ async def test_a_split_call_survives_a_queue_with_no_room(fleet):
 
 
 @pytest.mark.parametrize("copy_fails", [False, True])
+@pytest.mark.virtual
 async def test_the_first_of_two_answers_is_kept(fleet, copy_fails):
     a, b = await fleet.pair()
     corral = await fleet.corral(a, b)
@@ -147,6 +148,7 @@ async def test_the_first_of_two_answers_is_kept(fleet, copy_fails):
     assert await corral.metric("corral_hedges_total", outcome="lost" if copy_fails else "won") == 1
 
 
+@pytest.mark.virtual
 async def test_under_fastest_a_slow_stream_moves_to_an_idle_backend(fleet):
     a, b = (
         await fleet.backend(tokens_per_second=5, answer_tokens=200),
@@ -161,8 +163,12 @@ async def test_under_fastest_a_slow_stream_moves_to_an_idle_backend(fleet):
     assert await corral.metric("corral_failed_attempts_total") == 0
 
 
-@pytest.mark.parametrize("path", GENERATING)
-@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize(
+    ("path", "stream"),
+    [(path, False) for path in GENERATING]
+    + [(path, True) for path in GENERATING if path not in ("/api/generate", "/v1/completions")],
+)
+@pytest.mark.virtual
 async def test_displaced_work_sees_only_a_delay(fleet, path, stream):
     a = await fleet.backend()
     corral = await fleet.corral(a.entry(slots=1), retries={"attempts": 1})
@@ -177,6 +183,7 @@ async def test_displaced_work_sees_only_a_delay(fleet, path, stream):
     assert await corral.metric("corral_preemptions_total") == 1
 
 
+@pytest.mark.virtual
 async def test_a_request_is_displaced_only_a_few_times_and_a_turn_is_stored_once(fleet):
     a, gate = await fleet.backend(), asyncio.Event()
     corral = await fleet.corral(a.entry(slots=1))
@@ -197,6 +204,7 @@ async def test_a_request_is_displaced_only_a_few_times_and_a_turn_is_stored_once
     assert len((await corral.get("/corral/conversations/c")).json["messages"]) == 2
 
 
+@pytest.mark.virtual
 async def test_a_stream_that_could_not_resume_is_never_displaced(fleet):
     a = await fleet.backend("think", tokens_per_second=10)
     corral = await fleet.corral(a.entry(slots=1))

@@ -10,6 +10,7 @@ from app.relay.attempt import Attempt
 from simulator.answers import GENERATING
 from simulator.inference import Sabotage
 from simulator.language import answer_to, embed
+from tests.support.fleet import each_generation
 from tests.support.waiting import eventually
 
 
@@ -17,6 +18,7 @@ async def problems(corral):
     return " ".join((await corral.status())["warnings"])
 
 
+@pytest.mark.virtual
 @pytest.mark.parametrize("strategy", ["least-inflight", "fastest"])
 async def test_a_hung_runner_is_avoided_once_a_few_callers_have_given_up(fleet, strategy, caplog):
     a, b = await fleet.pair(tokens_per_second=100)
@@ -26,12 +28,15 @@ async def test_a_hung_runner_is_avoided_once_a_few_callers_have_given_up(fleet, 
         assert (await corral.chat(headers={"X-Corral-Timeout": "300ms"})).status == 504
         await corral.chat(headers={"X-Corral-Backend": "b"})
     assert {(await corral.chat()).backend for _ in range(3)} == {"b"}
+    assert "but no request" not in await problems(corral)  # not until a test request says so
+    await asyncio.sleep(15)
     assert "a answers probes, but no request" in await problems(corral)
     assert await corral.metric("corral_problem", backend="a", kind="hung") == 1
     await eventually(lambda: "but no request" in caplog.text)
 
 
 @pytest.mark.parametrize("path", GENERATING)
+@each_generation
 async def test_garbage_is_answered_by_another_which_ejects_its_source(fleet, path):
     a, b = await fleet.pair()
     corral = await fleet.corral(a, b.entry(tier=1))
@@ -78,6 +83,7 @@ async def test_an_error_under_status_200_is_a_failed_attempt(fleet, model):
     assert (await corral.chat(model=model, stream=False)).answer.text == answer_to("hi")
 
 
+@pytest.mark.virtual
 async def test_a_machine_on_its_cpu_is_named_and_passed_over_when_idle(fleet):
     a, b = await fleet.backend(is_on_gpu=False, tokens_per_second=40), await fleet.backend()
     corral = await fleet.corral(a, b)
@@ -102,6 +108,7 @@ async def test_a_long_prompt_goes_where_the_default_context_holds_it(fleet):
 
 
 @pytest.mark.parametrize("how", ["restart", "drain"])
+@pytest.mark.virtual
 async def test_accepted_requests_wait_for_their_only_holder_to_return(fleet, how):
     a = await fleet.backend()
     corral = await fleet.corral(a.entry(slots=2))
@@ -117,6 +124,7 @@ async def test_accepted_requests_wait_for_their_only_holder_to_return(fleet, how
     assert all(reply.answer.is_complete for reply in (*await burst, await late))
 
 
+@pytest.mark.virtual
 async def test_a_cut_stream_waits_for_its_only_holder_too(fleet):
     a = await fleet.backend()
     corral = await fleet.corral(a)
@@ -171,7 +179,7 @@ async def test_a_newcomer_joins_an_outage_that_running_requests_have_yet_to_noti
     running = asyncio.ensure_future(corral.chat())
     await eventually(lambda: a.log)
     backend = corral.core.pool.backends["a"]
-    corral.core.scheduler.connection_failed(backend, "refuses connections", monotonic())
+    corral.core.scheduler.health.went_down(backend, "refuses connections", monotonic())
     newcomer = asyncio.ensure_future(corral.chat())
     await eventually(lambda: corral.core.scheduler.queued)
     gate.set()
@@ -179,6 +187,7 @@ async def test_a_newcomer_joins_an_outage_that_running_requests_have_yet_to_noti
     assert ((await running).status, (await newcomer).status) == (200, 200)
 
 
+@pytest.mark.virtual
 async def test_the_wait_for_a_holder_has_an_end_and_a_newcomer_alone_is_told_at_once(fleet):
     a = await fleet.backend()
     corral = await fleet.corral(a.entry(slots=1), queue={"outage_grace": "300ms"})

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from simulator.wire import cut
-from tests.support.fleet import line, open_stream
+from tests.support.fleet import each_generation, line, open_stream
 from tests.support.waiting import eventually
 
 
@@ -178,6 +178,7 @@ async def test_a_large_reply_counts_as_buffered_until_the_client_has_taken_it(fl
     writer.close()
 
 
+@each_generation
 async def test_an_openai_stream_with_no_usage_still_counts_tokens(fleet):
     corral = await fleet.corral(await fleet.backend())
     await corral.chat(path="/v1/chat/completions")

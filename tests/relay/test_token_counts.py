@@ -4,6 +4,7 @@ import pytest
 
 from simulator.answers import CHATTING, GENERATING
 from simulator.inference import Sabotage
+from tests.support.fleet import each_generation
 from tests.support.waiting import eventually
 
 
@@ -12,6 +13,7 @@ async def made_by(corral, *names):
 
 
 @pytest.mark.parametrize("path", CHATTING)
+@each_generation
 async def test_a_moved_answer(fleet, path):
     a, b = await fleet.pair()
     corral = await fleet.corral(a, b.entry(tier=1))
@@ -23,6 +25,7 @@ async def test_a_moved_answer(fleet, path):
 
 
 @pytest.mark.parametrize("path", GENERATING)
+@each_generation
 async def test_a_cut_answer(fleet, path):
     a = await fleet.backend()
     corral = await fleet.corral(a, retries={"resume": False})
@@ -32,6 +35,7 @@ async def test_a_cut_answer(fleet, path):
 
 
 @pytest.mark.parametrize("path", GENERATING)
+@each_generation
 async def test_a_cancelled_answer(fleet, path):
     a = await fleet.backend()
     corral = await fleet.corral(a)

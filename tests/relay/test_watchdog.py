@@ -2,11 +2,11 @@
 
 import pytest
 
-from app.ollama.faults import Fault
+from app.protocol.faults import Fault
 from app.relay.call import ClientGone
-from app.relay.outcomes import FallbackDue
+from app.relay.outcomes import Why
 from app.relay.retries import TargetState
-from app.relay.watchdog import Progress, Watchdog
+from app.relay.watchdog import Activity, Watchdog
 from app.scheduling.demand import Constraints
 from app.settings import Settings, SettingsRef
 from tests.support.scheduling import Desk
@@ -20,11 +20,11 @@ class Watched:
     def __init__(self, desk, is_lookup=False, time_limit=None):
         self.desk, self.asked = desk, desk.ask(backend="a", takes_slot=not is_lookup)
         targets = [TargetState("m", Constraints("m"), False)]
-        self.progress = Progress(self.asked.lease, is_lookup, targets, time_limit)
-        self.progress.scope = self
+        self.activity = Activity(self.asked.lease, is_lookup, targets, time_limit)
+        self.activity.scope = self
         self._watchdog = Watchdog(desk.scheduler, SettingsRef(Settings()))
-        self._watchdog.watch(self.progress)
-        desk.scheduler.backend_responded(desk["a"], desk.now)
+        self._watchdog.watch(self.activity)
+        desk.scheduler.health.responded(desk["a"], desk.now)
 
     def interrupt(self, reason):
         assert self.reason is None
@@ -32,7 +32,7 @@ class Watched:
 
     def token(self):
         self.desk.token(self.asked)
-        self.progress.steps += 1
+        self.activity.steps += 1
         return self.after(0)
 
     def after(self, seconds):
@@ -73,7 +73,7 @@ def test_each_token_restarts_the_stall_timeout(desk):
 
 def test_silence_while_writing_is_the_clients_doing(desk):
     (attempt := Watched(desk)).token()
-    attempt.progress.is_writing = True
+    attempt.activity.is_writing = True
     desk.down("a")
     assert attempt.after(299) is None
     assert isinstance(attempt.after(2), ClientGone)
@@ -112,17 +112,17 @@ def test_a_look_up_moves_after_one_probe_timeout(desk):
 def test_a_request_sent_ahead_gives_way_when_its_fallback_is_due_and_has_room(desk):
     busy = [desk.ask(backend="a"), desk.ask("n", backend="a"), desk.ask("n", backend="b")]
     attempt = Watched(desk)
-    attempt.progress.fallbacks = [TargetState("n", Constraints("n"), True)]
-    attempt.progress.fallback_due = desk.now + 5
+    attempt.activity.fallbacks = [TargetState("n", Constraints("n"), True)]
+    attempt.activity.fallback_due = desk.now + 5
     assert attempt.after(6) is None
     desk.finish(busy[2])
-    assert isinstance(attempt.after(1), FallbackDue)
+    assert attempt.after(1).why is Why.FALLBACK_DUE
 
 
 @pytest.mark.parametrize("passes_probes", [True, False])
 def test_a_tool_call_may_be_as_silent_as_a_first_byte_while_probes_pass(desk, passes_probes):
     (attempt := Watched(desk)).token()
-    attempt.progress.may_go_silent = True
+    attempt.activity.may_go_silent = True
     assert attempt.after(1799) is None
     if passes_probes:
         assert attempt.after(2).status == 504

@@ -2,7 +2,7 @@
 
 import pytest
 
-from app.ollama.faults import Fault
+from app.protocol.faults import Fault
 from tests.support.scheduling import Desk
 
 MANY = {"slots": 100}
@@ -15,9 +15,9 @@ def desk():
 
 def call(desk, fault, fails_on, succeeds_on=None, model="m"):
     """Returns the names of the backends that the call ejects."""
-    pending = [desk.fail(desk.ask(model, backend=name), fault) for name in fails_on]
+    pending = [e for name in fails_on for e in desk.fail(desk.ask(model, backend=name), fault)]
     winner = succeeds_on and desk.run(backend=succeeds_on).lease
-    ejected = desk.scheduler.call_ended([*filter(None, pending)], winner, desk.now)
+    ejected = desk.scheduler.health.call_ended(pending, winner, desk.now)
     return "".join(backend.name for backend in ejected)
 
 
@@ -60,7 +60,7 @@ def test_a_success_in_between_starts_the_count_again(desk):
 def test_a_models_failure_keeps_only_that_model_away_and_only_for_a_time(desk, fault, seconds):
     winner = desk.run(backend="b").lease
     pending = desk.fail(desk.ask(backend="a"), fault)
-    desk.scheduler.call_ended([pending] if pending else [], winner, desk.now)
+    desk.scheduler.health.call_ended(pending, winner, desk.now)
     desk.wait(seconds - 0.1)
     assert [desk.ask().on, desk.ask().on, desk.ask("n").on] == ["b", "b", "a"]
     desk.wait(0.2)
@@ -70,7 +70,7 @@ def test_a_models_failure_keeps_only_that_model_away_and_only_for_a_time(desk, f
 def test_a_runner_is_passed_over_while_three_of_its_failures_await_a_verdict(desk):
     pending = [desk.fail(desk.ask(backend="a"), Fault.UNEXPLAINED) for _ in range(3)]
     assert {desk.ask().on for _ in range(4)} == {"b"}
-    desk.scheduler.call_ended(pending[:1], None, desk.now)
+    desk.scheduler.health.call_ended(pending[0], None, desk.now)
     assert desk.ask().on == "a"
 
 
@@ -83,7 +83,7 @@ def test_callers_who_give_up_count_only_while_a_peer_answers(peer_answers, pinne
     for _ in range(3):
         asked = desk.ask(backend="a" if pinned else None)
         desk.wait(1)
-        desk.scheduler.caller_gave_up(asked.lease, desk.now)
+        desk.scheduler.health.caller_gave_up(asked.lease, desk.now)
         desk.scheduler.release(asked.lease, desk.now)
         if peer_answers:
             desk.run(backend="b")

@@ -19,7 +19,7 @@ def test_low_work_gives_way_to_a_chat_that_was_sent_ahead_on_a_wrong_forecast():
     (desk := Desk(a={})).run(0.1)
     low, chat = desk.ask(priority="low"), desk.ask()
     desk.wait(0.5)
-    assert (chat.lease.is_ahead, low.is_told_to_stop) == (True, False)
+    assert (chat.lease.queued_upstream, low.is_told_to_stop) == (True, False)
     desk.wait(0.5)
     assert (low.is_told_to_stop, chat.is_told_to_stop) == (True, False)
 
@@ -61,7 +61,7 @@ def test_what_never_gives_way(spared):
     desk = measured(routing={"preempt": spared != "switched off"}, a=9)
     running = desk.ask(
         priority="normal" if spared == "normal" else "low",
-        may_be_displaced=spared != "often displaced",
+        may_be_preempted=spared != "often displaced",
     )
     running.is_stoppable = spared != "cannot resume"
     desk.ask(priority="low" if spared == "low waits" else "high")
@@ -81,7 +81,7 @@ def test_low_work_is_not_sent_ahead_while_it_could_beat_a_chat_to_the_slot():
     assert (chat.on, low.on) == ("a", None)
     desk.token(chat)
     desk.wait(0.1)
-    assert low.lease.is_ahead
+    assert low.lease.queued_upstream
 
 
 def test_an_idle_backend_races_a_far_slower_one_and_gives_way_to_a_new_request():

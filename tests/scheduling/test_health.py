@@ -1,5 +1,5 @@
-from app.ollama.requests import LoadOptions
-from app.scheduling.health import Health
+from app.protocol.requests import LoadOptions
+from app.scheduling.health.state import BackendHealth
 from app.settings.schema import HealthSettings
 from tests.support.scheduling import Desk
 
@@ -14,10 +14,13 @@ def eject(desk, name):
 
 
 def test_fall_and_rise_count_probes_in_a_row():
-    health, settings = Health(), HealthSettings(fall=2, rise=2)
+    health, settings = BackendHealth(), HealthSettings(fall=2, rise=2)
     states = []
     for passed in (1, 0, 1, 0, 0, 1, 0, 1, 1):
-        health.probe_passed(settings, 0) if passed else health.probe_failed(settings, "is off")
+        if passed:
+            health.probe_passed(settings, 0)
+        elif health.probe_failed(settings):
+            health.mark_down("is off")
         states.append(int(health.is_reachable))
     assert states == [1, 1, 1, 1, 0, 0, 0, 0, 1]
 

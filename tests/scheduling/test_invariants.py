@@ -55,7 +55,7 @@ class Scheduling(RuleBasedStateMachine):
         self.give_way()
 
     def ask(self, asking, displacements=0):
-        asked = self.desk.ask(**asking, may_be_displaced=displacements < 3)
+        asked = self.desk.ask(**asking, may_be_preempted=displacements < 3)
         asked.asking, asked.displacements = asking, displacements
         return asked
 
@@ -68,7 +68,7 @@ class Scheduling(RuleBasedStateMachine):
 
     def give_way(self):
         while asked := next((each for each in self.running if each.is_told_to_stop), None):
-            if asked.lease.is_copy:
+            if asked.lease.is_hedge:
                 next(each for each in self.calls if each.copy is asked).copy = None
                 self.desk.scheduler.release(asked.lease, self.desk.now)
             else:
@@ -92,12 +92,12 @@ class Scheduling(RuleBasedStateMachine):
         if how == "failed":
             asked.lease.backend.health.record_failure("fails", asked.lease.granted, self.desk.now)
             self.desk.scheduler.release(asked.lease, self.desk.now)
-            self.desk.wait(0)
         else:
             self.desk.finish(asked, seconds if how else None)
-        for runner in self.desk.scheduler.take_due_probes():
-            self.desk.scheduler.slots_probed(runner, 2, True, self.desk.now)
-        self.pass_time(0)
+        while self.desk.slot_tests:
+            runner = self.desk.slot_tests.pop()
+            self.desk.scheduler.estimates.slots_tested(runner, 2, True, self.desk.now)
+        self.give_way()  # with no tick, which would hide a lost wake-up
 
     @precondition(lambda self: self.waiting)
     @rule(pick=PICK)
@@ -108,7 +108,7 @@ class Scheduling(RuleBasedStateMachine):
 
     @rule(name=NAME, is_up=st.booleans(), is_draining=st.booleans())
     def change(self, name, is_up, is_draining):
-        self.desk[name].is_draining = is_draining and is_up
+        self.desk.scheduler.set_draining(self.desk[name], is_draining and is_up, self.desk.now)
         self.desk.up(name) if is_up else self.desk.down(name)
         self.give_way()
 
@@ -122,7 +122,7 @@ class Scheduling(RuleBasedStateMachine):
     def no_copy_keeps_a_call_waiting(self):
         for asked in self.waiting:
             candidates = self.desk.pool.candidates(asked.ticket.demand.constraints, self.desk.now)
-            assert not any(lease.is_copy for each in candidates for lease in each.leases)
+            assert not any(lease.is_hedge for each in candidates for lease in each.leases)
 
     @invariant()
     def no_configured_slot_count_is_exceeded(self):

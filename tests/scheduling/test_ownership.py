@@ -35,7 +35,7 @@ def fields_of(classes):
     return assigned | {n.target.id for k in classes for n in k.body if isinstance(n, ast.AnnAssign)}
 
 
-INSIDE = [*(APP / "scheduling").glob("*.py")]
+INSIDE = [*(APP / "scheduling").rglob("*.py")]
 OUTSIDE = sorted(set(APP.rglob("*.py")) - set(INSIDE))
 CLASSES = classes_in(INSIDE)
 FIELDS = fields_of(CLASSES)
@@ -46,14 +46,15 @@ WRITERS = CONTAINER_WRITERS | {
     method.name
     for kind in CLASSES
     for method in kind.body
-    if kind.name not in ("Scheduler", "Dispatcher")
+    if kind.name not in ("Scheduler", "Health", "Estimates")
     and isinstance(method, ast.FunctionDef)
     and any(written(method))
 }
 
 
 def is_the_schedulers(field):
-    if field.attr not in FIELDS or is_self(field.value):
+    is_interface = re.search(r"scheduler\.(health|estimates)(\.on_\w+)?$", ast.unparse(field))
+    if field.attr not in FIELDS or is_self(field.value) or is_interface:
         return False
     owner = re.findall(r"[a-z]+", re.sub(r"\[.*\]", "", ast.unparse(field.value)))[-1]
     return field.attr not in AMBIGUOUS or not OWNERS.isdisjoint({owner, owner.removesuffix("s")})
@@ -78,7 +79,7 @@ def trespasses(source):
         "lease.first_byte_at = 1",
         "self._lease.chunks_received += 1",
         "x, pool.backends[name].is_draining = 1, True",
-        "each.is_ahead = False",
+        "each.queued_upstream = False",
         "pool.backends[name].settings = settings",
         "del backend.leases[lease]",
         "backend.leases.pop(lease)",

@@ -1,4 +1,4 @@
-from app.scheduling.queue import AGEING
+from app.scheduling.queue.lanes import AGEING
 from tests.support.scheduling import Desk
 
 ONE = {"slots": 1}

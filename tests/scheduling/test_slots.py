@@ -1,7 +1,7 @@
 import pytest
 
-from app.ollama.replies import Usage
-from app.ollama.servers import ServerInfo
+from app.protocol.replies import Usage
+from app.protocol.servers import ServerInfo
 from tests.support.scheduling import Desk
 
 
@@ -24,7 +24,7 @@ def desk():
 def test_one_request_goes_ahead_and_only_when_no_slot_is_free():
     desk = Desk(a={}, b={})
     calls = [desk.ask() for _ in range(5)]
-    assert [each.lease and each.lease.is_ahead for each in calls] == [
+    assert [each.lease and each.lease.queued_upstream for each in calls] == [
         False,
         False,
         True,
@@ -55,7 +55,7 @@ def test_overlapping_replies_reveal_the_count_and_then_long_answers_get_none_ahe
 def test_as_many_go_ahead_as_the_work_before_the_slot_needs(
     desk, slots, seconds, work_first, ahead
 ):
-    desk.scheduler.slots_probed(desk["a"].runners["m"], slots, True, desk.now)
+    desk.scheduler.estimates.slots_tested(desk["a"].runners["m"], slots, True, desk.now)
     desk.run(seconds, load_seconds=work_first)
     assert sum(bool(desk.ask().lease) for _ in range(20)) == slots + ahead
 
@@ -98,7 +98,7 @@ def test_one_stream_after_another_reveals_nothing(desk):
 
 def test_a_backlog_with_no_sign_asks_for_a_probe(desk):
     serve(desk, 4, seconds=5, rounds=4, timings=False)
-    assert desk.scheduler.take_due_probes() == [desk["a"].runners["m"]]
+    assert desk.slot_tests == [desk["a"].runners["m"]]
     assert not desk["a"].leases
 
 
@@ -114,12 +114,12 @@ def test_the_count_is_relearned_once_the_model_has_been_unloaded(desk):
 def test_the_count_outlasts_failed_probes_unless_the_server_may_have_restarted(
     desk, still_streams, version, slots
 ):
-    desk.scheduler.slots_probed(desk["a"].runners["m"], 4, True, desk.now)
+    desk.scheduler.estimates.slots_tested(desk["a"].runners["m"], 4, True, desk.now)
     desk.token(stream := desk.ask(streams=True))
     desk.down("a")
     if not still_streams:
         desk.scheduler.release(stream.lease, desk.now)
-    desk.scheduler.server_described(desk["a"], ServerInfo(version=version), desk.now)
+    desk.scheduler.health.server_described(desk["a"], ServerInfo(version=version), desk.now)
     assert desk.slots("a")[0] == slots
 
 

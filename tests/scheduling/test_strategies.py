@@ -2,8 +2,8 @@ from collections import Counter
 
 import pytest
 
-from app.ollama.requests import LoadOptions
-from app.ollama.servers import ServerInfo
+from app.protocol.requests import LoadOptions
+from app.protocol.servers import ServerInfo
 from tests.support.scheduling import Desk, turns
 
 ONE, MANY = {"slots": 1}, {"slots": 100}
@@ -170,7 +170,7 @@ def test_fastest_waits_for_a_loaded_model_but_not_for_ever():
 )
 def test_which_options_reload_depends_on_the_server(version, engine, options, reloads):
     desk = Desk(a={})
-    desk.scheduler.server_described(desk["a"], ServerInfo(version=version), desk.now)
+    desk.scheduler.health.server_described(desk["a"], ServerInfo(version=version), desk.now)
     desk["a"].runners["m"].info.entry["runner"] = engine
     desk.run()
     assert desk["a"].runners["m"].is_loaded_for(options) != reloads

@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from app.fleet.problems import find_problems
-from app.ollama.replies import Usage
-from app.ollama.servers import ServerInfo
+from app.protocol.replies import Usage
+from app.protocol.servers import ServerInfo
 from tests.support.scheduling import Desk, turns
 
 ONE = {"slots": 1}
@@ -19,7 +19,7 @@ def session(name, turn=0):
 def newer(strategy="least-inflight", **backends):
     desk = Desk(strategy, **backends)
     for name in backends:
-        desk.scheduler.server_described(desk[name], ServerInfo(version="0.40.0"), desk.now)
+        desk.scheduler.health.server_described(desk[name], ServerInfo(version="0.40.0"), desk.now)
         desk.loaded(name, "m")
     return desk
 

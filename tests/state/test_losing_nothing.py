@@ -70,6 +70,7 @@ async def test_after_a_real_gap_old_data_goes_once_the_clock_has_held_for_a_week
     await first.stop()
     loop.date_offset += 730 * DAY
     corral = await fleet.corral(a, health=slow)
+    await asyncio.sleep(1)
     loop.hold_up(7 * DAY + 3600)
     await asyncio.sleep(1)
     assert await totals(corral) == []
@@ -136,6 +137,7 @@ async def test_check_names_what_the_store_forbids(fleet, valkey, command, cause)
     assert (done.returncode, cause in done.stderr) == (bool(cause), True), done.stderr
 
 
+@pytest.mark.usefixtures("processes")
 async def test_a_backup_taken_under_load_restores_keys_usage_and_conversations(fleet):
     a = await fleet.backend(slots=4)
     corral = await fleet.corral(a.entry(slots=4))

@@ -10,8 +10,8 @@ from contextlib import closing
 import pytest
 
 from app.cluster.state import ClusterState
-from app.state.sqlite import SqliteState
-from app.state.store import Spender, StateError, UsageKey
+from app.storage.sqlite import SqliteState
+from app.storage.state import Spender, StateError, UsageKey
 from simulator.processes import ROOT
 
 DAY = 20_000

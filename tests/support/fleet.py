@@ -4,20 +4,26 @@ import asyncio
 import json
 import logging
 from contextlib import AsyncExitStack
+from functools import cache
 from itertools import cycle
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
 
-from app.api.server import listen
-from app.proxy import Proxy
+from app.boot.proxy import Proxy
+from app.http.server import listen
 from app.settings import Settings
 from simulator.server import SimulatedOllama
-from simulator.spec import OLD, Spec
+from simulator.spec import NEW, OLD, Spec
 from tests.support.client import Client
 from tests.support.waiting import eventually
 
 QUICK_PROBES = {"interval": "50ms", "timeout": "5s"}
+_WITH_SHORT_PAUSES = SimpleNamespace(**vars(asyncio) | {"sleep": lambda _: asyncio.sleep(0.015)})
+"""uvicorn sleeps twice for a tenth of a second as it stops, which is longer than most tests."""
+
+each_generation = pytest.mark.parametrize("versions", [[OLD], [NEW]], ids=["old", "new"])
 
 
 class Backend(SimulatedOllama):
@@ -70,6 +76,13 @@ def line(text="", done=False, **fields):
     return json.dumps(frame | fields, ensure_ascii=False).encode() + b"\n"
 
 
+class _Proxy(Proxy):
+    def _admin_app(self):
+        """Building it would take a sixth of the tests' time, and many never call it."""
+        build = cache(super()._admin_app)
+        return lambda *request: build()(*request)
+
+
 class Corral(Client):
     def __init__(self, url, proxy):
         super().__init__(url)
@@ -94,13 +107,17 @@ class Fleet:
         self._names = iter("abcdefghijklmnopqrstuvwxyz")
         self.corrals = []
 
-    async def backend(self, *models, host="127.0.0.1", **spec):
+    async def backend(self, *models, host="127.0.0.1", kind=Backend, **spec):
         spec.setdefault("version", next(self._versions))
-        backend = Backend(Spec(list(models or ["m"]), **spec), keeps_log=True, host=host)
+        backend = kind(Spec(list(models or ["m"]), **spec), keeps_log=True, host=host)
         backend.name = next(self._names)
         await backend.start()
         self._stack.push_async_callback(backend.kill)
         return backend
+
+    async def other(self, server, *models, **spec):
+        """`server` is a class from simulator/other_servers.py."""
+        return await self.backend(*models, kind=type("Other", (server, Backend), {}), **spec)
 
     async def pair(self, *models, **spec):
         return await self.backend(*models, **spec), await self.backend(*models, **spec)
@@ -109,7 +126,7 @@ class Fleet:
         entries = [each.entry() if isinstance(each, Backend) else each for each in backends]
         defaults = {"listen": "127.0.0.1:0", "backends": entries, "health": QUICK_PROBES}
         settings = load() if load else Settings.model_validate(defaults | values)
-        listener, proxy = listen(settings), Proxy(settings, load or (lambda: settings), timings)
+        listener, proxy = listen(settings), _Proxy(settings, load or (lambda: settings), timings)
         corral = Corral(f"http://127.0.0.1:{listener.getsockname()[1]}", proxy)
         running = await self._stack.enter_async_context(AsyncExitStack())
         await running.enter_async_context(proxy.serving(listener))
@@ -134,9 +151,11 @@ def versions():
 
 
 @pytest.fixture
-async def fleet(caplog, versions):
+async def fleet(caplog, versions, monkeypatch, request):
     """Every test that uses it also shows that nothing was left held, and that no bug was hit."""
     caplog.set_level(logging.INFO, "corral")
+    if not request.node.get_closest_marker("virtual"):
+        monkeypatch.setattr("uvicorn.server.asyncio", _WITH_SHORT_PAUSES)
     async with AsyncExitStack() as stack:
         fleet = Fleet(stack, versions)
         yield fleet

@@ -10,12 +10,19 @@ import pytest
 from simulator.processes import ROOT, CorralProcess, find_program
 
 
+def skip_if_quick():
+    if os.environ.get("QUICK"):
+        pytest.skip("`make quick` starts no process")
+
+
 def program(*names):
     """The path of a program that the test cannot do without, under any of its names."""
+    skip_if_quick()
     return find_program(*names) or pytest.skip(f"needs {' or '.join(names)}")
 
 
 async def run(*command, timeout=120, **variables):
+    skip_if_quick()
     return await asyncio.to_thread(
         subprocess.run,
         [str(word) for word in command],
@@ -46,6 +53,7 @@ class Processes:
 
 @pytest.fixture
 def processes(tmp_path):
+    skip_if_quick()
     yield (processes := Processes(tmp_path))
     for process in processes.started:
         process.kill()

@@ -1,13 +1,13 @@
 """A scheduler on a fake clock."""
 
-from app.ollama.inventory import ModelInfo
-from app.ollama.prompts import fingerprint
-from app.ollama.replies import Usage
-from app.ollama.requests import LoadOptions
+from app.protocol.inventory import ModelInfo
+from app.protocol.prompts import fingerprint
+from app.protocol.replies import Usage
+from app.protocol.requests import LoadOptions
 from app.scheduling.demand import Constraints, Demand, Priority
-from app.scheduling.queue import Ticket
+from app.scheduling.queue.lanes import Ticket
 from app.scheduling.scheduler import Scheduler
-from app.settings.schema import BackendSettings, HealthSettings, RoutingSettings
+from app.settings.schema import BackendSettings, HealthSettings, RoutingSettings, Settings
 
 
 def listing(*models, context=None):
@@ -25,21 +25,24 @@ class Asked:
     is_stoppable = True
     copy = None
 
-    def can_stop(self):
+    def __init__(self, desk):
+        self.desk = desk
+
+    def can_stop(self, lease):
         return self.is_stoppable
 
-    def give_way(self, is_too_slow=False):
+    def stop(self, lease, is_too_slow=False):
         self.is_told_to_stop = True
 
-    def race(self, lease):
-        self.copy = Asked()
+    def hedge(self, lease):
+        self.copy = Asked(self.desk)
         self.copy.answer(lease)
 
     def answer(self, lease):
         assert self.is_waiting, "answered twice"
         self.lease, self.was_refused = lease, lease is None
-        if lease:
-            lease.holder = self
+        if lease and self.desk.sends:
+            self.desk.scheduler.attempt_began(lease, self, self.desk.now)
 
     @property
     def is_waiting(self):
@@ -54,16 +57,13 @@ class Desk:
     """Each keyword is a backend, with its settings. All have the models `m` and `n`."""
 
     def __init__(self, strategy="least-inflight", routing=None, **backends):
-        self.now = 1000.0
+        self.now, self.sends = 1000.0, True
         self.scheduler = Scheduler()
-        self.pool = self.scheduler.pool
+        self.pool, self.slot_tests = self.scheduler.pool, []
+        self.scheduler.estimates.on_slot_test = self.slot_tests.append
         entries = [BackendSettings(name=name, url=name, **more) for name, more in backends.items()]
-        self.scheduler.configure(
-            entries,
-            RoutingSettings(strategy=strategy, **routing or {}),
-            allow_cloud=False,
-            now=self.now,
-        )
+        settings = Settings(routing=RoutingSettings(strategy=strategy, **routing or {}))
+        self.scheduler.configure(entries, settings, self.now)
         for name, backend in self.pool.backends.items():
             self.scheduler.installed_listed(backend, listing("m", "n"), self.now)
             self.up(name)
@@ -76,15 +76,15 @@ class Desk:
         return slots.count, slots.source
 
     def up(self, name):
-        self.scheduler.probe_passed(self[name], HealthSettings(), self.now)
-        self.wait(0)
+        self.scheduler.health.probe_passed(self[name], HealthSettings(), self.now)
 
     def down(self, name):
-        self.scheduler.connection_failed(self[name], "is off", self.now)
-        self.wait(0)
+        self.scheduler.health.went_down(self[name], "is off", self.now)
 
     def loaded(self, name, *models, context=None):
-        self.scheduler.loaded_listed(self[name], listing(*models, context=context), self.now)
+        self.scheduler.loaded_listed(
+            self[name], listing(*models, context=context), self.now, self.now
+        )
 
     def wait(self, seconds):
         self.now += seconds
@@ -96,7 +96,7 @@ class Desk:
         first_queued_at = constraints.pop("first_queued_at", None)
         wishes = {
             name: constraints.pop(name)
-            for name in ("user", "streams", "may_be_displaced")
+            for name in ("user", "streams", "may_be_preempted")
             if name in constraints
         }
         constraints = Constraints(model, options=LoadOptions(num_ctx), **constraints)
@@ -111,7 +111,7 @@ class Desk:
             first_queued_at=first_queued_at,
             **wishes,
         )
-        asked = Asked()
+        asked = Asked(self)
         asked.ticket = Ticket(demand, asked.answer)
         self.scheduler.submit(asked.ticket, self.now)
         return asked
@@ -125,7 +125,7 @@ class Desk:
         self.scheduler.release(asked.lease, self.now, usage)
 
     def fail(self, asked, fault):
-        pending = self.scheduler.attempt_failed(asked.lease, fault, "fails", self.now)
+        pending = self.scheduler.health.attempt_failed(asked.lease, fault, "fails", self.now)
         self.scheduler.release(asked.lease, self.now)
         return pending
 

@@ -280,8 +280,8 @@ class Operator:
             else:
                 self.unsure.add(name)
             self.own = {key: digest for key, digest in self.own.items() if key[1] != name}
-            is_copy = path == "/api/copy"
-            self.wanted[name] = self.wanted.get(source) if is_copy else digests(told[0]).get(name)
+            is_hedge = path == "/api/copy"
+            self.wanted[name] = self.wanted.get(source) if is_hedge else digests(told[0]).get(name)
         return path, body, reply.status
 
 

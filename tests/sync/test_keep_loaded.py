@@ -1,4 +1,4 @@
-from app.sync.keep_loaded import due_to_load
+from app.features.sync.keep_loaded import due_to_load
 from tests.support.scheduling import Desk
 from tests.support.waiting import eventually
 

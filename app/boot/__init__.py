@@ -1,0 +1,1 @@
+"""Wires the parts together: the two lists of links, and the services."""

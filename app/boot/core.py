@@ -1,0 +1,102 @@
+"""Wires together the parts that carry a call to a backend, with no HTTP server in front."""
+
+import asyncio
+from collections.abc import Coroutine
+from time import monotonic
+
+from app.features.aliases import AliasDefaults
+from app.features.embeddings.split import SplitEmbeddings
+from app.fleet.catalog import Catalog
+from app.fleet.membership import Membership
+from app.fleet.monitor import REFRESH_TIMEOUT, Monitor
+from app.fleet.problems import ProblemLog
+from app.fleet.runner_tests import RunnerTests
+from app.relay.buffers import Buffers
+from app.relay.call import Link, chain
+from app.relay.relay import Relay
+from app.relay.waiting import Confirm, LeaseQueue
+from app.relay.watchdog import Watchdog
+from app.runtime.services import Service
+from app.runtime.tasks import cancel_all
+from app.scheduling.scheduler import Scheduler
+from app.settings import Settings, SettingsRef
+from app.telemetry.metrics import Metrics
+from app.telemetry.reporter import Reporter
+from app.upstream.client import Client
+from app.upstream.drivers import Drivers
+
+_TICK = 0.1
+
+
+class Core(Service):
+    def __init__(
+        self, settings: Settings, scheduler: Scheduler | None = None, confirm: Confirm | None = None
+    ):
+        self.settings = SettingsRef(settings)
+        self.scheduler = scheduler or Scheduler()
+        self.pool = self.scheduler.pool
+        self.monitor = Monitor(self.scheduler, self.settings)
+        self.membership = Membership(self.scheduler, self.monitor, self.settings)
+        self.catalog = Catalog(self.pool, self.monitor, self.settings)
+        self.client = Client()
+        self.drivers = Drivers(self.client, self.settings)
+        self.buffers = Buffers(self.settings)
+        self.metrics = Metrics()
+        self.reporter = Reporter(self.metrics)
+        self._watchdog = Watchdog(self.scheduler, self.settings)
+        self.queue = LeaseQueue(self.scheduler, self.settings, confirm)
+        relay = Relay(
+            catalog=self.catalog,
+            queue=self.queue,
+            scheduler=self.scheduler,
+            watchdog=self._watchdog,
+            monitor=self.monitor,
+            drivers=self.drivers,
+            buffers=self.buffers,
+            metrics=self.metrics,
+            settings=self.settings,
+        )
+        self.entry = chain(self._links(), relay)
+        """Takes any call for a model: a client's, a pipeline step's or a batch row's."""
+        self.services = [self, self.membership, ProblemLog(self.scheduler, self.settings)]
+        RunnerTests(self.scheduler, self.drivers).run_when_due(self.spawn)
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def _links(self) -> list[Link]:
+        """What each call for a model passes through, in order."""
+        return [
+            AliasDefaults(self.catalog),
+            SplitEmbeddings(self.catalog, self.scheduler, self.buffers, self.metrics),
+        ]
+
+    def spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        """Runs in the background until it ends or the core stops."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def apply_settings(self, wait_for_dns: float = REFRESH_TIMEOUT) -> None:
+        """Waits a moment for new backends, so that the first request finds them. No longer."""
+        await asyncio.wait([self.spawn(self.membership.discover())], timeout=wait_for_dns)
+        self.membership.apply()
+        await self.monitor.settle(REFRESH_TIMEOUT)
+
+    async def start(self) -> None:
+        await self.apply_settings()
+
+    async def run(self) -> None:
+        while True:
+            due = monotonic() + _TICK
+            await asyncio.sleep(_TICK)
+            self._watchdog.inspect(monotonic(), held_up_for=max(monotonic() - due - _TICK, 0))
+            self.scheduler.tick(monotonic())
+            for name in self.membership.take_departed():
+                self.reporter.flush()
+                self.metrics.forget(name)
+
+    async def stop(self) -> None:
+        await cancel_all(self._tasks)
+        await self.monitor.close()
+        await self.client.close()
+        self.reporter.flush()

@@ -1,0 +1,1 @@
+"""What Corral offers beyond relaying. Each is a link of the chain, a service, or both."""

@@ -1,0 +1,37 @@
+"""Joins stored turns and a client's new one into the request that a backend gets."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
+
+from app.features.conversations.store import Turn
+from app.protocol.chats import Chat, convert
+from app.protocol.codecs.base import ChatCodec, Message
+
+
+def new_turn(chat: Chat) -> Turn:
+    """System messages at its start replace the system prompt, so a client may repeat it."""
+    system = list(takewhile(lambda message: message.get("role") == "system", chat.messages))
+    return Turn(chat.codec.dialect, chat.messages[len(system) :], chat.options, system or None)
+
+
+def messages_of(turns: Sequence[Turn], codec: type[ChatCodec]) -> list[Message]:
+    system: list[Message] = []
+    messages: list[Message] = []
+    for turn in turns:
+        if turn.system:
+            system = convert(turn.system, turn.dialect, codec)
+        messages += convert(turn.messages, turn.dialect, codec)
+    return [each for each in system if each.get("content")] + messages
+
+
+def options_of(turns: Sequence[Turn]) -> dict[str, Any]:
+    return {name: value for turn in turns for name, value in turn.options.items()}
+
+
+def additions(chat: Chat, model: str, turns: Sequence[Turn]) -> dict[str, object]:
+    """The fields to lay over the client's body. A prompt goes to `/api/chat` as a message."""
+    fields: dict[str, object] = {"model": model}
+    if chat.messages:
+        fields["messages"] = messages_of(turns, chat.codec)
+    return fields | chat.codec.option_fields(options_of(turns))

@@ -1,0 +1,46 @@
+"""Joins the replies to a call's pieces into the one that a single server would have given."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import msgspec
+
+from app.protocol.errors import ApiError
+
+_SUMMED = ("prompt_eval_count", "prompt_tokens", "total_tokens")
+
+Fields = dict[str, msgspec.Raw]
+"""Vectors stay as bytes: that is quicker, and keeps each digit."""
+
+
+def merge(replies: Sequence[bytes], texts: int, seconds: float) -> bytes:
+    """`replies` are in the order of the texts."""
+    try:
+        pieces = [msgspec.json.decode(reply, type=Fields) for reply in replies]
+        merged: dict[str, Any] = {**pieces[0], **_sums(pieces)}
+        if "data" in merged:
+            data = (msgspec.json.decode(each["data"], type=list[Fields]) for each in pieces)
+            items = chain.from_iterable(data)
+            vectors: list[Any] = [{**item, "index": index} for index, item in enumerate(items)]
+            merged["data"] = vectors
+        else:
+            lists = (
+                msgspec.json.decode(each["embeddings"], type=list[msgspec.Raw]) for each in pieces
+            )
+            vectors = merged["embeddings"] = [vector for each in lists for vector in each]
+        if "usage" in merged:
+            usages = [msgspec.json.decode(each["usage"], type=Fields) for each in pieces]
+            merged["usage"] = {**usages[0], **_sums(usages)}
+    except (ValueError, KeyError):
+        raise ApiError(502, "a backend's reply has no vectors in it") from None
+    if len(vectors) != texts:
+        raise ApiError(502, f"the backends gave {len(vectors)} vectors for {texts} texts")
+    if "total_duration" in merged:
+        merged["total_duration"] = round(seconds * 1e9)
+    return msgspec.json.encode(merged)
+
+
+def _sums(pieces: Sequence[Fields]) -> dict[str, int]:
+    names = (name for name in _SUMMED if any(name in each for each in pieces))
+    return {name: sum(int(bytes(each.get(name, b"0"))) for each in pieces) for name in names}

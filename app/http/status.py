@@ -1,0 +1,85 @@
+"""The status document, whole and as one caller may see it."""
+
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any
+
+from app import __version__
+from app.access.callers import Caller
+from app.fleet.placement import lacked_by
+from app.fleet.status import fleet_status
+from app.relay.waiting import LeaseQueue
+from app.runtime.services import Service
+from app.telemetry.reporter import Reporter
+from app.telemetry.results import RequestContext, RequestResult
+
+
+class Status:
+    def __init__(self, queue: LeaseQueue, reporter: Reporter, services: Sequence[Service]):
+        self._queue = queue
+        self._scheduler = queue.scheduler
+        self._reporter = reporter
+        self._services = services
+
+    def whole(self, may_see: Callable[[str], bool] = lambda model: True) -> dict[str, Any]:
+        status: dict[str, Any] = {"version": __version__} | fleet_status(self._scheduler, may_see)
+        status["queued"] += self._queue.waiting_for_lock
+        for service in self._services:
+            service.add_to_status(status)
+        return status
+
+    def for_caller(self, caller: Caller) -> dict[str, Any]:
+        is_admin = caller.is_admin
+
+        def described(results: list[RequestResult]) -> list[dict[str, Any]]:
+            return [
+                _describe(each) for each in results if is_admin or _is_from(each.context, caller)
+            ]
+
+        status, pool = self.whole(caller.may_use), self._scheduler.pool
+        for entry in status["backends"]:  # not in `whole`, since it is slow on a large fleet
+            entry["lacks"] = [
+                *filter(caller.may_use, lacked_by(pool.backends[entry["name"]], pool))
+            ]
+            if entry["receiving"] and not caller.may_use(entry["receiving"]["model"]):
+                entry["receiving"] = None
+        return status | {
+            "client": caller.name,
+            "admin": is_admin,
+            "has_key": caller.has_key,
+            "needs_key": caller.needs_key,
+            "recent": described(self._reporter.recent()),
+            "failures": described(self._reporter.failures()),
+        }
+
+
+def _is_from(context: RequestContext, caller: Caller) -> bool:
+    return context.client == caller.name if caller.name else context.address == caller.address
+
+
+def _describe(result: RequestResult) -> dict[str, Any]:
+    context = result.context
+    return {
+        "id": context.id,
+        "path": context.path,
+        "client": context.client,
+        "user": context.user,
+        "asked_model": result.asked_model,
+        "model": result.model,
+        "backend": result.backend,
+        "why": result.why,
+        "status": result.status,
+        "outcome": result.outcome,
+        "reason": _reason(result),
+        "attempts": len(result.attempts),
+        "answer_tokens": result.answer_tokens,
+        "seconds": round(result.seconds, 3),
+        "queue_seconds": round(result.queue_seconds, 3),
+        "seconds_ago": round(monotonic() - context.started - result.seconds, 1),
+    }
+
+
+def _reason(result: RequestResult) -> str:
+    if result.error or result.status < 400 or not result.backend:
+        return result.error
+    return f"backend {result.backend} refused it; its words went to the client alone"

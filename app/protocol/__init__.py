@@ -1,0 +1,1 @@
+"""What Ollama, OpenAI and Anthropic say and mean on the wire. Nothing here does I/O."""

@@ -1,0 +1,62 @@
+"""A request to `/v1/messages`, as Ollama hands it to `/api/chat`."""
+
+from typing import Any
+
+from app.protocol.codecs.base import Fields, Message
+
+
+def to_native(fields: Fields) -> dict[str, Any]:
+    texts = (each for each in _blocks(fields.get("system", "")) if each.get("type") == "text")
+    system = "".join(each.get("text", "") for each in texts)
+    messages = [{"role": "system", "content": system}] if system else []
+    for message in fields["messages"]:
+        messages += _messages(message["role"].lower(), message["content"])
+    # Asking for thought is the default, and `/api/chat` would refuse it for a model without any.
+    think = False if fields.get("thinking", {}).get("type") == "disabled" else None
+    return {
+        "messages": messages,
+        "tools": [*map(_tool, fields.get("tools", ()))] or None,
+        "think": think,
+    }
+
+
+def _messages(role: str, content: Any) -> list[Message]:
+    """Each tool's result becomes a message of its own. In one pass, since agents send hundreds."""
+    messages: list[Message] = []
+    message: Message = {"content": ""}
+    for block in _blocks(content):
+        match block.get("type"):
+            case "tool_result":
+                called = block.get("tool_use_id", "")
+                messages.append(result := {"role": "tool", "tool_call_id": called, "content": ""})
+                for part in _blocks(block.get("content", "")):
+                    _add_content(result, part)
+            case "tool_use":
+                function = {"name": block["name"], "arguments": block.get("input", {})}
+                message.setdefault("tool_calls", []).append(
+                    {"id": block["id"], "function": function}
+                )
+            case "thinking":
+                message["thinking"] = block.get("thinking", "")
+            case _:
+                _add_content(message, block)
+    return [*messages, {"role": role} | message] if any(message.values()) else messages
+
+
+def _add_content(message: Message, block: dict[str, Any]) -> None:
+    if (kind := block.get("type")) == "text":
+        message["content"] += block.get("text", "")
+    elif kind == "image":
+        message.setdefault("images", []).append(block["source"]["data"])
+
+
+def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+    described = {"name": tool["name"], "description": tool.get("description", "")}
+    return {
+        "type": "function",
+        "function": described | {"parameters": tool.get("input_schema", {})},
+    }
+
+
+def _blocks(content: Any) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content

@@ -1,0 +1,252 @@
+"""OpenAI's chat completions, and its older completions of a prompt."""
+
+import json
+from contextlib import suppress
+from datetime import UTC, datetime
+from types import MappingProxyType
+from typing import Any, Self
+
+import msgspec
+
+from app.protocol.codecs.base import (
+    ChatCodec,
+    Event,
+    Fields,
+    Message,
+    Plain,
+    event_data,
+    text_in,
+    think_for,
+)
+from app.protocol.codecs.native import native_message
+from app.protocol.replies import ReportedError, Usage, read_line, v1_usage
+from app.protocol.wire import encode
+
+_SAME_NAME = ("temperature", "top_p", "seed", "stop", "frequency_penalty", "presence_penalty")
+_IMAGE_TYPES = {"/9j/": "jpeg", "R0lG": "gif", "UklG": "webp"}
+"""By how their Base64 begins."""
+
+
+class _Delta(Plain):
+    role: str = ""
+    content: str = ""
+    reasoning: str = ""
+
+
+class _Choice(Plain):
+    index: int
+    finish_reason: None
+    delta: _Delta = msgspec.field(default_factory=_Delta)
+    text: str = ""
+
+
+class _Token(Plain):
+    id: str
+    object: str
+    created: int
+    model: str
+    choices: tuple[_Choice]
+    system_fingerprint: str = ""
+
+
+_decode_tokens = msgspec.json.Decoder(_Token).decode_lines
+
+
+class OpenAICodec(ChatCodec):
+    dialect = "openai"
+    token_ending = b'"finish_reason":null}]}\n\n'
+
+    option_names = MappingProxyType(
+        {"max_tokens": "num_predict", "max_completion_tokens": "num_predict"}
+        | {name: name for name in _SAME_NAME}
+    )
+    sampling_defaults = MappingProxyType({"temperature": 1.0, "top_p": 1.0})
+    _chunk_kind, _reply_kind = "chat.completion.chunk", "chat.completion"
+
+    def __init__(self) -> None:
+        self._envelope: dict[str, Any] = {}
+        """The answer's ID, model and time, which every chunk repeats."""
+        self._wants_usage = False
+        self._tool_calls = 0
+        self._calls_read: list[dict[str, Any]] = []
+        """Most servers send a tool call in pieces, so they are given out only at the finish."""
+
+    @classmethod
+    def to_native(cls, message: Message) -> Message:
+        native = dict(message)
+        if isinstance(parts := message.get("content"), list):
+            texts = (part["text"] for part in parts if part["type"] == "text")
+            native["content"] = "\n\n".join(texts)
+            if media := [_base64_of(part) for part in parts if part["type"] != "text"]:
+                native["images"] = media
+        native.setdefault("content", "")
+        if "reasoning" in native:
+            native["thinking"] = native.pop("reasoning")
+        if calls := message.get("tool_calls"):
+            native["tool_calls"] = [*map(_native_call, calls)]
+        return native
+
+    @classmethod
+    def from_native(cls, message: Message) -> Message:
+        openai = {"content": ""} | message
+        if images := openai.pop("images", None):
+            urls = (
+                f"data:image/{_IMAGE_TYPES.get(each[:4], 'png')};base64,{each}" for each in images
+            )
+            openai["content"] = [
+                {"type": "text", "text": openai["content"]},
+                *({"type": "image_url", "image_url": {"url": url}} for url in urls),
+            ]
+        for native_name, name in (("thinking", "reasoning"), ("tool_name", "name")):
+            if native_name in openai:
+                openai[name] = openai.pop(native_name)
+        if calls := message.get("tool_calls"):
+            openai["tool_calls"] = [*map(_openai_call, calls)]
+        return openai
+
+    @classmethod
+    def format(cls, fields: Fields) -> object:
+        if not isinstance(wish := fields.get("response_format"), dict):
+            return fields.get("format")
+        described = wish.get("json_schema")
+        schema = described.get("schema") if isinstance(described, dict) else None
+        return "json" if wish.get("type") == "json_object" else schema
+
+    @classmethod
+    def _native_request(cls, fields: Fields) -> dict[str, Any]:
+        messages = [*map(cls.to_native, cls.messages(fields))]
+        calls = (call for message in messages for call in message.get("tool_calls") or ())
+        names = {call.get("id"): call["function"]["name"] for call in calls}
+        for message in messages:
+            if message.get("role") == "tool":
+                called = names.get(message.get("tool_call_id"), "")
+                message["tool_name"] = message.get("name") or called
+        effort = fields.get("reasoning", {}).get("effort") or fields.get("reasoning_effort")
+        kept = {name: fields.get(name) for name in ("tools", "logprobs", "top_logprobs")}
+        return kept | {
+            "messages": messages,
+            "format": cls.format(fields),
+            "think": think_for(effort),
+        }
+
+    def answering(self, fields: Fields, model: str = "", request_id: str = "") -> Self:
+        wishes = fields.get("stream_options")
+        self._wants_usage = isinstance(wishes, dict) and bool(wishes.get("include_usage"))
+        if model:
+            self._envelope = {
+                "id": f"chatcmpl-{request_id}",
+                "created": int(datetime.now(UTC).timestamp()),
+                "model": model,
+                "system_fingerprint": "fp_ollama",
+            }
+        return self
+
+    def start_again(self, has_thought: bool) -> bytes:
+        return self.encode(Event(thinking="\n\n")) * has_thought
+
+    def splice(self, frame: bytes) -> bytes:
+        data = event_data(frame)
+        if not data.startswith(b"{") or "id" not in self._envelope:
+            return frame
+        return self.frame(read_line(data) | {"id": self._envelope["id"]})
+
+    def encode(self, event: Event) -> bytes:
+        envelope = self._envelope | {"object": self._chunk_kind}
+        frames = self.frame(envelope | {"choices": [self._choice("delta", event)]})
+        if not event.is_last:
+            return frames
+        if self._wants_usage:
+            frames += self.frame(envelope | {"choices": [], "usage": _counts(event.usage)})
+        return frames + b"data: [DONE]\n\n"
+
+    def encode_reply(self, event: Event) -> bytes:
+        answer = {"object": self._reply_kind, "choices": [self._choice("message", event)]}
+        return encode(self._envelope | answer | {"usage": _counts(event.usage)})
+
+    def decode_tokens(self, frames: bytes) -> list[tuple[str, str]]:
+        lines = frames.removeprefix(b"data:").replace(b"\ndata:", b"")
+        choices = [each.choices[0] for each in _decode_tokens(lines)]
+        return [(each.delta.content or each.text, each.delta.reasoning) for each in choices]
+
+    def _choice(self, key: str, event: Event) -> dict[str, Any]:
+        message = self.from_native(native_message(event))
+        for call in message.get("tool_calls", ()):
+            call["index"], self._tool_calls = self._tool_calls, self._tool_calls + 1
+        has_called = self._tool_calls and event.finish_reason == "stop"
+        reason = "tool_calls" if has_called else event.finish_reason
+        return {"index": 0, key: message, "finish_reason": reason or None}
+
+    def _decode(self, frame: bytes) -> Event:
+        data = event_data(frame)
+        if not data or data == b"[DONE]":
+            return Event(is_last=bool(data))
+        chunk = read_line(data)
+        if chunk.get("model") == "":  # all that is left of an error that Ollama swallowed
+            raise ReportedError("model runner has unexpectedly stopped")
+        self._envelope = chunk
+        return self._event(chunk)
+
+    def _event(self, value: dict[str, Any]) -> Event:
+        choice = (value.get("choices") or [{}])[0]
+        message = choice.get("delta") or choice.get("message") or {}
+        event = Event(
+            text_in(message.get("content") or choice.get("text")),
+            text_in(message.get("reasoning") or message.get("reasoning_content")),
+            finish_reason=text_in(choice.get("finish_reason")),
+        )
+        if value.get("usage") or value.get("timings"):
+            event.usage = v1_usage(value.get("usage") or {}, value.get("timings"))
+        for piece in message.get("tool_calls") or ():
+            self._add_to_calls(piece)
+            event.is_opaque = True
+        if self._calls_read and event.finish_reason:
+            calls, self._calls_read, event.is_opaque = self._calls_read, [], True
+            with suppress(ValueError, RecursionError):
+                event.tool_calls, event.is_opaque = [*map(_native_call, calls)], False
+        return event
+
+    def _add_to_calls(self, piece: dict[str, Any]) -> None:
+        function = piece.get("function") or {}
+        for call in reversed(self._calls_read):
+            if call.get("index") == piece.get("index") and not function.get("name"):
+                call["function"]["arguments"] += function.get("arguments") or ""
+                return
+        arguments = function.get("arguments") or ""
+        self._calls_read.append(piece | {"function": function | {"arguments": arguments}})
+
+
+class CompletionsCodec(OpenAICodec):
+    _chunk_kind = _reply_kind = "text_completion"
+
+    @classmethod
+    def _native_request(cls, fields: Fields) -> dict[str, Any]:
+        top = fields.get("logprobs")
+        logprobs = {"logprobs": True, "top_logprobs": top} if top else {}
+        return {"prompt": fields.get("prompt", ""), "suffix": fields.get("suffix")} | logprobs
+
+    def _choice(self, key: str, event: Event) -> dict[str, Any]:
+        return {"text": event.text, "index": 0, "finish_reason": event.finish_reason or None}
+
+
+def _native_call(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.loads(call["function"].get("arguments") or "{}")
+    return {key: value for key, value in call.items() if key != "index"} | {
+        "function": call["function"] | {"arguments": arguments}
+    }
+
+
+def _openai_call(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"].get("arguments", {}))
+    return {"type": "function"} | call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _base64_of(part: dict[str, Any]) -> str:
+    if part["type"] == "input_audio":
+        return str(part["input_audio"]["data"])
+    url = part["image_url"]["url"] if isinstance(part["image_url"], dict) else part["image_url"]
+    return str(url.split("base64,", 1)[1])
+
+
+def _counts(usage: Usage | None) -> dict[str, int]:
+    prompt, answer = (usage.prompt_tokens, usage.answer_tokens) if usage else (0, 0)
+    return {"prompt_tokens": prompt, "completion_tokens": answer, "total_tokens": prompt + answer}

@@ -1,0 +1,110 @@
+"""Answers in OpenAI's dialect, as Ollama's own routes would give them."""
+
+from math import hypot
+from typing import Any
+
+import msgspec
+
+from app.protocol.codecs.base import Event, Fields
+from app.protocol.codecs.native import NativeCodec, envelope
+from app.protocol.codecs.openai import OpenAICodec
+from app.protocol.frames import EVENT_STREAM, FrameSplitter
+from app.protocol.replies import InvalidReply, ReportedError, Usage, native_counts, v1_usage
+from app.protocol.wire import encode
+
+_MAX_FRAME = 16 * 2**20
+
+
+class StreamTranslator:
+    """It is told the time, for a server that reports no timings."""
+
+    def __init__(self, model: str, sent_at: float):
+        self._model = model
+        self._sent_at = sent_at
+        self._splitter = FrameSplitter(EVENT_STREAM)
+        self._decoder = OpenAICodec()
+        self._first_token_at = 0.0
+        self._tokens = 0
+        self._finish_reason = ""
+        self._usage: Usage | None = None
+
+    def events(self, chunk: bytes, now: float) -> list[Event]:
+        """An empty chunk is the end of the body."""
+        events = []
+        for frame in self._splitter.feed(chunk) if chunk else self._splitter.finish():
+            event = self._decoder.decode(frame)
+            if event.finish_reason and event.is_opaque:
+                raise ReportedError("error parsing tool call: its arguments are not valid JSON")
+            if event.text or event.thinking or event.tool_calls or event.is_opaque:
+                self._first_token_at, self._tokens = self._first_token_at or now, self._tokens + 1
+            if event.text or event.thinking or event.tool_calls:
+                said = Event(event.text, event.thinking, event.tool_calls)
+                said.native_fields = envelope(self._model)
+                events.append(said)
+            self._finish_reason = event.finish_reason or self._finish_reason
+            self._usage = event.usage or self._usage
+            if event.is_last and self._finish_reason:  # with no reason, it was cut
+                events.append(self._last_event(now))
+        if len(self._splitter.unfinished) > _MAX_FRAME:
+            raise InvalidReply
+        return events
+
+    def _last_event(self, now: float) -> Event:
+        usage = self._usage or Usage(answer_tokens=self._tokens)
+        usage.total_seconds = now - self._sent_at
+        # The time before the first token may have been a wait, so it is not called reading.
+        usage.answer_seconds = usage.answer_seconds or now - (self._first_token_at or now)
+        return Event(
+            finish_reason="length" if self._finish_reason == "length" else "stop",
+            usage=usage,
+            is_last=True,
+            native_fields=envelope(self._model),
+        )
+
+
+def joined(events: list[Event]) -> Event:
+    """A stream's events as one, for a client that did not ask for a stream."""
+    return msgspec.structs.replace(
+        events[-1],
+        text="".join(each.text for each in events),
+        thinking="".join(each.thinking for each in events),
+        tool_calls=[call for each in events for call in each.tool_calls],
+    )
+
+
+def loaded(codec: NativeCodec, model: str) -> bytes:
+    """The answer to a request with no prompt. These servers keep their models loaded."""
+    return codec.encode_reply(
+        Event(finish_reason="load", is_last=True, native_fields=envelope(model))
+    )
+
+
+class _Vector(msgspec.Struct):
+    embedding: msgspec.Raw
+    index: int = 0
+
+
+class _Vectors(msgspec.Struct):
+    data: list[_Vector]
+    usage: dict[str, Any] | None = None
+
+
+def embedded(body: bytes, fields: Fields, is_legacy: bool, seconds: float) -> bytes:
+    """The numbers are passed on undecoded, unless the vectors must be shortened."""
+    try:
+        reply = msgspec.json.decode(body, type=_Vectors)
+        vectors: list[Any] = [each.embedding for each in sorted(reply.data, key=lambda v: v.index)]
+        if is_legacy:
+            return msgspec.json.encode({"embedding": vectors[0]})
+        if isinstance(size := fields.get("dimensions"), int) and size > 0:
+            vectors = [_scaled(msgspec.json.decode(v, type=list[float])[:size]) for v in vectors]
+    except (ValueError, RecursionError, IndexError):
+        raise InvalidReply from None
+    counts = native_counts(Usage(v1_usage(reply.usage or {}).prompt_tokens, total_seconds=seconds))
+    model = msgspec.Raw(encode(fields.get("model")))
+    return msgspec.json.encode({"model": model, "embeddings": vectors} | counts)
+
+
+def _scaled(vector: list[float]) -> list[float]:
+    length = hypot(*vector) or 1
+    return [each / length for each in vector]

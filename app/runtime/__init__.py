@@ -1,0 +1,1 @@
+"""Plumbing for asyncio programs, with nothing of Corral in it."""

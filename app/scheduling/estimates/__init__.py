@@ -1,0 +1,1 @@
+"""What is learned of backends' speeds, slots, memory and caches."""

@@ -1,0 +1,1 @@
+"""Whether a backend works, and whose fault a failure was."""

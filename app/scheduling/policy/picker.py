@@ -1,0 +1,125 @@
+"""Chooses which waiting call goes next, and the runner that takes it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from app.scheduling.demand import Priority
+from app.scheduling.estimates import forecast
+from app.scheduling.policy.advisor import StrategyAdvisor
+from app.scheduling.policy.costs import Case
+from app.scheduling.policy.strategies import STRATEGIES
+from app.scheduling.policy.swaps import Swaps
+from app.scheduling.pool import BackendPool
+from app.scheduling.queue import overtaking
+from app.scheduling.queue.lanes import Ticket
+from app.scheduling.queue.overtaking import Choices, ChoicesFor
+from app.scheduling.state import Runner
+from app.settings.schema import RoutingSettings
+
+PATIENCE = 1.0
+"""A call waits this long behind low-priority work, before that work is pre-empted."""
+
+
+class Pick(NamedTuple):
+    ticket: Ticket
+    runner: Runner
+    why: str
+
+
+class Picker:
+    def __init__(self, pool: BackendPool, swaps: Swaps, routing: RoutingSettings):
+        self._pool = pool
+        self._swaps = swaps
+        self._preempts = routing.preempt
+        self.strategy = STRATEGIES[routing.strategy]
+        self.advisor = StrategyAdvisor()
+
+    def choices(self, candidates: Sequence[Runner], priority: Priority, now: float) -> Choices:
+        """The lowest tier's runners with a free slot or, if none has one, with room to go ahead."""
+        if self._swaps.may_hold_back(now) and not self.strategy.keeps_shares:
+            candidates = [each for each in candidates if not self._swaps.must_wait(each, now)]
+        ready = [each for each in candidates if each.has_room]
+        if not self._pool.reclaimable and priority is not Priority.LOW:
+            ready = ready or [each for each in candidates if each.can_go_ahead(now)]
+        else:
+            hedges = [e for each in candidates for e in each.backend.leases if e.is_hedge]
+            ready = [each for each in ready if not _behind_a_hedge(each)]
+            if not ready and not hedges:  # a hedge's slot is better than a place ahead
+                ready = [each for each in candidates if self._may_go_ahead(each, priority, now)]
+        if len(ready) > 1:
+            tier = min(each.backend.settings.tier for each in ready)
+            ready = [each for each in ready if each.backend.settings.tier == tier]
+        return ready, candidates
+
+    def among(
+        self, front: Sequence[Ticket], queued: int, choices_for: ChoicesFor, now: float
+    ) -> Pick | None:
+        """`front` is the first of the `queued` calls for one model, in order."""
+        first, last = 0, front[-1].demand
+        spares_probes = not self.strategy.may_wait and last.priority is not Priority.LOW
+        if len(front) > 1 and not self.strategy.keeps_shares:
+            first = overtaking.best_cached(front, choices_for)
+        for position in dict.fromkeys((first, *range(len(front)))) if first else range(len(front)):
+            ticket = front[position]
+            # Count the rest of the queue as waiting before the last call that is examined.
+            is_last = ticket is front[-1] and queued > len(front)
+            before = queued - 1 if is_last else position * (position != first)
+            choices = choices_for(ticket.demand.constraints)
+            if spares_probes and ticket.demand.client != last.client:
+                choices = _without_slow_probes(choices, now)
+            if choices[0] and (pick := self.pick(ticket, choices, before, queued, now)):
+                if first and position == first:
+                    overtaking.note_overtaking(ticket, front[:first])
+                    return pick._replace(why="cached-first")
+                return pick
+        return None
+
+    def pick(
+        self, ticket: Ticket, choices: Choices, before: int, queued: int, now: float
+    ) -> Pick | None:
+        """None if the strategy would rather wait."""
+        (ready, candidates), strategy = choices, self.strategy
+        if ticket.passed_up_since is None:
+            ticket.passed_up_since = now
+        case = Case(ticket.demand, before, now - ticket.passed_up_since, now)
+        tier = ready[0].backend.settings.tier
+        in_reach = [each for each in candidates if each.backend.settings.tier <= tier]
+        if strategy.keeps_shares:
+            in_reach = [each for each in in_reach if each.backend.settings.tier == tier]
+        runner, why = strategy.pick(in_reach if strategy.may_wait else ready, case)
+        if runner not in ready and not self._may_go_ahead(runner, ticket.demand.priority, now):
+            return None
+        for sharer in in_reach if strategy.keeps_shares else ():
+            sharer.credit += sharer.backend.settings.weight
+            runner.credit -= sharer.backend.settings.weight
+        if not strategy.may_wait:
+            self.advisor.note(in_reach, case._replace(queued_before=queued), runner)
+        if why == "unmeasured":
+            runner.fleet_speed.busy_seconds = 0
+        elif runner.leases and self._swaps.waiting_rivals(runner):
+            why = "same-model"
+        return Pick(ticket, runner, why)
+
+    def _may_go_ahead(self, runner: Runner, priority: Priority, now: float) -> bool:
+        """Once requests are inside the server, their order is out of Corral's hands."""
+        if not runner.can_go_ahead(now) or any(lease.is_hedge for lease in runner.leases):
+            return False
+        low = [lease for lease in runner.leases if lease.demand.priority is Priority.LOW]
+        if priority is Priority.LOW:  # it could beat one that was sent just before it to the slot
+            return not self._preempts or all(e.first_byte_at or e in low for e in runner.leases)
+        return not (self._preempts and low) or forecast.time_to_a_slot(runner, now) <= PATIENCE
+
+
+def _behind_a_hedge(runner: Runner) -> bool:
+    """Another model's, for which it might have to wait."""
+    return any(lease.is_hedge and lease.runner is not runner for lease in runner.backend.leases)
+
+
+def _without_slow_probes(choices: Choices, now: float) -> Choices:
+    """A slot probe that will probably wait longest is left to a call that is further back."""
+    ready, candidates = choices
+    if not any(each.slots.probe_would_wait for each in ready):
+        return choices
+    waits = {each: forecast.time_to_a_slot(each, now) for each in candidates}
+    soonest = min(waits.values())
+    return [e for e in ready if not e.slots.probe_would_wait or waits[e] <= soonest], candidates

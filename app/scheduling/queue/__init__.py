@@ -1,0 +1,1 @@
+"""The order in which waiting calls are served."""

@@ -1,0 +1,182 @@
+"""The order of the calls that wait for one model: by priority, in turn by client, by arrival."""
+
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from app.protocol.requests import LoadOptions
+from app.scheduling.demand import Constraints, Demand, Priority
+from app.scheduling.state import Lease
+
+AGEING, PASSES = 10.0, 8
+"""A lane gains a level of priority for each such time, and so many turns, that it goes unserved.
+
+Time alone would erase priorities when answers are long. Lanes age, not calls: an old backlog of
+low calls earns one turn, and does not bury the others.
+"""
+
+_place, _user_place = attrgetter("place"), attrgetter("user_place")
+_NO_OPTIONS = LoadOptions()
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    demand: Demand
+    answer: Callable[[Lease | None], None]
+    """Called once, unless withdrawn: with a lease, or with None if no backend is left for it."""
+    submitted: float = 0
+    arrival: int = 0
+    place: tuple[int, float, int] | None = None
+    """Its round, seniority and arrival, while it is queued."""
+    passed_up_since: float | None = None
+    overtaken: float = 0
+    """How much of its patience calls that had a cache ready have used, from 0 to 1."""
+    user_place: tuple[int, int] | None = None
+    """Its round among its client's users, and its arrival."""
+
+
+@dataclass(slots=True)
+class Lane:
+    """Calls that the same backends can take, so that one that cannot run blocks no other."""
+
+    constraints: Constraints
+    priority: Priority
+    served: float
+    passed: int = 0
+    tickets: list[Ticket] = field(default_factory=list)
+    users: dict[str, "_Users"] = field(default_factory=dict)
+    """For each client that names its users."""
+
+    def front(self, depth: int) -> list[Ticket]:
+        """A client's places go to its users in turn, whoever of them was first to queue."""
+        if not self.users:
+            return self.tickets[:depth]
+        seen: Counter[str] = Counter()
+        for index in range(min(depth, len(self.tickets))):
+            if (ticket := self.tickets[index]).user_place:
+                client = ticket.demand.client
+                due, seen[client] = self.users[client].tickets[seen[client]], seen[client] + 1
+                assert due.place
+                self.tickets[bisect_left(self.tickets, due.place, key=_place)] = ticket
+                self.tickets[index], ticket.place, due.place = due, due.place, ticket.place
+        return self.tickets[:depth]
+
+    def urgency(self, now: float) -> tuple[float, Priority]:
+        levels = min((now - self.served) // AGEING, self.passed // PASSES)
+        return self.priority - levels, self.priority
+
+
+class _Rounds:
+    """Each client has one call in each round, so a long backlog delays others by one call."""
+
+    def __init__(self) -> None:
+        self._current = 0
+        self._served: set[str] = set()
+        self._waiting: Counter[str] = Counter()
+        self._last: dict[str, int] = {}
+
+    def join(self, client: str) -> int:
+        earliest = self._current + (client in self._served)
+        latest = earliest + self._waiting[client]  # calls that were cancelled cost it nothing
+        self._waiting[client] += 1
+        self._last[client] = min(max(self._last.get(client, -1) + 1, earliest), latest)
+        return self._last[client]
+
+    def leave(self, client: str, round_: int, was_served: bool) -> None:
+        self._waiting[client] -= 1
+        if not self._waiting[client]:
+            del self._waiting[client], self._last[client]
+        if was_served:
+            if round_ > self._current:
+                self._current = round_
+                self._served.clear()
+            self._served.add(client)
+
+
+class _Users:
+    """One client's calls in a lane, in the order in which its users should be served."""
+
+    def __init__(self) -> None:
+        self.tickets: list[Ticket] = []
+        self._rounds = _Rounds()
+
+    def add(self, ticket: Ticket) -> None:
+        ticket.user_place = (self._rounds.join(ticket.demand.user), ticket.arrival)
+        insort(self.tickets, ticket, key=_user_place)
+
+    def remove(self, ticket: Ticket, was_served: bool) -> None:
+        assert ticket.user_place
+        del self.tickets[bisect_left(self.tickets, ticket.user_place, key=_user_place)]
+        self._rounds.leave(ticket.demand.user, ticket.user_place[0], was_served)
+
+
+class ModelQueue:
+    def __init__(self) -> None:
+        self.lanes: dict[tuple[Constraints, Priority], Lane] = {}
+        self._rounds = {priority: _Rounds() for priority in Priority}
+
+    def __len__(self) -> int:
+        return sum(len(lane.tickets) for lane in self.lanes.values())
+
+    @property
+    def best_priority(self) -> Priority:
+        return min(lane.priority for lane in self.lanes.values())
+
+    def add(self, ticket: Ticket, now: float) -> bool:
+        """Returns whether it is the only one in its lane."""
+        demand = ticket.demand
+        if demand.first_queued_at is None:
+            ticket.place = (self._rounds[demand.priority].join(demand.client), 0, ticket.arrival)
+        else:
+            ticket.place = (-1, demand.first_queued_at, ticket.arrival)
+        key = _lane_key(demand)
+        if (lane := self.lanes.get(key)) is None:
+            lane = self.lanes[key] = Lane(*key, served=now)
+        insort(lane.tickets, ticket, key=_place)
+        if demand.user and demand.first_queued_at is None:
+            lane.users.setdefault(demand.client, _Users()).add(ticket)
+        return len(lane.tickets) == 1
+
+    def has_aged(self, ticket: Ticket, now: float) -> bool:
+        return self.lanes[_lane_key(ticket.demand)].urgency(now)[0] < ticket.demand.priority
+
+    def remove(self, ticket: Ticket, served: float | None = None) -> None:
+        assert ticket.place is not None
+        demand = ticket.demand
+        lane = self.lanes[key := _lane_key(demand)]
+        if ticket.user_place:
+            lane.users[demand.client].remove(ticket, served is not None)
+            if not lane.users[demand.client].tickets:
+                del lane.users[demand.client]
+        # The round stays with the lane's first call, or a newcomer would join behind all that
+        # were passed over.
+        round_ = _place(lane.tickets[0])[0]
+        del lane.tickets[bisect_left(lane.tickets, ticket.place, key=_place)]
+        if demand.first_queued_at is None:
+            self._rounds[demand.priority].leave(demand.client, round_, served is not None)
+        ticket.place = None
+        if not lane.tickets:
+            del self.lanes[key]
+        if served is not None:
+            for other in self.lanes.values():
+                other.passed += 1
+            lane.served, lane.passed = served, 0
+
+
+def in_order(lanes: list[Lane], depth: int, now: float) -> list[Ticket]:
+    """The first `depth` tickets of each lane, in the order in which they should be served."""
+    if len(lanes) == 1:
+        return lanes[0].front(depth)
+    ranked = [(lane.urgency(now), ticket) for lane in lanes for ticket in lane.front(depth)]
+    ranked.sort(key=lambda pair: (pair[0], pair[1].place))
+    return [ticket for _, ticket in ranked]
+
+
+def _lane_key(demand: Demand) -> tuple[Constraints, Priority]:
+    """Without the options, of which every call may have its own."""
+    constraints = demand.constraints
+    if constraints.options != _NO_OPTIONS:
+        constraints = constraints._replace(options=_NO_OPTIONS)
+    return constraints, demand.priority

@@ -1,0 +1,164 @@
+"""Should a running attempt stop, or be raced? This is the one place that decides.
+
+One rule of priority holds: a hedge gives way to any call that waits, and low-priority work to a
+more urgent call. A slot that no call wants may hedge, or take over, a slow attempt.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from app.scheduling.demand import Priority
+from app.scheduling.estimates import forecast
+from app.scheduling.policy import swaps
+from app.scheduling.policy.picker import PATIENCE
+from app.scheduling.policy.strategies import Strategy
+from app.scheduling.pool import BackendPool
+from app.scheduling.queue.lanes import ModelQueue
+from app.scheduling.state import Backend, Lease, Runner
+
+_MUCH_SOONER, _LEAST_GAIN = 2, 0.2
+_WAIT_FOR_UNKNOWN = 1.0
+"""A backend of unknown speed gets at least this long before it is thought slow."""
+
+
+class Claim(NamedTuple):
+    """A call that waits: in the queue, inside a server, or on another replica."""
+
+    runners: Sequence[Runner]
+    priority: float
+    waited: float
+
+
+def queued_claims(pool: BackendPool, queue: ModelQueue, now: float) -> Iterator[Claim]:
+    for lane in queue.lanes.values():
+        waited = now - lane.tickets[0].submitted
+        yield Claim(pool.candidates(lane.constraints, now), lane.priority, waited)
+
+
+def outside_claims(pool: BackendPool, wanted: dict[Runner, float], now: float) -> Iterator[Claim]:
+    """Other replicas' wishes stay on record for a moment after they have been met."""
+    yield from (Claim([e], wanted[e], 0) for e in wanted if now - e.preempted_at > PATIENCE)
+    for lease in (each for backend in pool.backends.values() for each in backend.leases):
+        if lease.runner and lease.queued_upstream and not lease.first_byte_at:
+            yield Claim([lease.runner], lease.demand.priority, now - lease.granted)
+
+
+def in_the_way(claim: Claim, pool: BackendPool, may_preempt: bool, now: float) -> list[Lease]:
+    """The leases that must stop for the call to start. None if it will soon start anyway."""
+    leases = [lease for each in claim.runners for lease in each.backend.leases]
+    if any(lease.is_stopping for lease in leases):
+        return []
+    if hedges := [lease for lease in leases if lease.is_hedge]:
+        return hedges[-1:]
+    wait = claim.waited + min((_wait(each, now) for each in claim.runners), default=0)
+    if not may_preempt or claim.priority >= Priority.LOW or wait <= PATIENCE:
+        return []
+    options = filter(None, (_preemptible(each, pool, now) for each in claim.runners))
+    return min(options, key=lambda leases: sum(_loss(each, now) for each in leases), default=[])
+
+
+def stragglers(
+    pool: BackendPool, queues: Mapping[str, ModelQueue], strategy: Strategy, now: float
+) -> Iterator[tuple[Lease, Runner]]:
+    """Each with the runner that would finish it much sooner."""
+    backends = pool.backends.values()
+    spare = {each for each in backends if not each.load_elsewhere and _has_a_free_slot(each)}
+    leases = (lease for each in backends for lease in each.leases) if spare else ()
+    running = [lease for lease in leases if now - lease.granted > _LEAST_GAIN]
+    for lease in sorted(running, key=lambda each: each.granted):
+        demand, slow, wanted = lease.demand, lease.runner, lease.demand.constraints
+        if not slow or lease.was_hedged or lease.is_stopping or slow.model in queues:
+            continue
+        is_waiting = lease.queued_upstream and not lease.first_byte_at
+        if demand.streams and not (strategy.moves_streams or is_waiting):
+            continue
+        if lease.chunks_received or not demand.generates:
+            wanted = wanted._replace(digest=lease.build)
+        others = (e for e in pool.candidates(wanted, now) if e.backend in spare and e is not slow)
+        helpers = [each for each in others if _can_help(each, lease, now)]
+        fast = min(helpers, key=lambda each: forecast.run_time(each, demand, 0), default=None)
+        if fast and _is_much_sooner(lease, slow, fast, now) and _can_stop(lease, pool):
+            spare.remove(fast.backend)
+            yield lease, fast
+
+
+def has_paused_streams(model: str, pool: BackendPool, queues: Mapping[str, ModelQueue]) -> bool:
+    """Whether Corral has stopped a stream that needs one build, and it has yet to go on."""
+    leases = [lease for each in pool.holders.get(model, ()) for lease in each.leases]
+    waiting = [each.demand.constraints for each in leases if not each.first_byte_at]
+    waiting += [wanted for wanted, _ in queues.get(model, ModelQueue()).lanes]
+    return any(e.is_stopping for e in leases) or any(e.digest and e.preempted_on for e in waiting)
+
+
+def _wait(runner: Runner, now: float) -> float:
+    rivals = (lease for each in swaps.rivals(runner) for lease in each.leases)
+    left = (forecast.time_left(lease, now) for lease in rivals)
+    return max(left, default=forecast.time_to_a_slot(runner, now))
+
+
+def _preemptible(runner: Runner, pool: BackendPool, now: float) -> list[Lease]:
+    def can_give_way(lease: Lease) -> bool:
+        is_low = lease.demand.priority is Priority.LOW and not lease.has_aged
+        return is_low and lease.demand.may_be_preempted and _can_stop(lease, pool)
+
+    if rivals := [lease for each in swaps.rivals(runner) for lease in each.leases]:
+        return rivals if all(map(can_give_way, rivals)) else []
+    running = [each for each in runner.leases if not each.queued_upstream and can_give_way(each)]
+    # Low work that was sent ahead would take the freed slot inside the server.
+    ahead = [e for e in runner.leases if e.queued_upstream and e.demand.priority is Priority.LOW]
+    if runner.has_room or not running or not all(map(can_give_way, ahead)):
+        return []
+    return [*ahead, min(running, key=lambda lease: _loss(lease, now))]
+
+
+def _can_stop(lease: Lease, pool: BackendPool) -> bool:
+    """A stream that has begun needs its build, which a change to the model would take away."""
+    holders = pool.holders.get(lease.demand.constraints.model or "", ())
+    may_lose_build = not lease.build or any(each.model in each.backend.changes for each in holders)
+    return not (lease.first_byte_at and may_lose_build) and lease.can_stop()
+
+
+def _loss(lease: Lease, now: float) -> float:
+    """A stream goes on from its text, and loses only the reading of its prompt."""
+    until = lease.first_byte_at if lease.chunks_received else now
+    return 0 if lease.queued_upstream else until - lease.started
+
+
+def _has_a_free_slot(backend: Backend) -> bool:
+    return all(lease.runner and lease.runner.has_room for lease in backend.leases)
+
+
+def _can_help(runner: Runner, lease: Lease, now: float) -> bool:
+    """Of a candidate: whether it would start at once, at a known speed, and slow nobody."""
+    backend, options = runner.backend, lease.demand.constraints.options
+    return (
+        runner.speed.is_known(lease.demand.generates)
+        and runner.has_room
+        and len(backend.leases) == len(runner.leases)
+        and backend.health.slow_start_limit is None
+        and backend.settings.tier <= lease.backend.settings.tier
+        and runner.is_loaded_for(options)
+        and not runner.is_penalized(options, now)
+    )
+
+
+def _is_much_sooner(lease: Lease, slow: Runner, fast: Runner, now: float) -> bool:
+    demand, elapsed = lease.demand, now - lease.started
+    there = forecast.run_time(fast, demand, fast.caches.cached_size(demand.prompt))
+    if lease.chunks_received > 2:  # a stream shows its own speed, and would not start again
+        per_token = (now - lease.first_byte_at) / (lease.chunks_received - 1)
+        usual, received = forecast.answer_tokens(fast, demand), lease.chunks_received
+        tokens = max(usual - received, received / 4)
+        here = tokens * per_token
+        there += (tokens - usual) * fast.speed.per_token.value
+    elif not slow.speed.is_known(demand.generates):
+        late = elapsed - (forecast.load_time(slow) if lease.is_cold else 0)
+        return late > max(1.25 * there, _WAIT_FOR_UNKNOWN)
+    elif lease.queued_upstream:
+        here = forecast.time_to_a_slot(slow, now)
+    else:
+        expected = forecast.run_time(slow, demand, lease.cached_size)
+        # An answer that has outrun its forecast is a long one, on any machine.
+        total = max(expected, 1.5 * elapsed)
+        here, there = total - elapsed, there * total / (expected or total)
+    return here > _MUCH_SOONER * there + _LEAST_GAIN

@@ -1,1 +1,0 @@
-"""What Corral remembers across restarts, other than conversations."""

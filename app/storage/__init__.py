@@ -1,0 +1,1 @@
+"""SQLite files, and what Corral remembers across restarts other than conversations."""

@@ -1,0 +1,39 @@
+"""Fixed seeds of the whole-proxy simulation. `make simulate` runs many more."""
+
+import sys
+
+import pytest
+
+from app.scheduling.policy import filters
+from app.telemetry.trace import Trace
+from simulation.seeds import judge
+from tests.support.processes import run, skip_if_quick
+
+
+@pytest.mark.parametrize("seed", range(1, 25))
+def test_a_seed_breaks_no_promise(seed):
+    if seed > 1:
+        skip_if_quick()
+    verdict = judge(seed)
+    assert verdict.counts["answered"] > 100
+    assert not verdict.stories, "\n\n".join(verdict.stories.values())
+
+
+async def test_a_seed_gives_the_same_run_in_any_process():
+    command = [sys.executable, "-m", "simulation", "--seed", 11, "--seeds", 1, "--verbose"]
+    first, second = [await run(*command, PYTHONHASHSEED=each) for each in "12"]
+    assert first.stdout.startswith("seed 11: ")
+    assert first.stdout == second.stdout
+
+
+@pytest.mark.parametrize(
+    ("seed", "owner", "name", "bug", "finding"),
+    [
+        (17, Trace, "work_discarded", lambda self: None, "promise 5: a request that got nothing"),
+        (17, filters, "is_suitable", lambda runner, wanted: True, "promise 2: one answer has"),
+    ],
+)
+def test_the_checks_find_a_planted_bug(monkeypatch, seed, owner, name, bug, finding):
+    skip_if_quick()
+    monkeypatch.setattr(owner, name, bug)
+    assert any(kind.startswith(finding) for kind in judge(seed).stories)
