@@ -1,4 +1,7 @@
-"""`make chaos`: mixed requests while backends die, freeze and fail, and clients hang up."""
+"""`make chaos`: mixed requests while backends die, freeze and fail, and clients hang up.
+
+It runs real processes: two replicas with every feature on, and their store.
+"""
 
 import argparse
 import asyncio
@@ -13,17 +16,27 @@ from typing import Any
 import aiohttp
 import psutil
 import uvloop
+from prometheus_client.parser import text_string_to_metric_families
 
 from bench.harness import scratch
 from bench.traffic import client
-from simulator.answers import GENERATING, Answer, body_for
+from simulator.answers import CHATTING, GENERATING, Answer, body_for
 from simulator.language import CALL_A_TOOL, answer_to, embed
-from simulator.processes import CorralProcess, SimulatedFleet, free_port
+from simulator.processes import CorralProcess, SimulatedFleet, find_program, free_port
 from simulator.spec import NEW, OLD, Spec
+from simulator.valkey import Valkey
 
 _CLIENTS = 40
 _MODELS = ("m", "open", "think", "think-open")
 _OUTAGE_EVERY = 10
+_KEY = {"X-Api-Key": "chaos"}
+_FEATURES = {
+    "clients": [{"name": "chaos", "key": "chaos", "admin": True, "tokens_per_day": 10**9}],
+    "timeouts": {"heartbeat": "200ms"},
+    "aliases": {"alias": {"target": "m", "options": {"temperature": 0}, "keep_alive": "1h"}},
+    "pipelines": {"pipeline": {"steps": [{"name": "only", "model": "open"}]}},
+}
+_COUNTED = ("retries", "continuations", "preemptions", "hedges", "split_calls")
 _EXCUSES = {
     "a tool call was delivered": "an answer that has a tool call",
     "text with tools, on a template that closes the answer": "with tools, this model's template",
@@ -79,9 +92,9 @@ class Machine:
 
 
 class Chaos:
-    def __init__(self, seed: int, corral: CorralProcess):
+    def __init__(self, seed: int, corrals: list[CorralProcess]):
         self._seed = seed
-        self._corral = corral
+        self._corrals = corrals
         self._asked = 0
         self._next_faults: dict[int, list[str]] = {}
         self.tally: Counter[str] = Counter()
@@ -93,9 +106,10 @@ class Chaos:
 
         async def keep_asking() -> None:
             for number in numbers:
-                await self._ask(session, number)
+                await self._ask(sessions[number % len(sessions)], number)
 
-        async with client(self._corral.url) as session:
+        async with AsyncExitStack() as stack:
+            sessions = [await stack.enter_async_context(client(e.url)) for e in self._corrals]
             traffic = asyncio.gather(*(keep_asking() for _ in range(_CLIENTS)))
             torments = (self._torment(*each, traffic) for each in enumerate(machines[1:]))
             await asyncio.gather(traffic, self._cut_the_power(machines, traffic), *torments)
@@ -103,12 +117,14 @@ class Chaos:
     async def settle(self) -> tuple[float, int]:
         """Checks that nothing is still held. Returns resident megabytes and open descriptors."""
         await asyncio.sleep(1.5)
-        async with client(self._corral.url) as session, session.get("/corral/status") as response:
-            status = await response.json()
-        if status["queued"] or any(backend["in_flight"] for backend in status["backends"]):
-            self.wrongs.append(f"counts are not zero when idle: {status['backends']}")
-        process = psutil.Process(self._corral.popen.pid)
-        return process.memory_info().rss / 1e6, process.num_fds()
+        for corral in self._corrals:
+            status = json.loads(await _get(corral, "/corral/status"))
+            if status["queued"] or any(backend["in_flight"] for backend in status["backends"]):
+                self.wrongs.append(f"counts are not zero when idle: {status['backends']}")
+        processes = [psutil.Process(each.popen.pid) for each in self._corrals]
+        return max(e.memory_info().rss for e in processes) / 1e6, max(
+            e.num_fds() for e in processes
+        )
 
     async def _torment(
         self, index: int, machine: Machine, traffic: asyncio.Future[list[None]]
@@ -145,14 +161,23 @@ class Chaos:
             extra["tools"] = [{"type": "function", "name": "f", "function": {"name": "f"}}]
         elif path == "/api/chat" and random.random() < 0.2:
             extra["format"] = "json"
-        body = body_for(path, text, random.choice(_MODELS), random.random() < 0.7) | extra
+        model = random.choice([*_MODELS, "alias"])
+        headers = _KEY | ({"X-Corral-Priority": "low"} if random.random() < 0.2 else {})
+        if path in CHATTING and not extra and random.random() < 0.1:
+            model = "pipeline"
+        if path in CHATTING and not extra and random.random() < 0.1:
+            headers["X-Corral-Conversation"] = text
+        body = body_for(path, text, model, random.random() < 0.7) | extra
         texts = [f"{text}.{index}" for index in range(random.choice([1, 1, 1, 40]))]
         if path == "/api/embed":
             body = {"model": "embed", "input": texts}
 
         patience, raw = random.uniform(0, 0.2) if random.random() < 0.1 else None, None
         with suppress(TimeoutError):
-            async with asyncio.timeout(patience), session.post(path, json=body) as response:
+            async with (
+                asyncio.timeout(patience),
+                session.post(path, json=body, headers=headers) as response,
+            ):
                 raw = await response.read()
         if raw is None:
             self.tally["hung up"] += 1
@@ -172,28 +197,38 @@ class Chaos:
             self.wrongs.append(f"{text} on {path}: {response.status} {raw[-300:]!r}")
 
 
+async def _get(corral: CorralProcess, path: str) -> str:
+    async with client(corral.url) as session, session.get(path, headers=_KEY) as response:
+        return await response.text()
+
+
 async def main(requests: int, seed: int) -> list[str]:
     """Returns what went wrong."""
     async with scratch() as (folder, stack):
         machines = [Machine(version) for version in Random(seed).sample([OLD, NEW, NEW], 3)]
         for machine in machines:
             stack.callback(lambda machine=machine: machine.process.kill())  # type: ignore[misc]
-        stack.callback(
-            (corral := CorralProcess(folder, {"backends": [m.url for m in machines]})).kill
-        )
-        chaos, footprints = Chaos(seed, corral), []
+        if (binary := find_program("valkey-server", "redis-server")) is None:
+            return ["it needs valkey-server or redis-server"]
+        stack.callback((store := Valkey(binary, folder)).kill)
+        settings = _FEATURES | {
+            "backends": [m.url for m in machines],
+            "cluster": {"url": store.url},
+        }
+        corrals = []
+        for strategy in ("least-inflight", "fastest"):
+            corrals.append(CorralProcess(folder, settings | {"routing": {"strategy": strategy}}))
+            stack.callback(corrals[-1].kill)
+        chaos, footprints = Chaos(seed, corrals), []
         for share in (requests // 4, requests - requests // 4):
             await chaos.run(share, machines)
             footprints.append(await chaos.settle())
-        async with client(corral.url) as session, session.get("/metrics") as response:
-            for line in (await response.text()).splitlines():
-                if line.startswith(("corral_retries_total", "corral_continuations_total")):
-                    chaos.tally[line.split("_")[1]] += int(float(line.split()[-1]))
-        if "Traceback" in corral.log.read_text():
-            chaos.wrongs.append(
-                "the log has a traceback: "
-                + corral.log.read_text().partition("Traceback")[2][:2000]
-            )
+        for corral in corrals:
+            for family in text_string_to_metric_families(await _get(corral, "/metrics")):
+                if (name := family.name.removeprefix("corral_")) in _COUNTED:
+                    chaos.tally[name] += int(sum(each.value for each in family.samples))
+            if traceback := corral.log.read_text().partition("Traceback")[2]:
+                chaos.wrongs.append(f"the log has a traceback: {traceback[:2000]}")
 
     for name, count in sorted(chaos.tally.items()):
         print(f"{count:7,} {name}")
