@@ -44,7 +44,7 @@ class MachinePlan:
 
     @property
     def fits_every_model(self) -> bool:
-        return self.spec.max_loaded >= len(self.spec.models)
+        return self.spec.max_loaded >= len(MODELS)
 
 
 @dataclass

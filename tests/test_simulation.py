@@ -27,13 +27,14 @@ async def test_a_seed_gives_the_same_run_in_any_process():
 
 
 @pytest.mark.parametrize(
-    ("seed", "owner", "name", "bug", "finding"),
+    ("owner", "name", "bug", "finding"),
     [
-        (17, Trace, "work_discarded", lambda self: None, "promise 5: a request that got nothing"),
-        (17, filters, "is_suitable", lambda runner, wanted: True, "promise 2: one answer has"),
+        (Trace, "absorb", lambda self, part: None, "promise 5: the bill"),
+        (filters, "is_suitable", lambda runner, wanted: True, "promise 2: one answer has"),
     ],
 )
-def test_the_checks_find_a_planted_bug(monkeypatch, seed, owner, name, bug, finding):
+def test_the_checks_find_a_planted_bug(monkeypatch, owner, name, bug, finding):
     skip_if_quick()
     monkeypatch.setattr(owner, name, bug)
-    assert any(kind.startswith(finding) for kind in judge(seed).stories)
+    kinds = (kind for seed in range(17, 60) for kind in judge(seed, requests=300).stories)
+    assert any(kind.startswith(finding) for kind in kinds)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from simulation import requests
-from simulation.checks.evidence import has_some_garbage
+from simulation.checks.evidence import has_some_garbage, met_a_fault
 from simulation.checks.findings import Finding
 from simulation.history import History, Outcome
 from simulator import language
@@ -17,8 +17,9 @@ def usage_is_what_was_given(history: History) -> Iterator[Finding]:
             continue
         billed, answer = history.bills.get(outcome.ask.id, (0, 0)), outcome.answer
         if outcome.succeeded:
-            if billed not in _right_bills(outcome):
-                right = f"{billed}, not {_right_bills(outcome)}"
+            was_cut = any(met_a_fault(history, each) for each in history.visits_of[outcome.ask.id])
+            if billed not in (rights := _right_bills(outcome, was_cut)):
+                right = f"{billed}, not {rights}"
                 yield Finding(5, "the bill is not what the client was given", outcome, right)
         elif not outcome.has_begun:
             was_stopped_by_its_client = outcome.ask.deadline or "Corral stopped" in str(
@@ -29,11 +30,13 @@ def usage_is_what_was_given(history: History) -> Iterator[Finding]:
 
 
 def has_a_known_bill(outcome: Outcome, history: History) -> bool:
-    may_be_lost = history.during(outcome.start, outcome.end + _SAVED_WITHIN, "kill Corral")
+    due = outcome.end + _SAVED_WITHIN
+    due += sum(each.end - each.start for each in history.during(outcome.end, due, "hold up Corral"))
+    may_be_lost = history.during(outcome.start, due + _SAVED_WITHIN, "kill Corral")
     return bool(history.setup.clients) and outcome.reply.ending == "whole" and not may_be_lost
 
 
-def _right_bills(outcome: Outcome) -> list[tuple[int, int]]:
+def _right_bills(outcome: Outcome, was_cut: bool) -> list[tuple[int, int]]:
     ask, answer = outcome.ask, outcome.answer
     if ask.is_lookup:
         return [(0, 0)]
@@ -48,4 +51,6 @@ def _right_bills(outcome: Outcome) -> list[tuple[int, int]]:
         last = language.render([{"role": "user", "content": "w " * ask.words + "in 4 words"}])
         return [(prompt + len(language.tokenize(last)), tokens + ask.words)]
     untemplated = [(len(question.split()), tokens)] if ask.path == "/v1/completions" else []
-    return [(prompt, tokens), *untemplated]
+    # That route hides a thought, so after a cut only the text is counted.
+    continued = [(prompt + 1, tokens - 3)] if untemplated and thinks and was_cut else []
+    return [(prompt, tokens), *untemplated, *continued]

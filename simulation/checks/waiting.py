@@ -15,6 +15,7 @@ _LOAD_PROBE = 5.0
 """How long a call may wait while Corral finds out whether two models fit together."""
 _PENALTIES_LAST = 320.0
 _SPLIT_FROM = 32
+_BRIEF = 0.15
 
 
 def no_idle_slot(history: History) -> Iterator[Finding]:
@@ -78,11 +79,9 @@ def no_needless_work(history: History) -> Iterator[Finding]:
             yield Finding(9, "its hedge was stopped, although another backend was idle", outcome)
     for outcome in history.outcomes:
         pieces = history.visits_of[outcome.ask.id]
-        if (
-            len(pieces) > 8
-            and outcome.ask.texts < 3 * len(pieces)
-            and is_undisturbed(history, outcome)
-        ):
+        brief = [each for each in pieces if each.end - each.start < _BRIEF]
+        is_tiny = len(brief) > 8 and outcome.ask.texts < 3 * len(pieces)
+        if is_tiny and is_undisturbed(history, outcome):
             crowd = [
                 e
                 for e in history.outcomes

@@ -108,14 +108,15 @@ async def test_the_anthropic_client(real_corral, record_failure):
 
 async def test_the_responses_client(real_corral, record_failure):
     asked = {"model": "smol", "input": STORY, "max_output_tokens": LENGTH, "temperature": 0}
-    async with (
-        openai.AsyncOpenAI(base_url=f"{real_corral.url}/v1", api_key="unused") as client,
-        client.responses.stream(**asked) as stream,
-    ):
-        async for event in stream:
-            if event.sequence_number == 8:
-                record_failure()
-        response = await stream.get_final_response()
+    async with openai.AsyncOpenAI(base_url=f"{real_corral.url}/v1", api_key="unused") as client:
+        # The library takes so long over its first events that the answer could end meanwhile.
+        async with client.responses.stream(**asked | {"max_output_tokens": 2}) as stream:
+            await stream.until_done()
+        async with client.responses.stream(**asked) as stream:
+            async for event in stream:
+                if event.sequence_number == 8:
+                    record_failure()
+            response = await stream.get_final_response()
     assert_whole_story(response.output_text)
     assert (len(response.output), response.usage.output_tokens) == (1, LENGTH)
 

@@ -32,7 +32,8 @@ class Estimates:
     def answered(
         self, lease: Lease, runner: Runner, usage: Usage, is_shared: bool, now: float
     ) -> None:
-        runner.backend.memory.answered(runner.model, now)
+        options = None if runner.leases else runner.heeds(lease.demand.constraints.options)
+        runner.backend.memory.answered(runner.model, now, options)
         wishes = ((e.demand.unloads, e.demand.constraints.options) for e in (lease, *runner.leases))
         if lease.is_cold and {*wishes} == {(False, lease.demand.constraints.options)}:
             runner.backend.memory.leaving.discard(runner.model)

@@ -78,8 +78,11 @@ class LoadedModels:
         self.last_load = now
         return True
 
-    def answered(self, model: str, now: float) -> None:
+    def answered(self, model: str, now: float, options: LoadOptions | None = None) -> None:
+        """`options` if it was the last in flight, since the server may have changed their order."""
         self._finished[model] = now
+        if options is not None and model in self._models:
+            self._models[model].options = options
 
     def options_of(self, model: str) -> LoadOptions:
         """With any others, a request would reload it."""
