@@ -7,6 +7,7 @@ from functools import cached_property
 from math import inf
 from typing import Any
 
+from simulation import requests
 from simulation.client import Reply
 from simulation.requests import Message
 from simulation.scenes import Ask
@@ -73,6 +74,14 @@ class Outcome:
     def succeeded(self) -> bool:
         return self.reply.ending == "whole" and self.reply.status == 200 and not self.error
 
+    @cached_property
+    def prompt_tokens(self) -> int:
+        return requests.prompt_tokens(self.ask, self.earlier)
+
+    def was_told(self, degradation: str) -> bool:
+        told = self.reply.headers.get("x-corral-degraded", "").encode() + self.reply.body
+        return degradation.encode() in told
+
     @property
     def has_begun(self) -> bool:
         """`/v1/completions` shows a thought only as frames with no text."""
@@ -102,6 +111,8 @@ class History:
     """Of faults, and of what operators did."""
     holdings: list[tuple[float, str, dict[str, str]]] = field(default_factory=list)
     """From when a machine had which builds, by model."""
+    contexts: list[tuple[float, str, int]] = field(default_factory=list)
+    """From when a machine had which default context."""
     wanted: dict[str, str | None] = field(default_factory=dict)
     """Each model's build after the last change, unless that change failed."""
     outdated: dict[str, float] = field(default_factory=dict)
@@ -149,3 +160,12 @@ class History:
         builds = {[build for since, build in own if since <= max(start, own[0][0])][-1]}
         builds |= {build for since, build in own if start < since <= end}
         return builds.pop() if len(builds) == 1 else None
+
+    def context_for(self, outcome: Outcome, machine: str) -> int:
+        """The least that it offered this request at any time."""
+        plan, asked = self.machines[machine], requests.num_ctx(outcome.ask)
+        if asked and plan.kind == "ollama":
+            return min(asked, int(plan.entry.get("max_context", asked)))
+        own = [(since, size) for since, name, size in self.contexts if name == machine]
+        at_first = [size for since, size in own if since <= outcome.start][-1]
+        return min([at_first, *(size for t, size in own if outcome.start < t <= outcome.end)])

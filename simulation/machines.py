@@ -10,7 +10,7 @@ from typing import Any
 from aiohttp import web
 
 from simulation.history import History, Period, Visit
-from simulation.setup import MachinePlan
+from simulation.setup import CONTEXTS, MachinePlan
 from simulator.inference import Sabotage
 from simulator.other_servers import SimulatedLlamaCpp, SimulatedOpenAI
 from simulator.server import SimulatedOllama
@@ -31,6 +31,7 @@ class Machine:
         self.server.library.registry = registry
         self.server.watch = self._watch
         self._note_holdings()
+        history.contexts.append((0, self.name, plan.spec.context))
 
     @property
     def builds(self) -> dict[str, str]:
@@ -62,6 +63,12 @@ class Machine:
             network.freeze(server.host)
             await asyncio.sleep(seconds)
             network.restore(server.host)
+        elif fault == "new context":  # for long enough that a probe finds it gone
+            await server.kill()
+            spec.context = CONTEXTS[(CONTEXTS.index(spec.context) + 2) % len(CONTEXTS)]
+            self._history.contexts.append((monotonic(), self.name, spec.context))
+            await asyncio.sleep(max(seconds, 12))
+            await server.start()
         elif fault in ("killed", "unplugged"):
             if fault == "unplugged":
                 network.unplug(server.host)

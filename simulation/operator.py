@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from time import monotonic
 
+from simulation.checks.evidence import NOTICED_WITHIN
 from simulation.client import Reply, request
 from simulation.corral import ADDRESS, Corral
 from simulation.history import History, Period
 from simulation.machines import Machine
-from simulation.scenes import Event
+from simulation.scenes import MACHINE_FAULTS, Event
 from simulation.setup import ADMIN_KEY
 from simulator.virtual.loop import running_loop
 
@@ -86,11 +87,22 @@ class Operator:
         with self._noting("change", model):
             reply = await self.send(line, {"model": model, "stream": False})
         history.wanted.pop(model, None)
-        if reply.status == 200 and reply.ending == "whole":
+        if reply.status == 200 and reply.ending == "whole" and not self._has_unheard():
             made = {each.builds.get(model) for each in ollamas} - before
             history.wanted[model] = made.pop() if "pull" in line else None
             for build in filter(None, before):
                 history.outdated.setdefault(build, monotonic())
+
+    def _has_unheard(self) -> bool:
+        """Corral replaces only versions that it has seen, and a restart makes it forget them."""
+        history, now = self._history, monotonic()
+        starts = [each.end for each in history.during(0, now, "restart", "kill Corral")]
+        return any(
+            history.during(start, start, *MACHINE_FAULTS, subject=name)
+            and history.during(now - NOTICED_WITHIN, now, *MACHINE_FAULTS, subject=name)
+            for start in starts[-1:]
+            for name in self._machines
+        )
 
     async def _revoke(self, client: str, seconds: float) -> None:
         with self._noting("revoking", client):

@@ -20,14 +20,16 @@ def question(ask: Ask) -> str:
 
 def texts(ask: Ask) -> list[str]:
     sound = [f"{PRIVATE} {ask.id} text {index}" for index in range(ask.texts)]
-    return [*sound[:-1], "far too long " * 20_000] if ask.extra == "bad" else sound
+    return [*sound[:-1], sound[-1] + " and so on" * (20_000 if ask.extra == "bad" else ask.padding)]
 
 
 def body(ask: Ask) -> dict[str, Any]:
     if ask.is_lookup:
         return {"model": ask.model}
     if ask.is_embedding:
-        return {"model": ask.model, "input": texts(ask), "truncate": False}
+        return {"model": ask.model, "input": texts(ask)} | (
+            {"truncate": False} if ask.extra else {}
+        )
     extras: dict[str, dict[str, Any]] = {
         "tools": {"tools": [{"type": "function", "name": "f", "function": {"name": "f"}}]},
         "format": {"format": "json"},
@@ -45,6 +47,21 @@ def models(ask: Ask) -> list[str]:
         return [PIPELINE_MODELS[-1]]
     alias = ALIASES.get(ask.model, {"target": ask.model})
     return [alias["target"], *alias.get("fallback", ())]
+
+
+def prompt_tokens(ask: Ask, earlier: list[Message]) -> int:
+    """Of its longest text, if it has several."""
+    if ask.is_embedding:
+        return len(texts(ask)[-1].split())
+    messages = [*earlier, {"role": "user", "content": question(ask)}]
+    tools = ["f"] * (ask.extra == "tools")
+    return len(language.tokenize(language.render(messages, tools, ask.model == "think")))
+
+
+def num_ctx(ask: Ask) -> int | None:
+    own = {"num_ctx": 2048, "bad": 2}.get(ask.extra) if not ask.is_embedding else None
+    of_alias: int | None = ALIASES.get(ask.model, {}).get("options", {}).get("num_ctx")
+    return own or of_alias
 
 
 def right_text(ask: Ask, earlier: list[Message], is_templated: bool = True) -> str:

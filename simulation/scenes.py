@@ -13,7 +13,7 @@ from simulator.answers import CHATTING, GENERATING
 
 MACHINE_FAULTS = (
     *("killed", "killed", "killed", "frozen", "unplugged", "hung", "busy", "out of memory"),
-    *("unexplained", "crash", "cut", "end", "stall", "garbage"),
+    *("unexplained", "crash", "cut", "end", "stall", "garbage", "new context"),
 )
 _ACTIONS = (
     *(
@@ -141,7 +141,7 @@ def _varied(random: Random, base: Ask, setup: Setup) -> Ask:
         model=model,
         extra=extra,
         words=random.choice([1, 2, 3, 4, 6, 12]),
-        padding=random.choice([0] * 9 + [300]),
+        padding=random.choice([0] * 24 + [100, 168, 169, 300, 300, 1400]),
         stream=random.random() < 0.6,
         limit=2 if model in ("m", "open") and not extra and random.random() < 0.1 else None,
         backend=random.choice(setup.machines).name if random.random() < 0.03 else None,
@@ -183,7 +183,8 @@ def _embeddings(random: Random, base: Ask, setup: Setup) -> Iterator[Ask]:
     for _ in range(calls):
         path, client = random.choice(["/api/embed", "/v1/embeddings"]), random.choice(CLIENTS)
         extra = "bad" if path == "/api/embed" and random.random() < 0.08 else ""
-        yield replace(base, client=client, path=path, model="embed", texts=texts, extra=extra)
+        ask = replace(base, client=client, path=path, model="embed", texts=texts, extra=extra)
+        yield replace(ask, padding=random.choice([0] * 18 + [300, 1400]))
 
 
 def _conversation(random: Random, base: Ask, setup: Setup) -> Iterator[Ask]:

@@ -10,11 +10,12 @@ CHAT_MODELS = ("m", "open", "think")
 MODELS = (*CHAT_MODELS, "embed")
 ALIASES: dict[str, dict[str, Any]] = {
     "plain": {"target": "m"},
-    "long": {"target": "m", "options": {"num_ctx": 8192}},
+    "long": {"target": "m", "options": {"num_ctx": 8192}, "overflow": "refuse"},
     "brief": {"target": "open", "options": {"temperature": 0}, "keep_alive": 0},
     "either": {"target": "open", "fallback": ["m"]},
     "soonest": {"target": "open", "fallback": ["m"], "fallback_after": "1s"},
 }
+CONTEXTS = (512, 2048, 4096, 4096, 32768)
 PIPELINE_MODELS = ("open", "m")
 CLIENTS = ("ana", "bob", "bulk", "webui")
 ADMIN_KEY = "secret-of-the-admin"
@@ -35,7 +36,7 @@ class MachinePlan:
         speed = (
             f"{spec.slots} x {spec.tokens_per_second:g} tokens/s, loads in {spec.load_seconds:g}s"
         )
-        memory = f"fits {spec.max_loaded} of {spec.models}"
+        memory = f"fits {spec.max_loaded} of {spec.models}, {spec.context} tokens"
         return f"{self.name}: {self.generation}, {speed}, {memory}, {told}"
 
     @property
@@ -56,7 +57,8 @@ class Setup:
     clients: dict[str, dict[str, Any]]
 
     def __str__(self) -> str:
-        sections = (self.settings[name] for name in ("routing", "queue", "retries", "timeouts"))
+        names = ("routing", "queue", "retries", "timeouts", "context")
+        sections = (self.settings[name] for name in names)
         settings = " ".join(f"{key}={value}" for each in sections for key, value in each.items())
         return "\n  ".join([settings, *map(str, self.machines)])
 
@@ -102,7 +104,7 @@ def _machine(random: Random, index: int, is_roomy: bool) -> MachinePlan:
         max_loaded=len(MODELS) if is_roomy else random.choice([1, 2, len(MODELS)]),
         thought_tokens=3,
         version=random.choice([OLD, MIDDLE, NEW]),
-        context=random.choice([4096, 4096, 32768]),
+        context=random.choice(CONTEXTS),
         signs=True,
         port=11434,
     )
@@ -112,12 +114,15 @@ def _machine(random: Random, index: int, is_roomy: bool) -> MachinePlan:
         spec.models = (
             [random.choice(["m", "m", "embed"])] if kind == "llama.cpp" else ["m", "embed"]
         )
-        spec.version, spec.weights, spec.context = NEW, kind, 32768
+        spec.version, spec.weights = NEW, kind
+        spec.shares_context = kind == "llama.cpp" and random.random() < 0.5
         spec.load_seconds, spec.max_loaded = 0, len(MODELS)
     if kind == "openai" or random.random() < 0.3:
         entry["slots"] = spec.slots
     if kind == "ollama" and random.random() < 0.2:
         entry["keep_loaded"] = spec.models[:1]
+    if kind == "ollama" and random.random() < 0.1:
+        entry["max_context"] = 4096
     if index and random.random() < 0.1:
         entry["tier"] = 1
     return MachinePlan(name, kind, host, spec, entry)
@@ -160,6 +165,7 @@ def _settings(random: Random) -> dict[str, Any]:
             "shutdown": random.choice([1, 60]),
         },
         "retries": {"attempts": random.choice([1, 2, 3, 3, 3]), "resume": random.random() < 0.9},
+        "context": {"overflow": random.choice(["warn", "refuse"])},
         "sync": {"auto": random.random() < 0.2},
         "aliases": ALIASES,
         "pipelines": {"pipeline": {"steps": steps}},

@@ -4,7 +4,8 @@ import asyncio
 import re
 import struct
 from base64 import b64encode
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from itertools import chain, islice, repeat
 from time import monotonic
@@ -19,7 +20,7 @@ from simulator.language import Token
 from simulator.library import Library
 from simulator.machine import Machine
 from simulator.spec import Spec
-from simulator.wire import Refusal, cut, json_reply
+from simulator.wire import Refusal, cut, dump, json_reply
 
 EMBEDDING_PATHS = ("/api/embed", "/api/embeddings", "/v1/embeddings")
 
@@ -47,18 +48,21 @@ class Inference:
         self.dialects = dict(BY_PATH)
         self.tokens_in_slot: dict[int, int] = {}
         """By the `id_slot` of llama.cpp's requests."""
+        self.never_cuts = False
+        """As servers other than Ollama."""
+        self._tokens_in_use = 0
 
     async def embed(self, path: str, model: str, body: dict[str, Any]) -> web.Response:
         given = body.get("input") or body.get("prompt") or []
         texts = [given] if isinstance(given, str) else given
         if not all(isinstance(text, str) for text in texts):
             raise Refusal(400, "invalid input type")
-        lengths = [len(language.tokenize(text)) for text in texts]
-        if body.get("truncate") is False and max(lengths, default=0) > self._spec.context:
-            raise Refusal(400, _TOO_LONG)
-        began, tokens, digest = monotonic(), sum(lengths), self._signing_digest(model)
+        began, digest, context = monotonic(), self._signing_digest(model), self._context(path, body)
         await asyncio.sleep(self._spec.seconds_before_slot)
-        async with self.machine.runner(model, self._spec.context) as runner:
+        async with self.machine.runner(model, context) as runner:
+            may_cut = self._may_cut(path, body) and path != "/api/embeddings"
+            texts = [self._fitted(text, context, may_cut, keeps_end=False) for text in texts]
+            tokens = sum(len(language.tokenize(text)) for text in texts)
             loaded = monotonic()
             async with runner.slot([]):
                 await _spend(tokens, self._spec.prompt_tokens_per_second, monotonic())
@@ -89,9 +93,9 @@ class Inference:
             return json_reply(dialect.saying([]) | {"done": True, "done_reason": "unload"})
         if "embed" in model:
             raise Refusal(400, f'"{body["model"]}" does not support chat')
-        options = body.get("options") or {} if request.path.startswith("/api/") else {}
-        if not isinstance(context := options.get("num_ctx", self._spec.context), int):
-            raise Refusal(500, 'option "num_ctx" must be of type integer')
+        context, may_cut = self._context(request.path, body), self._may_cut(request.path, body)
+        if prompt and may_cut and len(prompt) > context:
+            prompt = dialect.prompt_within(context)
 
         if self._spec.seconds_before_slot:
             await asyncio.sleep(self._spec.seconds_before_slot)
@@ -109,10 +113,9 @@ class Inference:
                     "image_count": len(re.findall(r"\[img-", prompt)),
                 }
                 return json_reply({"done": False, "_debug_info": info})
+            prompt = self._fitted(prompt, context, may_cut, keeps_end=True)
             prompt_tokens = language.tokenize(prompt)
-            if body.get("truncate") is False and len(prompt_tokens) > context:
-                raise Refusal(400, _TOO_LONG)
-            async with runner.slot(prompt_tokens) as slot:
+            async with runner.slot(prompt_tokens) as slot, self._sharing(len(prompt_tokens)):
                 reading, cached = monotonic(), slot.common_prefix(prompt_tokens)
                 await _spend(
                     len(prompt_tokens) - cached, self._spec.prompt_tokens_per_second, reading
@@ -175,6 +178,41 @@ class Inference:
             return await self._sabotage(sabotage.how, request, dialect, response)
         result.reason = "length" if len(spoken) == limit else "stop"
         return await _open(request, dialect) if response is None and dialect.streams else response
+
+    def _context(self, path: str, body: dict[str, Any]) -> int:
+        options = body.get("options") or {} if path.startswith("/api/") else {}
+        if not isinstance(context := options.get("num_ctx", self._spec.context), int):
+            raise Refusal(500, 'option "num_ctx" must be of type integer')
+        return context
+
+    def _may_cut(self, path: str, body: dict[str, Any]) -> bool:
+        """The `/v1` routes ignore `truncate`."""
+        return not self.never_cuts and not (
+            path.startswith("/api/") and body.get("truncate") is False
+        )
+
+    def _fitted(self, text: str, context: int, may_cut: bool, keeps_end: bool) -> str:
+        if len(text) <= context or len(tokens := language.tokenize(text)) <= context:
+            return text
+        if may_cut:
+            return " ".join(tokens[-context:] if keeps_end else tokens[:context])
+        if not (self.never_cuts or (self._spec.uses_llama_server and keeps_end)):
+            raise Refusal(400, _TOO_LONG)
+        counts = f"({len(tokens)} tokens) exceeds the available context size ({context} tokens)"
+        error = {"code": 400, "message": f"request {counts}, try increasing it"}
+        raise Refusal(
+            400, str(error["message"]) if self.never_cuts else dump({"error": error}).decode()
+        )
+
+    @asynccontextmanager
+    async def _sharing(self, tokens: int) -> AsyncIterator[None]:
+        if self._spec.shares_context and self._tokens_in_use + tokens > self._spec.context:
+            raise Refusal(500, "Context size has been exceeded.")
+        self._tokens_in_use += tokens
+        try:
+            yield
+        finally:
+            self._tokens_in_use -= tokens
 
     def _signing_digest(self, model: str) -> str:
         return str(self._library.models[model]["digest"]) if self._spec.signs else ""

@@ -7,6 +7,7 @@ from aiohttp import web
 
 from simulator.dialects.native import Result
 from simulator.dialects.openai import OpenAIChat, OpenAICompletion
+from simulator.language import tokenize
 from simulator.server import SimulatedOllama
 from simulator.wire import data, json_reply, read_json
 
@@ -44,6 +45,7 @@ class SimulatedOpenAI(SimulatedOllama):
     async def start(self, tls: SSLContext | None = None) -> None:
         await super().start(tls)
         self.inference.dialects["/v1/completions"] = _RawCompletion
+        self.inference.never_cuts = True
 
     async def route(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.path == "/v1/models":
@@ -80,6 +82,8 @@ class SimulatedLlamaCpp(SimulatedOpenAI):
         body = read_json(await request.read())
         if path == "/apply-template":
             return json_reply({"prompt": OpenAIChat(body, self.spec).prompt()})
+        if path == "/tokenize":
+            return json_reply({"tokens": [*range(len(tokenize(body["content"])))]})
         if not body and not request.query:
             return _error(400, "the request is empty")
         if path.startswith("/slots/"):

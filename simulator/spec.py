@@ -28,6 +28,8 @@ class Spec:
     version: str = OLD
     context: int = 4096
     """The default, which Ollama derives from the machine's memory."""
+    shares_context: bool = False
+    """Between its slots, as llama.cpp does by default."""
     is_on_gpu: bool = True
     is_windows: bool = False
     weights: str = ""

@@ -7,7 +7,7 @@ import pytest
 import typer
 
 from app.cli import cli
-from app.protocol.faults import Fault
+from app.protocol.faults import NOBODYS_FAULT, Fault
 from app.protocol.routes import ROUTES
 from app.settings import Settings, load_settings, schema
 from app.settings.fields import Section
@@ -47,7 +47,7 @@ async def test_every_route_header_and_metric(fleet):
     assert missing([re.sub(r"\*|{\w+}", "[A-Z]+", path) for path in paths], "http.md") == []
     assert missing({name.title() for name in re.findall(r"x-corral-\w+", SOURCE)}, "http.md") == []
     metrics = re.findall(r"# TYPE (corral_\w+)", (await corral.get("/metrics")).body.decode())
-    faults = [fault.value for fault in Fault if fault not in (Fault.CLIENT, Fault.UNSUPPORTED)]
+    faults = [fault.value for fault in Fault if fault not in NOBODYS_FAULT]
     assert missing(metrics + faults, "monitoring.md") == []
 
 

@@ -5,6 +5,7 @@ from collections.abc import Coroutine
 from time import monotonic
 
 from app.features.aliases import AliasDefaults
+from app.features.contexts.policy import EarlyRefusal, OverflowPolicy
 from app.features.embeddings.split import SplitEmbeddings
 from app.fleet.catalog import Catalog
 from app.fleet.membership import Membership
@@ -65,7 +66,9 @@ class Core(Service):
     def _links(self) -> list[Link]:
         """What each call for a model passes through, in order."""
         return [
+            OverflowPolicy(self.catalog, self.settings),
             AliasDefaults(self.catalog),
+            EarlyRefusal(self.catalog, self.drivers, self.settings),
             SplitEmbeddings(self.catalog, self.scheduler, self.buffers, self.metrics),
         ]
 

@@ -14,6 +14,10 @@ from app.access.limits import Limiter
 from app.access.users import Users
 from app.boot.core import Core
 from app.features.admission import Admission, Authorization, BodyReader
+from app.features.contexts.counting import TokenCounts
+from app.features.contexts.memory import ContextMemory
+from app.features.contexts.truncations import Truncations
+from app.features.contexts.windows import Windows
 from app.features.conversations.archive import Archive
 from app.features.conversations.expiry import Expiry
 from app.features.conversations.snapshots import Snapshots
@@ -109,6 +113,8 @@ class Proxy(Service):
         self._keep_loaded = KeepLoaded(scheduler, core.monitor, core.drivers)
         steps = Steps(core.entry, core.client, core.reporter, core.buffers, core.settings)
         self._pipelines = Pipelines(steps, core.settings)
+        self._truncations = Truncations(core.catalog)
+        core.reporter.subscribe(self._truncations.note)
         self._services = self._list_services()
         tls = settings.tls
         self._tls = ServerCertificate(tls.cert, tls.key) if tls.cert else None
@@ -133,7 +139,9 @@ class Proxy(Service):
             Conversations(*stored, core.queue, core.buffers, core.settings),
             Authorization(reader, core.settings),
             Quotas(self._ledger),
+            TokenCounts(core.catalog, core.drivers),
             self._pipelines,
+            Windows(core.catalog),
             StreamCounts(self._ledger),
             Unloads(core.catalog, self._keep_loaded),
         ]
@@ -148,6 +156,8 @@ class Proxy(Service):
             self._intentions,
             *self.core.services,
             *([self._replica.sync] if self._replica else []),
+            ContextMemory(self._state, self.core.scheduler),
+            self._truncations,
             self._archive,
             self._snapshots,
             self._syncer,

@@ -7,7 +7,18 @@ from typing import Annotated
 import typer
 
 from app import __version__
-from app.cli import backup, batch, conversations, keys, maintenance, running, status, sync, usage
+from app.cli import (
+    backup,
+    batch,
+    connect,
+    conversations,
+    keys,
+    maintenance,
+    running,
+    status,
+    sync,
+    usage,
+)
 
 cli = typer.Typer(
     help="Makes several Ollama servers behave as one.",
@@ -21,6 +32,7 @@ for command in (
     running.serve,
     running.check,
     status.status,
+    connect.connect,
     usage.usage,
     batch.batch,
     sync.sync,

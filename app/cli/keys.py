@@ -49,6 +49,7 @@ def add(
     added = Remote(url, key).request("POST", "/corral/keys", {"name": name} | _given(context))
     typer.echo(added["key"])
     warn(f"this key is shown only this once. {added.get('warning', '')}".strip())
+    warn("for a client's set-up with it, run `corral connect CLIENT --key KEY`")
 
 
 @cli.command("set")

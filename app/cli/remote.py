@@ -11,6 +11,7 @@ from urllib.parse import quote
 import httpx
 
 from app.cli.common import fail, printable
+from app.protocol.replies import error_text
 from app.settings.addresses import CORRAL_PORT, Address, parse_address, parse_listen
 from app.settings.certificates import check_certificate, trusting
 from app.settings.files import SettingsError
@@ -57,6 +58,7 @@ def _listener(listen: object) -> Address:
 class Remote:
     def __init__(self, url: str | None, key: str | None):
         self.address, headers, ca = locate(url, key)
+        self.key = headers.get("x-api-key", "")
         verify = trusting(ca) if ca else ssl.create_default_context()
         self._client = httpx.Client(headers=headers, timeout=60, trust_env=False, verify=verify)
 
@@ -122,7 +124,7 @@ class Remote:
             hint = "; set --key or CORRAL_KEY" if response.status_code == 401 else ""
             if answer.get("error") == "not found" and self.address.path:
                 hint = f"; leave {self.address.path} out of --url"
-            raise RemoteError(printable(answer.get("error", response.status_code)) + hint)
+            raise RemoteError(printable(error_text(response.content)) + hint)
         return answer
 
 

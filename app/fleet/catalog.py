@@ -8,16 +8,19 @@ from app.fleet.monitor import Monitor
 from app.fleet.placement import describe_place
 from app.protocol.errors import ApiError
 from app.protocol.names import Source, parse_name
-from app.protocol.requests import Request
+from app.protocol.overflow import SMALLEST_CONTEXT
+from app.protocol.requests import LoadOptions, Request
 from app.protocol.routes import Kind
 from app.scheduling.demand import Constraints
+from app.scheduling.estimates import forecast
 from app.scheduling.pool import BackendPool
 from app.settings import SettingsRef
 from app.settings.schema import AliasSettings
 
 _RECHECK_AFTER = 0.5
 """A miss rereads listings older than this, in case the model has just been pulled."""
-_FEWEST_CHARACTERS_A_TOKEN = 2.5
+_MARGIN = 1.2
+"""A prompt that is close to a context goes to a larger one, and need not be tried twice."""
 
 
 class Target(NamedTuple):
@@ -66,9 +69,25 @@ class Catalog:
             await self._monitor.refresh_installed(_RECHECK_AFTER)
         while self._monitor.first_probes and not self.is_available(wanted):
             await asyncio.wait(self._monitor.first_probes, return_when=asyncio.FIRST_COMPLETED)
-        if request.route.path in self.pool.missing_routes or self.pool.has_contexts:
+        if request.route.path in self.pool.missing_routes or request.prompt.size > SMALLEST_CONTEXT:
             return plan._replace(targets=[self._with_needs(each, request) for each in plan.targets])
         return plan
+
+    def window(self, key: str) -> int | None:
+        """The longest prompt that this name takes, from a request that sets no `num_ctx`."""
+        alias = self._settings.current.alias_for(key, self.knows(key))
+        asked = LoadOptions(alias.options.get("num_ctx") if alias else None)
+        return max(
+            (
+                min(length, each.info.details.get("context_length") or length)
+                for each in self.pool.holders.get(
+                    parse_name(alias.target).key if alias else key, ()
+                )
+                if (not alias or alias.labels <= each.backend.settings.labels)
+                and (length := each.heeds(asked).num_ctx or each.context.default)
+            ),
+            default=None,
+        )
 
     def alias_for(self, request: Request) -> AliasSettings | None:
         settings = self._settings.current
@@ -135,11 +154,12 @@ class Catalog:
         wanted, path = target.constraints, request.route.path
         if path in self.pool.missing_routes:
             wanted = wanted._replace(route=path)
-        contexts = sorted(self.pool.contexts(wanted.model or ""))
-        tokens = request.prompt.size / _FEWEST_CHARACTERS_A_TOKEN
-        if contexts and tokens > contexts[0] and request.options.num_ctx is None:
+        runners, now = self.pool.holders.get(wanted.model or "", []), monotonic()
+        contexts = sorted({each.context_for(wanted.options, now) or 0 for each in runners} - {0})
+        if len(contexts) > 1 and request.route.answers_in_tokens:
+            tokens = forecast.prompt_tokens(runners[0], request.prompt.size) * _MARGIN
             least = next((each for each in contexts if each >= tokens), contexts[-1])
-            wanted = wanted._replace(min_context=least)
+            wanted = wanted._replace(min_context=least if least > contexts[0] else 0)
         return target._replace(constraints=wanted)
 
     def _target(self, model: str, constraints: Constraints) -> Target:

@@ -58,6 +58,11 @@ class Monitor:
     async def refresh_loaded(self) -> None:
         await _refresh((checker.ps for checker in self._reachable()), max_age=0)
 
+    async def await_loaded(self, backend: Backend) -> None:
+        if backend in self._checkers:
+            timeout = self._settings.current.health.timeout
+            await asyncio.wait([self._checkers[backend][0].ps.request()], timeout=timeout)
+
     async def await_installed(self, backend: Backend) -> bool:
         """Lists its models anew, however long that takes. Returns whether it could."""
         if backend not in self._checkers:

@@ -66,9 +66,9 @@ class ProblemLog(Service):
 def _of_model(model: str, runners: Sequence[Runner]) -> Iterator[Problem]:
     if text := disagreement(current_copies(runners)):
         yield Problem("digests", "", text)
-    known = [runner for runner in runners if runner.default_context]
-    if len({runner.default_context for runner in known}) > 1:
-        contexts = ", ".join(f"{each.backend.name} has {each.default_context:,}" for each in known)
+    known = [runner for runner in runners if runner.context.default]
+    if len({runner.context.default for runner in known}) > 1:
+        contexts = ", ".join(f"{each.backend.name} has {each.context.default:,}" for each in known)
         advice = "Long prompts go to the larger; set it alike on each (OLLAMA_CONTEXT_LENGTH)"
         text = f"the default contexts of {model} differ: {contexts}. {advice}"
         yield Problem("contexts", "", text)

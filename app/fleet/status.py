@@ -76,7 +76,7 @@ def _runner(runner: Runner, now: float) -> dict[str, Any]:
         "avoided": now < runner.penalties.avoided_until,
         "in_flight": runner.in_flight,
         "on_cpu": runner.is_on_cpu,
-        "context_length": runner.default_context,
+        "context_length": runner.context.default,
         "slots": runner.slots.count,
         "slots_source": runner.slots.source,
         "tokens_per_second": round(1 / per_token, 1) if per_token else None,

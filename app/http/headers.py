@@ -1,6 +1,7 @@
 """Which request headers go on to a backend, and what Corral's own ones mean."""
 
 from collections.abc import Mapping
+from typing import Literal
 
 from app.protocol.errors import ApiError
 from app.scheduling.demand import Priority
@@ -41,6 +42,12 @@ def asked_timeout(headers: Mapping[str, str]) -> float | None:
         return min(parse_duration(text), 1e8)
     except ValueError:
         raise ApiError(400, "X-Corral-Timeout must be a duration, such as 30s or 500ms") from None
+
+
+def asked_overflow(headers: Mapping[str, str]) -> Literal["warn", "refuse"] | None:
+    if (text := headers.get("x-corral-overflow", "").lower()) not in ("", "warn", "refuse"):
+        raise ApiError(400, "X-Corral-Overflow must be warn or refuse")
+    return "warn" if text == "warn" else "refuse" if text else None
 
 
 def asked_labels(headers: Mapping[str, str]) -> frozenset[str]:

@@ -31,6 +31,7 @@ class Inference:
             headers.asked_backend(given),
             conversation=given.get("x-corral-conversation", ""),
             user=trace.context.user or given.get("x-openwebui-user-id", "")[:128],
+            overflow=headers.asked_overflow(given),
             inbound=exchange,
         )
         timer = _start_deadline(exchange)

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 
+from app.features.contexts import windows
 from app.features.pipelines.pipelines import Pipelines
 from app.fleet import listings
 from app.fleet.catalog import Catalog
 from app.fleet.monitor import Monitor
 from app.http.exchange import TEXT, Exchange
 from app.protocol.inventory import ModelInfo
+from app.protocol.names import parse_name
 from app.protocol.routes import Route
 from app.scheduling.pool import BackendPool
 from app.upstream.driver import INSTANCE
@@ -43,7 +45,10 @@ class Listings:
                 await exchange.reply_json({"models": [*map(ModelInfo.as_native, models)]})
             case "/v1/models":
                 models = await self._installed(exchange)
-                data = [*map(ModelInfo.as_openai, models)]
+                window = self._catalog.window
+                data = [
+                    e.as_openai() | windows.listed(window(parse_name(e.name).key)) for e in models
+                ]
                 await exchange.reply_json({"object": "list", "data": data})
 
     async def _installed(self, exchange: Exchange) -> list[ModelInfo]:

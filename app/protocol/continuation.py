@@ -8,9 +8,8 @@ from app.protocol.codecs.base import TextCodec
 from app.protocol.codecs.native import NativeCodec
 from app.protocol.errors import REPEATED_ITSELF, ApiError
 from app.protocol.garbage import REPEAT_GUARD
-from app.protocol.inventory import is_at_least
 from app.protocol.replies import Usage
-from app.protocol.requests import Request, native_request
+from app.protocol.requests import Request, as_native, native_request
 from app.protocol.resume_prompts import Body, NotResumable, Rendered, images_in, resume
 from app.protocol.servers import ServerInfo
 from app.protocol.transcript import Transcript
@@ -76,9 +75,7 @@ class Continuation:
         self._request = request
         self._transcript = transcript
         self._codec = transcript.codec.answering(fields)
-        self._body: Body = self._codec.native_request(fields) | {"stream": True}
-        if server.is_ollama and not is_at_least(server.version, 0, 40, 15):
-            self._body["options"] = {**self._codec.sampling_defaults, **self._body["options"]}
+        self._body: Body = as_native(request, server) | {"stream": True}
         if not server.is_ollama and request.route.path == "/v1/completions":
             self._body["raw"] = True  # only Ollama puts such a prompt in a chat's template
         self._tokens_before = transcript.tokens

@@ -13,6 +13,7 @@ class ErrorCode(StrEnum):
     QUEUE_TIMEOUT = "queue_timeout"
     BUFFERS_FULL = "buffers_full"
     QUOTA_SPENT = "quota_spent"
+    CONTEXT_EXCEEDED = "context_length_exceeded"
 
 
 class ApiError(Exception):

@@ -12,6 +12,10 @@ class Fault(Enum):
     """This backend lacks the model, or is too old for the route."""
     UNSUPPORTED = "unsupported"
     """This kind of server cannot honour the request, although another may."""
+    TOO_LONG = "too_long"
+    """The prompt does not fit this runner's context, although it may fit another's."""
+    CROWDED = "crowded"
+    """The slots share one context, and the requests in them filled it."""
     BUSY = "busy"
     LOAD = "load"
     """This model cannot be loaded on this backend."""
@@ -30,9 +34,16 @@ class Fault(Enum):
 
 # Anchored, because Ollama's messages can go on to quote what the client sent.
 _BY_MESSAGE = {
+    Fault.TOO_LONG: (
+        r"(the )?input length (\(\d+ tokens\) )?exceeds",
+        "the prompt is longer than the context",
+        r'({.{0,40}"message":")?(the )?request (\(\d+ tokens\) )?exceeds the available context',
+        r"input (\(\d+ tokens\) )?is (too large to process|larger than the max context)",
+    ),
+    Fault.CROWDED: ("context size has been exceeded",),
     Fault.CLIENT: (
         *('option "', "invalid (format|option|json schema|image|input)", "template( error)?:"),
-        *("(the )?input length exceeds", "failed to (process inputs|decode image)"),
+        "failed to (process inputs|decode image)",
         *("failed to load model vocabulary required for format", "image: unknown format"),
         *("failed to create new sequence", "this model (is missing data|does not support)"),
         *("llama-server (chat|template) error", "no user query found in messages"),
@@ -76,11 +87,11 @@ _NO_SUCH_ROUTE = (
     *('{"detail":"Not Found"}', '{"detail":"Method Not Allowed"}'),  # vLLM and other FastAPI apps
 )
 _BEYOND_THIS_SERVER = re.compile(
-    r"(the )?request (\(\d+ tokens\) )?exceeds the available context|this model's maximum context"
-    r"|input (\(\d+ tokens\) )?is (too large to process|larger than the max context)"
-    r"|(image|audio) input is not supported|the current context does not logits",
+    "this model's maximum context"  # vLLM's, which can also be about `max_tokens`
+    "|(image|audio) input is not supported|the current context does not logits",
     re.I,
 )
+NOBODYS_FAULT = (Fault.CLIENT, Fault.UNSUPPORTED, Fault.TOO_LONG, Fault.CROWDED)
 
 
 def lacks_route(status: int, message: str) -> bool:

@@ -10,6 +10,8 @@ import msgspec
 from app.protocol.names import namespace_of, parse_name
 from app.protocol.replies import InvalidReply
 
+_MODELFILE_BYTES = 2**17
+
 
 @dataclass(frozen=True, slots=True)
 class ModelInfo:
@@ -40,6 +42,11 @@ class ModelInfo:
     @property
     def details(self) -> dict[str, Any]:
         return details if isinstance(details := self.entry.get("details"), dict) else {}
+
+    def is_like(self, other: "ModelInfo") -> bool:
+        """Whether the two may differ only in their Modelfiles."""
+        is_same_family = self.details.get("family") == other.details.get("family")
+        return is_same_family and abs(self.size - other.size) < _MODELFILE_BYTES
 
     def completed_by(self, other: "ModelInfo") -> "ModelInfo":
         """With the fields that only a newer server lists, such as `capabilities`."""

@@ -9,12 +9,14 @@ from urllib.parse import parse_qsl, quote
 
 from app.protocol import routes
 from app.protocol.bodies import JsonBody, fold
+from app.protocol.codecs.base import TextCodec
 from app.protocol.content import decompress, form_field
 from app.protocol.errors import ApiError
 from app.protocol.inventory import is_at_least
 from app.protocol.names import ModelName, Source, is_cloud, parse_name
 from app.protocol.prompts import Prompt, fingerprint, text_size
 from app.protocol.routes import Kind, Route
+from app.protocol.servers import ServerInfo
 
 _RELOADING_OPTIONS = (
     "num_batch",
@@ -37,6 +39,9 @@ class LoadOptions(NamedTuple):
 
     num_ctx: int | None = None
     others: tuple[tuple[str, float], ...] = ()
+
+    def at_most(self, context: int | None) -> "LoadOptions":
+        return self._replace(num_ctx=context) if context and (self.num_ctx or 0) > context else self
 
     def as_fields(self) -> dict[str, Any]:
         """Those of a request that has them."""
@@ -75,6 +80,8 @@ class Request:
     streams: bool = False
     needs_counts: bool = False
     """Corral wants the counts of an OpenAI stream, although its client did not ask for them."""
+    may_be_cut: bool = False
+    """Its prompt fits nowhere, and the client is being told so."""
     slot: int | None = None
     """The one that a llama.cpp server must run it in."""
     parsed: JsonBody | None = None
@@ -188,8 +195,19 @@ def native_request(body: Mapping[str, object], original: Request) -> Request:
     route = routes.CHAT if "messages" in body else routes.GENERATE
     headers, model = _uncompressed(original.headers), str(body.get("model") or "")
     request = Request(route, None, headers, model=model, parsed=JsonBody.of(body, original.parsed))
-    request.keep_alive = _keep_alive(body)
+    request.keep_alive, request.may_be_cut = _keep_alive(body), original.may_be_cut
+    request.options = original.options
     return request
+
+
+def as_native(request: Request, server: ServerInfo) -> dict[str, Any]:
+    """The body that Ollama makes of a request for text. Raises ApiError for an unknown shape."""
+    codec = request.route.codec
+    assert issubclass(codec, TextCodec)
+    body = codec.native_request(request.json())
+    if server.is_ollama and not is_at_least(server.version, 0, 40, 15):
+        body["options"] = {**codec.sampling_defaults, **body["options"]}
+    return body
 
 
 def without_web_search(request: Request) -> Request | None:

@@ -55,8 +55,13 @@ CHAT = Route("/api/chat", _POST, Kind.GENERATE)
 GENERATE = Route("/api/generate", _POST, Kind.GENERATE, GenerateCodec)
 OPENAI_CHAT = Route("/v1/chat/completions", _POST, Kind.GENERATE, OpenAICodec)
 EMBED = Route("/api/embed", _POST, Kind.EMBED)
+OPENAI_EMBED = Route("/v1/embeddings", _POST, Kind.EMBED, OpenAICodec)
 SHOW = Route("/api/show", _POST, Kind.SHOW)
 OPENAI_MODEL = Route("/v1/models/*", _GET, Kind.SHOW, OpenAICodec)
+COUNTING = (
+    Route("/v1/messages/count_tokens", _POST, Kind.SHOW, AnthropicCodec),
+    Route("/v1/responses/input_tokens", _POST, Kind.SHOW, ResponsesCodec),
+)
 
 ROUTES = (
     CHAT,
@@ -74,9 +79,10 @@ ROUTES = (
     Route("/v1/images/edits", _POST, Kind.GENERATE, OpaqueCodec),
     EMBED,
     Route("/api/embeddings", _POST, Kind.EMBED),
-    Route("/v1/embeddings", _POST, Kind.EMBED, OpenAICodec),
+    OPENAI_EMBED,
     SHOW,
     OPENAI_MODEL,
+    *COUNTING,
     Route("/", _READ, Kind.LISTING),
     Route("/api/version", _READ, Kind.LISTING),
     Route("/api/tags", _READ, Kind.LISTING),

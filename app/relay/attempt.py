@@ -9,7 +9,7 @@ from time import monotonic
 from app.protocol import garbage
 from app.protocol.continuation import Continuation, Leg, Rerun
 from app.protocol.errors import ApiError
-from app.protocol.faults import Fault
+from app.protocol.faults import NOBODYS_FAULT, Fault
 from app.protocol.frames import STREAM_TYPES
 from app.protocol.replies import InvalidReply, ReportedError, Usage, error_text, usage_of
 from app.protocol.requests import Request
@@ -89,7 +89,7 @@ class Attempt:
             lease.granted,
             monotonic(),
             *self._tokens,
-            fault.value if fault and fault not in (Fault.CLIENT, Fault.UNSUPPORTED) else "",
+            fault.value if fault and fault not in NOBODYS_FAULT else "",
             lease.why,
             self._bill(),
         )
@@ -117,7 +117,7 @@ class Attempt:
             if response.status == 200 and response.content_type in STREAM_TYPES:
                 self._delivery.transcript = Transcript(request.route.codec())
                 return await self._stream(response)
-            self._scheduler.reply_began(self.lease, monotonic())
+            self._scheduler.reply_began(self.lease, monotonic(), response.status == 200)
             if response.status == 200 and response.content_type.startswith("audio/"):
                 return await self._stream_sound(request, response)
             reply = await self._read_whole(response)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, Protocol
 
 from app.access.callers import Caller
 from app.protocol.replies import Usage
@@ -58,6 +58,8 @@ class Call:
     """Raises ApiError once it is spent."""
     is_admitted: bool = False
     """It is part of a request that is under way, so the queue's limit and timeout do not apply."""
+    overflow: Literal["warn", "refuse", "pass"] | None = None
+    """For a prompt that fits nowhere. `pass` gives the client the backend's own refusal."""
     digest: str | None = None
     """Only backends that have this build of the model."""
     choose_request: Callable[[Lease], Request] | None = None

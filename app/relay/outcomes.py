@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
-from app.protocol.faults import Fault, lacks_route
+from app.protocol.faults import NOBODYS_FAULT, Fault, lacks_route
 from app.relay.call import Headers
 
 # These describe the backend's connection or policy. Corral's own take their place.
@@ -50,7 +50,9 @@ class Failure(Exception):
         self.was_refused = False
         """No connection could be made, so nothing was sent."""
         self.lacks_route = reply is not None and lacks_route(reply.status, detail)
-        self.was_not_tried = self.lacks_route or fault is Fault.UNSUPPORTED
+        self.was_not_tried = self.lacks_route or (
+            fault in NOBODYS_FAULT and fault is not Fault.CLIENT
+        )
         """It costs no attempt, and the backend is not to blame."""
 
 

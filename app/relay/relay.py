@@ -1,7 +1,7 @@
 """The end of the chain: one object takes a call through its attempts, to an answer or an error."""
 
 import asyncio
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import monotonic
 
 from app.fleet.catalog import Catalog, Plan
@@ -9,6 +9,7 @@ from app.fleet.monitor import Monitor
 from app.protocol.continuation import is_sure_to_continue
 from app.protocol.errors import ApiError
 from app.protocol.faults import Fault
+from app.protocol.overflow import plainly_fits, unforeseen_tokens
 from app.protocol.requests import Request
 from app.relay.attempt import Attempt
 from app.relay.buffers import UNCOUNTED, Buffers
@@ -25,6 +26,7 @@ from app.scheduling.state import Lease
 from app.settings import SettingsRef
 from app.telemetry.logs import log
 from app.telemetry.metrics import Metrics
+from app.telemetry.results import TRUNCATED
 from app.telemetry.trace import Trace
 from app.upstream.drivers import Drivers
 
@@ -84,6 +86,8 @@ class CallRun:
                     winner = lease
                     return outcome
                 if isinstance(outcome, Failure):
+                    if outcome.fault is Fault.TOO_LONG:  # the listing now shows its context
+                        await self._relay.monitor.await_loaded(lease.backend)
                     settings = self._relay.settings.current.retries
                     retries.after_failure(self._target, lease, outcome, settings, monotonic())
                 else:
@@ -106,8 +110,11 @@ class CallRun:
             or self._attempts[lease].activity.is_writing
         ):
             return False
-        can_render = lease.backend.server.can_render
-        return can_render and is_sure_to_continue(self._request, self._delivery.transcript)
+        request, transcript, runner = self._request, self._delivery.transcript, lease.runner
+        if not (runner and lease.backend.server.can_render):
+            return False
+        room = runner.certain_context(request.options) - transcript.tokens
+        return is_sure_to_continue(request, transcript) and plainly_fits(request, room)
 
     def stop(self, lease: Lease, is_too_slow: bool = False) -> None:
         if lease.is_hedge and self._hedge:
@@ -200,6 +207,9 @@ class CallRun:
         retries.attempts += 1
         request = call.choose_request(lease) if call.choose_request else call.request
         self._request = request.for_model(target.model)
+        if retries.may_cut:
+            self._request = replace(self._request, may_be_cut=True)
+            call.trace.degraded(TRUNCATED)
 
     async def _run(self, attempt: Attempt) -> Outcome:
         lease = attempt.lease
@@ -214,6 +224,9 @@ class CallRun:
             raise
         if isinstance(outcome, Failure):
             self._report_failure(lease, outcome)
+        elif lease.runner and attempt.usage and not lease.demand.is_partial:
+            added = unforeseen_tokens(self._request, attempt.usage.prompt_tokens)
+            self._scheduler.estimates.template_measured(lease.runner, added)
         return outcome
 
     async def _run_hedge(self, attempt: Attempt) -> Outcome | None:
@@ -263,6 +276,10 @@ class CallRun:
         backend, health, now = lease.backend, self._scheduler.health, monotonic()
         if failure.lacks_route:
             health.route_was_missing(backend, self._call.request.route.path)
+        if lease.runner and failure.fault is Fault.TOO_LONG:
+            self._scheduler.estimates.context_exceeded(lease, lease.runner, now)
+        elif lease.runner and failure.fault is Fault.CROWDED:
+            self._scheduler.estimates.context_filled(lease.runner)
         if failure.fault is Fault.CLIENT or failure.was_not_tried:
             return
         self._relay.metrics.failures(backend.name, failure.fault.value).inc()

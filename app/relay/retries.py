@@ -12,6 +12,7 @@ from app.protocol.servers import ServerKind
 from app.relay.call import Call
 from app.relay.delivery import Delivery
 from app.relay.outcomes import Failure, Reply, Why
+from app.relay.overflow import ContextSearch
 from app.runtime.budget import Budget
 from app.scheduling.demand import Constraints, Demand
 from app.scheduling.state import Lease
@@ -27,7 +28,7 @@ _SAME_AGAIN = (
 )
 """Asking the same backend again at once would give the same result."""
 _DEAD_BACKEND = (Fault.UNREACHABLE, Fault.BROKEN, Fault.FROZEN)
-_PASSED_ON = (Fault.CLIENT, Fault.MISSING, Fault.UNSUPPORTED, Fault.BUSY)
+_PASSED_ON = (Fault.CLIENT, Fault.MISSING, Fault.UNSUPPORTED, Fault.TOO_LONG, Fault.BUSY)
 """If no backend does better, the client is best told in the backend's own words."""
 _DECLINED = (Fault.BUSY, Fault.LOAD, Fault.MISSING, Fault.UNEXPLAINED)
 _MOST_REFUSALS = 10
@@ -90,6 +91,9 @@ class RetryPolicy:
         self.why = ""
         """Set while the scheduler, and not a failure, is the reason for another attempt."""
         self._preemptions = self._refusals = 0
+        self._search: ContextSearch | None = None
+        self._too_long: Failure | None = None
+        self._was_crowded = False
         if call.digest:
             del self.targets[1:]
             self.targets[0].constraints = self.targets[0].constraints._replace(digest=call.digest)
@@ -98,6 +102,10 @@ class RetryPolicy:
         self._failure: Failure | None = None
         self._failed_on = ""
         self._broke_at = -inf
+
+    @property
+    def may_cut(self) -> bool:
+        return self._search is not None and self._search.may_cut
 
     def demands(self, waits_until: float = 0) -> dict[Demand, TargetState]:
         call, request = self._call, self._call.request
@@ -115,6 +123,8 @@ class RetryPolicy:
                 request.streams,
                 self._preemptions < _MOST_PREEMPTIONS,
                 request.keeps_briefly,
+                self.may_cut or self._delivery.has_begun,
+                self._was_crowded,
                 waits_until,
             ): target
             for target in self.targets
@@ -171,8 +181,22 @@ class RetryPolicy:
         if failure.fault is Fault.CLIENT:
             self.targets = []
             return
+        if failure.fault is Fault.TOO_LONG and lease.runner:
+            self._search = self._search or ContextSearch(self._call, self._catalog.pool)
+            self._search.was_too_long(lease.runner, target.constraints.options, failure.detail, now)
+            self._too_long = failure
+            self._seek_room(self._search, target, now)
+            return
+        if failure.fault is Fault.CROWDED and self._refusals < _MOST_REFUSALS:
+            self._refusals, self._was_crowded = self._refusals + 1, True
+            if self._delivery.has_begun:
+                self._prepare_to_continue(target, lease, settings)
+            return
         if failure.was_not_tried:
             target.bar(lease.backend.name)
+            if self._search and not self._catalog.is_available(target.constraints):
+                self._failure = self._too_long  # the larger context was of no use to it
+                self._seek_room(self._search, target, now)
             self.targets = [
                 each for each in self.targets if self._catalog.is_available(each.constraints)
             ]
@@ -225,6 +249,19 @@ class RetryPolicy:
         if failure.fault in _DEAD_BACKEND and not is_any_left:
             raise catalog.explain(self._call.request, plan)
         raise self._gave_up(f"gave up at attempt {self.attempts}")
+
+    def _seek_room(self, search: ContextSearch, target: TargetState, now: float) -> None:
+        """A prompt that is too long costs no attempt, and is no reason for a fallback."""
+        has_begun, self._was_interrupted = self._delivery.has_begun, True
+        if wanted := search.next(target.constraints, has_begun, now):
+            target.constraints, self.targets = wanted, [target]
+            self.why = "largest-context" if search.may_cut else "fits"
+        elif has_begun:
+            raise self._gave_up("the answer was cut, and no backend's context can hold it")
+        elif refusal := search.refusal():
+            raise refusal
+        else:
+            self.targets = []
 
     def _is_same_outage(
         self, target: TargetState, lease: Lease, failure: Failure, now: float

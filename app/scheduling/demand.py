@@ -52,6 +52,9 @@ class Demand:
     may_be_preempted: bool = True
     unloads: bool = False
     """Its `keep_alive` is so short that the model's going will be no sign of an eviction."""
+    is_partial: bool = False
+    """The server will read more or less than its prompt: it is being continued, or cut."""
+    needs_whole_context: bool = False
     waits_until: float = 0
     """Until then it stays queued even while no backend can take it."""
 

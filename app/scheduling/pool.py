@@ -24,8 +24,6 @@ class BackendPool:
         self.missed: MissedChanges = {}
         self.reclaimable: dict[Lease, None] = {}
         """Hedges, and low-priority work."""
-        self.has_contexts = False
-        """Some model has been seen with different default contexts on different backends."""
         self.has_other_kinds = False
         """Some backend has been seen that is not Ollama."""
         self._allow_cloud = False
@@ -98,10 +96,6 @@ class BackendPool:
 
     def candidates(self, constraints: Constraints, now: float) -> list[Runner]:
         return filters.candidates(self.holders.get(constraints.model or "", []), constraints, now)
-
-    def contexts(self, model: str) -> set[int]:
-        """The default context lengths that its holders have been seen to use."""
-        return {*filter(None, (each.default_context for each in self.holders.get(model, ())))}
 
     def eligible(self, constraints: Constraints, now: float) -> list[Backend]:
         if constraints.model:

@@ -7,7 +7,6 @@ Every method is synchronous. Choosing and counting are one step, and giving back
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
-from math import inf
 from typing import Protocol
 
 from app.protocol.inventory import Listing
@@ -109,7 +108,6 @@ class Scheduler:
             stuck = self.swaps.loaded_listed(backend, knew_before)
             if self.routing.preempt and not self.picker.strategy.keeps_shares:
                 self._stop(filter(Lease.can_stop, stuck), now)
-            self.pool.has_contexts |= any(len(self.pool.contexts(model)) > 1 for model in listing)
             self._dispatch_each(self.queues if was_holding else (), now)
 
     def load_shared(
@@ -175,11 +173,13 @@ class Scheduler:
         lease.owner = owner
         self.estimates.request_sent(lease, now)
 
-    def reply_began(self, lease: Lease, now: float) -> None:
+    def reply_began(self, lease: Lease, now: float, is_answer: bool = True) -> None:
         if not lease.first_byte_at:
             lease.first_byte_at = now
             if lease.runner:
                 lease.runner.penalties.answered()
+                if is_answer:
+                    lease.runner.context.ran(lease.granted, now)
 
     def chunk_received(self, lease: Lease, now: float) -> None:
         lease.chunks_received += 1
@@ -206,7 +206,7 @@ class Scheduler:
         self.pool.reclaimable.pop(lease, None)
         runner.slots.stream_ended()
         if lease.demand.constraints.options.num_ctx:
-            runner.num_ctx_used_at, runner.ran_at_default = now, inf
+            runner.context.num_ctx_used(now)
         backend.answer_tokens += usage.answer_tokens if usage else lease.chunks_received
         # In each of these cases it may have kept other models waiting too.
         is_limited = backend.health.slow_start_limit or self.swaps.may_hold_back(now)

@@ -2,14 +2,16 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from math import ceil, inf
+from math import ceil
 from typing import Literal, Protocol
 
 from app.protocol.inventory import Listing, ModelInfo, is_at_least
 from app.protocol.names import matches
+from app.protocol.overflow import SMALLEST_CONTEXT
 from app.protocol.requests import LoadOptions
 from app.protocol.servers import ServerInfo
 from app.scheduling.estimates.caches import PromptCaches
+from app.scheduling.estimates.context import ContextLength
 from app.scheduling.estimates.memory import LoadedModels
 from app.scheduling.estimates.slots import SlotLearner, SlotSource
 from app.scheduling.estimates.speed import SpeedStats
@@ -22,7 +24,6 @@ _WORTHWHILE_GAIN = 0.1
 _MARGIN = 1.25
 """Answers differ in length, so the average would leave a slot idle half of the time."""
 _MOST_AHEAD_FOR_A_SLOT = 3
-_LEAST_USUAL_CONTEXT = 2048
 
 Stage = Literal["due", "under way"]
 """Of a pull, a copy or a delete of one model on one backend."""
@@ -124,8 +125,10 @@ class Backend:
         for model, info in listing.items():
             self.has_gpu |= bool(info.is_on_gpu)
             if runner := self.runners.get(model):
-                may_be_default = not (is_loading or runner.num_ctx_used_at)
-                runner.was_listed(info, may_be_default, asked)
+                runner.was_listed(info, asked)
+        for runner in self.runners.values():
+            if runner.model not in listing and runner.context.has_run_before(asked):
+                runner.was_not_listed(asked)
         if arrived or is_loading:
             self.memory.note_evictions(
                 listing, self.installed or {}, busy if is_loading else (), asked
@@ -139,6 +142,7 @@ class Backend:
         self.memory.clear()
         for runner in self.runners.values():
             runner.reset()
+            runner.context.doubted_from, runner.context.is_shared = 0, False
 
 
 class Runner:
@@ -155,8 +159,7 @@ class Runner:
         """Slots that it is other replicas' turn to take."""
         self.slots = SlotLearner(backend.slots)
         self.caches = PromptCaches()
-        self.default_context: int | None = None
-        self.ran_at_default, self.num_ctx_used_at = inf, 0.0
+        self.context = ContextLength()
         self.is_stale = False
         """It missed a change to this model."""
         self.is_on_cpu = False
@@ -219,7 +222,18 @@ class Runner:
         """Those of the options that would make it reload."""
         if not any(options) or not (server := self.backend.server).is_ollama:
             return LoadOptions()
-        return options.as_heeded_by(server.version, self.info.engine)
+        heeded = options.as_heeded_by(server.version, self.info.engine)
+        return heeded.at_most(self.backend.settings.max_context)
+
+    def context_for(self, options: LoadOptions, now: float) -> int | None:
+        """None if it is not known."""
+        return self.heeds(options).num_ctx or self.context.believed(now)
+
+    def certain_context(self, options: LoadOptions) -> int:
+        """Ollama lowers a `num_ctx` to the model's own limit, which is at least its default."""
+        least = self.context.default if self.context.is_certain else None
+        least = least or SMALLEST_CONTEXT
+        return min(self.heeds(options).num_ctx or least, least) - self.context.unforeseen
 
     def is_loaded_for(self, options: LoadOptions) -> bool:
         return self.backend.memory.holds(self.model, self.heeds(options))
@@ -231,18 +245,22 @@ class Runner:
     def reset(self) -> None:
         self.slots.reset(self.backend.slots)
         self.caches.clear()
+        self.context.is_certain = False
         server = self.backend.server
         is_new = bool(server.version) and is_at_least(server.version, 0, 30)
         self.caches.expect_ram_cache(is_new or not server.is_ollama)
 
-    def was_listed(self, loaded: ModelInfo, may_be_default: bool, asked: float) -> None:
-        """Anyone's `num_ctx` can pass for the default context, until a plain request has run."""
-        if any(each.demand.constraints.options.num_ctx for each in self.leases):
-            self.ran_at_default = inf
-        elif self.ran_at_default < asked:
-            self.default_context, self.ran_at_default = loaded.context_length, inf
-        elif may_be_default and (loaded.context_length or 0) >= _LEAST_USUAL_CONTEXT:
-            self.default_context = self.default_context or loaded.context_length
+    def was_not_listed(self, asked: float) -> None:
+        """Models made from the same weights share a process, which is listed under one name."""
+        installed, loaded = self.backend.listed, self.backend.loaded.items()
+        twins = (
+            e for model, e in loaded if model in installed and self.info.is_like(installed[model])
+        )
+        self.context.guessed(next((each.context_length for each in twins), None), asked)
+
+    def was_listed(self, loaded: ModelInfo, asked: float) -> None:
+        if not any(self.heeds(each.demand.constraints.options).num_ctx for each in self.leases):
+            self.context.listed(loaded.context_length, asked, not self.backend.server.is_ollama)
         if self.is_on_cpu and loaded.is_on_gpu:
             self.speed = SpeedStats()
         self.is_on_cpu = loaded.is_on_gpu is False

@@ -20,7 +20,7 @@ from pydantic import (
 
 from app.protocol.names import parse_name
 from app.protocol.options import check_options
-from app.protocol.routes import Kind, find_route
+from app.protocol.routes import COUNTING, Kind, find_route
 from app.settings.units import parse_duration, parse_size
 from app.settings.variables import expand_variables
 
@@ -70,7 +70,8 @@ def _check_extra_route(path: str) -> str:
     if not re.fullmatch(r"(/[\w-][\w.-]*)+", path, re.ASCII):
         raise ValueError(f"{path!r} is not a path, such as /v1/rerank")
     route = find_route(path)
-    if path.startswith(OWN_PATHS) or (route and route.kind not in (Kind.GENERATE, Kind.EMBED)):
+    is_inference = not route or route.kind in (Kind.GENERATE, Kind.EMBED) or route in COUNTING
+    if path.startswith(OWN_PATHS) or not is_inference:
         raise ValueError(f"{path} is a route that Corral has, and not for inference")
     return path
 

@@ -54,6 +54,7 @@ from app.settings.fields import (
 from app.settings.pipelines import PipelineSettings
 
 Strategy = Literal["least-inflight", "fastest", "weighted"]
+OverflowPolicy = Literal["warn", "refuse"]
 _VARIABLE_MISSPELT = re.compile(r"\$[A-Z_][A-Z0-9_]*|%[A-Z_][A-Z0-9_]*%")
 _THIS_MACHINE = re.compile(r"//(127\.0\.0\.1|0\.0\.0\.0):")
 
@@ -71,6 +72,7 @@ class BackendSettings(Section):
     models: Words = ("*",)
     headers: Headers = Field(default_factory=dict, repr=False)
     discover: bool = False
+    max_context: Count | None = None
     keep_loaded: Annotated[tuple[Model, ...], BeforeValidator(as_list)] = ()
     ca: Annotated[File, AfterValidator(check_certificate)] | None = None
 
@@ -115,6 +117,7 @@ class AliasSettings(Section):
     fallback_after: Duration | None = None
     options: Options = Field(default_factory=dict)
     keep_alive: Annotated[float | None, PlainValidator(parse_keep_alive)] = None
+    overflow: Annotated[OverflowPolicy, AnyCase] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -162,6 +165,10 @@ class RoutingSettings(Section):
     split_embeddings: bool = True
     hedge: bool = True
     preempt: bool = True
+
+
+class ContextSettings(Section):
+    overflow: Annotated[OverflowPolicy, AnyCase] = "warn"
 
 
 class QueueSettings(Section):
@@ -269,6 +276,7 @@ class Settings(Section, BaseSettings):
         BackendSettings(url=Address("127.0.0.1", OLLAMA_PORT)),
     )
     routing: RoutingSettings = RoutingSettings()
+    context: ContextSettings = ContextSettings()
     queue: QueueSettings = QueueSettings()
     health: HealthSettings = HealthSettings()
     timeouts: TimeoutSettings = TimeoutSettings()

@@ -68,6 +68,7 @@ class Metrics:
             "split_calls", "Embedding calls shared between backends.", "model"
         )
         self._choices = counter("choices", "Attempts, by why their backend was chosen.", "why")
+        self._truncated = counter("truncated", "Prompts that were cut to fit.", "model", "client")
         self.fallbacks = counter("fallbacks", "Calls given to a fallback model.", "model")
 
     def snapshot(self) -> Collector:
@@ -97,6 +98,8 @@ class Metrics:
         self._requests(backend, model, client, result.outcome).inc()
         if not model:
             return
+        if result.degraded and result.was_truncated:
+            self._truncated(model, client).inc()
         self._queue_wait(model).observe(result.queue_seconds)
         for each in result.attempts:
             self._choices(each.why).inc()

@@ -4,6 +4,9 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+TRUNCATED = "truncated"
+"""In X-Corral-Degraded: the model saw only part of the prompt."""
+
 
 class Outcome(StrEnum):
     OK = "ok"
@@ -78,6 +81,10 @@ class RequestResult(Struct, frozen=True):
     queue_seconds: float
     first_token_seconds: float | None
     attempts: tuple[AttemptResult, ...]
+
+    @property
+    def was_truncated(self) -> bool:
+        return TRUNCATED in self.degraded.split(", ")
 
     @property
     def prompt_tokens(self) -> int:

@@ -74,6 +74,7 @@ class Trace:
 
     def absorb(self, part: "Trace") -> None:
         self._attempts += part._attempts
+        self.degraded(*part._defaults)
 
     def work_discarded(self) -> None:
         """The client gets none of what has been done so far, so it is free."""

@@ -1,10 +1,8 @@
 """What every kind of backend must be able to do, and the requests that all drivers share."""
 
-import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from secrets import token_hex
-from time import monotonic
 from typing import ClassVar
 
 from app import __version__
@@ -12,12 +10,13 @@ from app.protocol import routes
 from app.protocol.faults import Fault
 from app.protocol.inventory import Listing, ModelInfo
 from app.protocol.names import parse_name, usable_name
+from app.protocol.overflow import Overflow
 from app.protocol.replies import ReportedError, Usage, error_text, usage_of
 from app.protocol.requests import Request
 from app.protocol.resume_prompts import Rendered
 from app.protocol.routes import Route
 from app.protocol.servers import ServerInfo, ServerKind
-from app.runtime.tasks import was_held_up
+from app.runtime.tasks import patient_timeout
 from app.scheduling.state import Backend
 from app.settings import SettingsRef
 from app.upstream.client import Client
@@ -75,6 +74,15 @@ class Driver(ABC):
         """The prompt that the model would read, if the server can say."""
         return None
 
+    async def count_tokens(self, request: Request) -> int | None:
+        """Of the prompt of a request for text, if the server can say without a slot."""
+        return None
+
+    async def would_cut(self, request: Request, context: int) -> Overflow | None:
+        """None unless the server can say, without a slot, that the prompt is too long."""
+        tokens = await self.count_tokens(request) or 0
+        return Overflow(tokens, context) if tokens > context else None
+
     async def token_limit(self, model: str) -> int | None:
         """The one that applies when a request has none."""
         return None
@@ -119,19 +127,18 @@ class Driver(ABC):
 
     async def _ask(self, route: Route, model: str, limit: int, **fields: object) -> bytes:
         request = Request.of(route, {"model": model} | fields, {})
+        request.may_be_cut = True  # nobody reads its answer
         return await body_of(self.send(request), limit)
 
-    async def _get(self, path: str, timeouts: int = _LISTING_TIMEOUTS, tries: int = 3) -> bytes:
+    async def _get(self, path: str, timeouts: int = _LISTING_TIMEOUTS) -> bytes:
         backend, timeout = self._backend.settings, self._settings.current.health.timeout * timeouts
-        target, due = self._target(path), monotonic() + timeout
+        target = self._target(path)
         try:
-            async with asyncio.timeout(timeout):
+            async with patient_timeout(timeout):
                 sending = self._client.request(backend, "GET", target, _PROBE_HEADERS, b"", timeout)
                 with await sending as response:
                     body = await response.read_up_to(MAX_LISTING)
         except TimeoutError:
-            if tries > 1 and was_held_up(due):
-                return await self._get(path, timeouts, tries - 1)
             raise Silent(f"did not answer within {timeout:g}s") from None
         if INSTANCE in response.headers:
             raise UpstreamError("is this Corral itself; list the Ollama servers (port 11434)")

@@ -7,8 +7,8 @@ from app.protocol import routes
 from app.protocol.inventory import Listing, ModelInfo
 from app.protocol.names import parse_name
 from app.protocol.replies import InvalidReply, read_line
-from app.protocol.requests import Request
-from app.protocol.resume_prompts import NotResumable, Rendered
+from app.protocol.requests import Request, as_native, native_request
+from app.protocol.resume_prompts import NotResumable, Rendered, images_in
 from app.protocol.servers import ServerInfo, ServerKind
 from app.protocol.translation import models, requests
 from app.protocol.translation.requests import Abilities, Unsupported
@@ -60,6 +60,13 @@ class LlamaCppDriver(OpenAIDriver):
         reply = read_line(await body_of(rendering, 2 * request.size + MAX_LISTING))
         return Rendered(str(reply["prompt"])) if "prompt" in reply else None
 
+    async def count_tokens(self, request: Request) -> int | None:
+        native = native_request(as_native(request, self._backend.server), request)
+        if images_in({**native.json()}) or not (rendered := await self.render_prompt(native)):
+            return None
+        counting = self._post("/tokenize", {"content": rendered.prompt, "add_special": True})
+        return len(read_line(await body_of(counting, 10 * request.size + MAX_LISTING))["tokens"])
+
     @staticmethod
     def can_choose_slot(request: Request) -> bool:
         return request.route.path in _TAKE_A_SLOT
@@ -76,7 +83,7 @@ class LlamaCppDriver(OpenAIDriver):
 
     def _abilities(self, info: ModelInfo) -> Abilities:
         lacks = frozenset({"tools", "vision"}.difference(info.entry["capabilities"]))
-        return Abilities(True, info.context_length, lacks)
+        return Abilities(True, lacks)
 
     def _prepared(self, request: Request) -> Request:
         """It needs no asking for counts, since its last chunk always has `timings`."""

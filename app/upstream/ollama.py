@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -12,13 +13,15 @@ from app.protocol.faults import Fault
 from app.protocol.frames import NDJSON, FrameSplitter
 from app.protocol.inventory import Listing, read_listing, read_version
 from app.protocol.names import parse_name
+from app.protocol.overflow import Overflow, plainly_fits
 from app.protocol.replies import InvalidReply, read_line
-from app.protocol.requests import Request
+from app.protocol.requests import Request, as_native, native_request
 from app.protocol.resume_prompts import Rendered
 from app.protocol.servers import ServerInfo, ServerKind
 from app.upstream.driver import MAX_LINE, MAX_LISTING, Driver, body_of, raise_for_status
 from app.upstream.errors import ErrorReply, OtherKind, UpstreamError
 from app.upstream.responses import Response
+from app.upstream.uncut import send_uncut
 
 
 class _Rendering(msgspec.Struct):
@@ -42,6 +45,29 @@ class OllamaDriver(Driver):
         return self._renamed(read_listing(await self._get("/api/ps")))
 
     def send(self, request: Request) -> Awaitable[Response]:
+        runner = self._backend.runners.get(parse_name(request.model).key if request.model else "")
+        if runner is None or request.is_lookup:
+            return self._send(request)
+        if (allowed := runner.heeds(request.options).num_ctx) not in (
+            None,
+            request.options.num_ctx,
+        ):
+            options = {**request.json().as_sent["options"], "num_ctx": allowed}
+            request = request.overriding({"options": options})
+        if request.may_be_cut or plainly_fits(request, runner.certain_context(request.options)):
+            return self._send(request)
+        return send_uncut(request.asking_for_counts(), self._backend.server, self._send)
+
+    async def would_cut(self, request: Request, context: int) -> Overflow | None:
+        """It sees only dropped messages, and not one long message. But it takes no slot."""
+        body = as_native(request, self._backend.server)
+        body["options"] |= {"num_predict": 1}  # an old server will answer instead
+        body |= {"stream": False, "_debug_render_only": True}
+        forms = (native_request(body | {"truncate": each}, request) for each in (False, True))
+        whole, kept = [await self.render_prompt(replace(e, may_be_cut=True)) for e in forms]
+        return Overflow(0, context) if whole != kept else None
+
+    def _send(self, request: Request) -> Awaitable[Response]:
         settings = self._backend.settings
         sets_stay = request.keep_alive is not None and not request.unloads
         if (

@@ -63,7 +63,7 @@ class OpenAIDriver(Driver):
         return faults.classify_openai(status, message)
 
     def _abilities(self, info: ModelInfo) -> Abilities:
-        return Abilities(context=info.context_length)
+        return Abilities()
 
     def _prepared(self, request: Request) -> Request:
         """One that is passed on in its own dialect."""

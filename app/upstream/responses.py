@@ -5,13 +5,15 @@ from time import monotonic
 from types import TracebackType
 from typing import Self
 
-from app.protocol.codecs.base import Event
+from app.protocol.codecs.base import Event, TextCodec
 from app.protocol.codecs.native import NativeCodec
-from app.protocol.frames import NDJSON
+from app.protocol.frames import NDJSON, FrameSplitter
+from app.protocol.replies import InvalidReply
 from app.protocol.translation.replies import StreamTranslator, joined
 from app.upstream.errors import UpstreamError
 
 _MAX_EVENTS = 1_000_000
+_MAX_LINE = 16 * 2**20
 
 
 class Response:
@@ -85,3 +87,29 @@ class TranslatedStream(Response):
             chunk = await self._source.read()
             if (events := self._translator.events(chunk, monotonic())) or not chunk:
                 return events
+
+
+class TranscodedStream(Response):
+    """One of Ollama's own streams that reads as another dialect's."""
+
+    def __init__(self, source: Response, encoder: TextCodec):
+        self.status, self.content_type, self.read = 200, encoder.stream_type, self._next_frames
+        self.headers = [(b"content-type", encoder.stream_type.encode())]
+        self._source = source
+        self._encoder = encoder
+        self._decoder = NativeCodec()
+        self._splitter = FrameSplitter(NDJSON)
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._source.__exit__(kind, error, traceback)
+
+    async def _next_frames(self) -> bytes:
+        while chunk := await self._source.read():
+            events = map(self._decoder.decode, self._splitter.feed(chunk))
+            if frames := b"".join(map(self._encoder.encode, events)):
+                return frames
+            if len(self._splitter.unfinished) > _MAX_LINE:
+                raise InvalidReply
+        return b""

@@ -48,6 +48,10 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.backend }} has no models, or an outdated one. Run corral sync."}
+      - alert: CorralPromptsCut
+        expr: max(corral_problem{kind="truncated"}) == 1
+        labels: {severity: warning}
+        annotations: {summary: "A prompt was too long for every backend, and was cut. See corral status."}
       - alert: CorralLogNotRead
         expr: sum(increase(corral_log_lines_dropped_total[5m])) > 0
         labels: {severity: warning}

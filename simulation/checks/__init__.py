@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
-from simulation.checks import answers, bills, failures, fleet, upkeep, waiting
+from simulation.checks import answers, bills, failures, fleet, prompts, upkeep, waiting
 from simulation.checks.findings import Finding
 from simulation.history import History
 
 _CHECKS = (
     answers.whole_and_correct,
     answers.one_current_build,
+    prompts.cut_only_if_it_fits_nowhere,
     failures.documented_causes,
     failures.lookups_move,
     bills.usage_is_what_was_given,

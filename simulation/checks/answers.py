@@ -29,6 +29,9 @@ def _flaw(outcome: Outcome, history: History) -> str:
         return "an error has no message"
     if answer.error and isinstance(answer.frames[-1]["error"], str) != ask.path.startswith("/api/"):
         return "an error is in another dialect"
+    if outcome.was_told("truncated"):
+        is_cut_short = not (answer.error or ask.is_embedding or answer.is_complete)
+        return "the answer is silently cut" if is_cut_short else ""
     if ask.is_embedding and outcome.succeeded:
         right = [*map(language.embed, requests.texts(ask))]
         return "" if [each[:-1] for each in outcome.vectors] == right else "the vectors are wrong"
@@ -47,8 +50,7 @@ def _flaw(outcome: Outcome, history: History) -> str:
     if text not in rights or answer.calls != ["f"] * (ask.extra == "tools"):
         return "the answer is wrong"
     is_fallback = {history.model_of[each] for each in outcome.builds} != {requests.models(ask)[0]}
-    degraded = outcome.reply.headers.get("x-corral-degraded", "").encode() + outcome.reply.body
-    if is_fallback and b"fallback=" not in degraded:
+    if is_fallback and not outcome.was_told("fallback="):
         return "another model answered, and nothing says so"
     return ""
 
@@ -60,5 +62,5 @@ def one_current_build(history: History) -> Iterator[Finding]:
         for build in outcome.builds:
             if history.outdated.get(build, outcome.end) < outcome.start:
                 span = (outcome.start, outcome.end)
-                if any(steady_holders(history, outcome.ask, history.model_of[build], *span)):
+                if any(steady_holders(history, outcome, history.model_of[build], *span)):
                     yield Finding(2, "an old version answered, beside a current one", outcome)

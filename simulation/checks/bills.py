@@ -16,6 +16,8 @@ def usage_is_what_was_given(history: History) -> Iterator[Finding]:
         if not has_a_known_bill(outcome, history) or has_some_garbage(history, outcome):
             continue
         billed, answer = history.bills.get(outcome.ask.id, (0, 0)), outcome.answer
+        if outcome.succeeded and outcome.was_told("truncated"):
+            continue
         if outcome.succeeded:
             was_cut = any(met_a_fault(history, each) for each in history.visits_of[outcome.ask.id])
             if billed not in (rights := _right_bills(outcome, was_cut)):

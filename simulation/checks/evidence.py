@@ -29,9 +29,20 @@ def has_some_garbage(history: History, outcome: Outcome) -> bool:
 
 
 def steady_holders(
-    history: History, ask: Ask, model: str, start: float, end: float, memory: float = NOTICED_WITHIN
+    history: History,
+    outcome: Outcome,
+    model: str,
+    start: float,
+    end: float,
+    memory: float = NOTICED_WITHIN,
+    needs: int | None = None,
 ) -> Iterator[tuple[MachinePlan, str]]:
-    """The machines that could take the request all that time, each with its build of the model."""
+    """The machines that could take the request all that time, each with its build of the model.
+
+    It `needs` a context of so many tokens: by default, those of its prompt and its answer.
+    """
+    ask = outcome.ask
+    needs = outcome.prompt_tokens + ask.words + 3 if needs is None else needs
     if history.during(start, end, "delete", subject=model):
         return
     for name, machine in history.machines.items():
@@ -40,7 +51,8 @@ def steady_holders(
             history.during(start, end, "drain", subject=name)
         )
         is_current = build and history.outdated.get(build, end + 1) > end
-        if build and is_current and not is_out and ask.backend in (None, name):
+        fits = ask.is_lookup or history.context_for(outcome, name) >= needs
+        if build and is_current and fits and not is_out and ask.backend in (None, name):
             yield from [(machine, build)] * _understands(machine, ask)
 
 

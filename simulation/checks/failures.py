@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from simulation.checks import evidence
 from simulation.checks.evidence import CORRAL_AWAY, NOTICED_WITHIN
 from simulation.checks.findings import Finding
+from simulation.checks.prompts import is_refusal
 from simulation.history import History, Outcome
 from simulation.scenes import MACHINE_FAULTS
 
@@ -40,15 +41,15 @@ def lookups_move(history: History) -> Iterator[Finding]:
         if outcome.end - outcome.start < patience or history.during(*span, "hold up Corral"):
             continue
         is_one_fault = len(history.during(*span, *MACHINE_FAULTS)) <= 1
-        if is_one_fault and any(evidence.steady_holders(history, outcome.ask, model, *span)):
+        if is_one_fault and any(evidence.steady_holders(history, outcome, model, *span)):
             yield Finding(4, "a look-up stayed on a backend that did not answer", outcome)
 
 
 def _its_own_doing(outcome: Outcome, history: History) -> str | None:
     ask, error = outcome.ask, outcome.error or ""
     limits = history.setup.clients.get(ask.client, {})
-    if ask.extra == "bad" and "exceeds the context length" in error:
-        return "the request was wrong"
+    if is_refusal(outcome):
+        return "its prompt was too long"
     if ask.deadline and "X-Corral-Timeout" in error and outcome.end - outcome.start >= ask.deadline:
         return "its deadline passed"
     is_revoked = history.during(outcome.start, outcome.end, "revoking", subject=ask.client)
@@ -87,7 +88,7 @@ def _cannot_be_continued(outcome: Outcome, history: History) -> str | None:
         span = (outcome.start, outcome.end)
         if history.during(*span, "change", subject=history.model_of[build]):
             return "a cut stream's model was being changed"
-        holders = evidence.steady_holders(history, outcome.ask, history.model_of[build], *span)
+        holders = evidence.steady_holders(history, outcome, history.model_of[build], *span)
         if all(other != build or machine.kind == "openai" for machine, other in holders):
             return "no backend with a cut stream's build stayed up"
     return None
@@ -101,8 +102,12 @@ def _no_backend(outcome: Outcome, history: History) -> str | None:
         is_fleet_hit = history.during(span[0] - NOTICED_WITHIN, span[1], *MACHINE_FAULTS)
         if not is_fleet_hit:
             return None
+    needs = (
+        0 if evidence.is_undisturbed(history, outcome) else None
+    )  # or it would be cut or refused
     for models in evidence.needed_models(ask):
-        if not any(any(evidence.steady_holders(history, ask, each, *span)) for each in models):
+        holders = (evidence.steady_holders(history, outcome, e, *span, needs=needs) for e in models)
+        if not any(map(any, holders)):
             return "no backend that could answer stayed up"
     return None
 
@@ -113,7 +118,7 @@ def _out_of_attempts(outcome: Outcome, history: History) -> str | None:
     span, visits = (outcome.start, outcome.end), history.visits_of[outcome.ask.id]
     seen = sum(evidence.met_a_fault(history, each) for each in visits)
     # These leave no trace on the machine, and may be met more than once.
-    unseen = 2 * len(history.during(*span, "unplugged", "frozen", "hung", "killed"))
+    unseen = 2 * len(history.during(*span, "unplugged", "frozen", "hung", "killed", "new context"))
     unseen += len(history.during(span[0] - NOTICED_WITHIN, span[1], "change"))
     if seen + unseen >= history.setup.settings["retries"]["attempts"]:
         return "its attempts ran out"

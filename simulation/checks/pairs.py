@@ -6,10 +6,11 @@ from simulation.checks.bills import has_a_known_bill
 from simulation.checks.evidence import is_undisturbed, others_in_flight
 from simulation.checks.failures import cause_of
 from simulation.checks.findings import Finding
+from simulation.checks.prompts import is_refusal
 from simulation.history import History, Outcome
 from simulator import language
 
-_DO_NOT_DEPEND_ON_TIMING = (None, "the request was wrong", "it had no valid key")
+_DO_NOT_DEPEND_ON_TIMING = (None, "its prompt was too long", "it had no valid key")
 
 
 def same_either_way(with_it: History, without: History, name: str) -> Iterator[Finding]:
@@ -44,11 +45,18 @@ def _seen(outcome: Outcome, history: History) -> dict[str, object]:
     if any(history.machines[each.machine].kind != "ollama" for each in visits):
         return {}
     seen: dict[str, object] = {"outcome": outcome.succeeded, "text": language.unsigned(answer.text)}
+    seen["warning"] = outcome.was_told("truncated")
+    if seen["warning"]:
+        return {"warning": True}
     if has_a_known_bill(outcome, history):
         seen["bill"] = history.bills.get(outcome.ask.id, (0, 0))
     if answer.error:
         error = answer.frames[-1]["error"]
-        seen["error"] = error if isinstance(error, str) else (error["type"], error["message"])
+        seen["error"] = error if isinstance(error, str) else (error["type"], error.get("code"))
+        if is_refusal(outcome):  # whose words and counts depend on the generation that was asked
+            seen["error"] = isinstance(error, str) or seen["error"]
+        elif isinstance(error, dict):
+            seen["message"] = error["message"]
     elif answer.frames:
         seen["context"] = "context" in answer.frames[-1]
     return seen

@@ -12,7 +12,7 @@ from simulation.history import History, Outcome, Visit
 _A_MOMENT = 0.05
 """Half of the scheduler's tick, which must not be what wakes a call."""
 _LOAD_PROBE = 5.0
-"""How long a call may wait while Corral finds out whether two models fit together."""
+"""How long a call may wait while Corral finds out whether two models fit on one machine."""
 _PENALTIES_LAST = 320.0
 _SPLIT_FROM = 32
 _BRIEF = 0.15
@@ -27,12 +27,14 @@ def no_idle_slot(history: History) -> Iterator[Finding]:
         ask, own = outcome.ask, history.visits_of[outcome.ask.id]
         start, end = outcome.start, own[0].start if own else outcome.start
         is_plain = ask.model != "pipeline" and not ask.is_lookup and ask.extra != "bad"
+        # A prompt that may be near a context waits for a larger one.
+        is_plain = is_plain and not (ask.padding or outcome.earlier)
         if end - start < _A_MOMENT or not is_plain or not _is_calm(history, start, end):
             continue
-        if history.during(start, end, "unplugged", "frozen", "hung", "killed"):
+        if history.during(start, end, "unplugged", "frozen", "hung", "killed", "new context"):
             continue  # it may have been sent to such a machine, which would keep no record
         model = requests.models(ask)[0]
-        for machine, build in steady_holders(history, ask, model, start, end, _PENALTIES_LAST):
+        for machine, build in steady_holders(history, outcome, model, start, end, _PENALTIES_LAST):
             if ask.texts >= _SPLIT_FROM and build not in outcome.builds:
                 continue
             if not machine.fits_every_model:  # Corral then holds calls back, to load each seldom
@@ -40,7 +42,7 @@ def no_idle_slot(history: History) -> Iterator[Finding]:
             own = visits[machine.name]
             idle = _longest_idle(own, start, end)
             for_model = _longest_idle([each for each in own if each.model == model], start, end)
-            if idle > _A_MOMENT or for_model > _LOAD_PROBE:
+            if idle > _A_MOMENT or for_model > _LOAD_PROBE * len(history.machines):
                 detail = f"{machine.name} for {idle:.2f}s, and its {model} for {for_model:.2f}s"
                 yield Finding(9, "a slot was idle while it waited", outcome, detail)
 
@@ -72,7 +74,8 @@ def no_needless_work(history: History) -> Iterator[Finding]:
         beside = [v for v in own if v.start < stopped.start < v.end]
         # It was one of a hedge's two attempts, or it moved to a faster backend.
         is_replaced = any(v.start - _A_MOMENT < stopped.end < v.end + _A_MOMENT for v in own)
-        is_hedged = settings["routing"]["hedge"] and is_replaced
+        may_move = settings["routing"]["strategy"] == "fastest" and outcome.ask.stream
+        is_hedged = settings["routing"]["hedge"] and (is_replaced or may_move)
         if not (settings["routing"]["preempt"] or is_hedged or outcome.ask.model == "soonest"):
             yield Finding(8, "it was pre-empted, although that is off", outcome)
         if beside and _had_an_idle_alternative(history, stopped):
@@ -109,11 +112,13 @@ def _had_an_idle_alternative(history: History, hedge: Visit) -> bool:
     """For the request that took the hedge's place."""
     there = (each for each in history.visits if each.machine == hedge.machine)
     near = [each for each in there if abs(each.start - hedge.end) < _A_MOMENT / 10]
-    whole = (each for each in history.outcomes if each.ask.texts < _SPLIT_FROM)
+    whole = (
+        each for each in history.outcomes if each.ask.texts < _SPLIT_FROM and not each.ask.padding
+    )
     outcomes = (each for each in whole if each.ask.id in {v.request for v in near})
     for outcome in outcomes if history.setup.settings["routing"]["strategy"] != "fastest" else ():
         model, span = requests.models(outcome.ask)[0], (hedge.end - 1, hedge.end)
-        for machine, _ in steady_holders(history, outcome.ask, model, *span, _PENALTIES_LAST):
+        for machine, _ in steady_holders(history, outcome, model, *span, _PENALTIES_LAST):
             own = (each for each in history.visits if each.machine == machine.name)
             is_idle = not any(each.start < hedge.end + 1 and each.end > span[0] for each in own)
             if is_idle and not machine.entry.get("tier") and machine.fits_every_model:

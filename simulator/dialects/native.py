@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from simulator.language import Token, render
+from simulator.language import Token, render, tokenize
 from simulator.spec import Spec
 from simulator.wire import dump
 
@@ -49,6 +49,7 @@ class Chat:
         self.model = body["model"]
         self.streams = bool(body.get("stream", self.streams_by_default))
         self.is_raw = bool(body.get("raw"))
+        self._dropped = 0
 
     def messages(self) -> list[dict[str, Any]]:
         return list(self.body.get("messages") or ())
@@ -57,12 +58,22 @@ class Chat:
         """None asks only for a load or an unload."""
         if not (messages := self.messages()):
             return None
+        system = [each for each in messages[: self._dropped] if each.get("role") == "system"]
+        messages = system + messages[self._dropped :]
         tools = [
             (each.get("function") or each).get("name", "") for each in self.body.get("tools") or ()
         ]
         return render(
             messages, tools, "think" in self.model and self.may_think(), "open" in self.model
         )
+
+    def prompt_within(self, context: int) -> str:
+        """Without as many of the oldest messages as it takes, but never without the last."""
+        while len(tokenize(prompt := self.prompt() or "")) > context:
+            if self._dropped >= len(self.messages()) - 1:
+                break
+            self._dropped += 1
+        return prompt
 
     def may_think(self) -> bool:
         return self.body.get("think") is not False

@@ -95,7 +95,7 @@ def test_an_answer_may_talk_about_markers(codec, frame):
     ("status", "message", "fault"),
     [
         (404, "model 'x' not found", Fault.MISSING),
-        (400, "the input length exceeds the context length", Fault.CLIENT),
+        (400, "the input length exceeds the context length", Fault.TOO_LONG),
         (500, 'option "num_ctx" must be of type integer', Fault.CLIENT),
         (500, 'invalid format: "model requires more system memory"', Fault.CLIENT),
         (500, "template: :1: unclosed action", Fault.CLIENT),

@@ -132,7 +132,6 @@ async def test_embeddings_keep_their_order_and_can_be_shortened(alone):
         ({"suffix": "end"}, "suffix"),
         ({"template": "{{ .Prompt }}"}, "template"),
         ({"options": {"top_k": 3}}, "top_k"),
-        ({"options": {"num_ctx": 9000}}, "num_ctx"),
     ],
 )
 async def test_what_it_cannot_honour_goes_elsewhere_or_is_named(

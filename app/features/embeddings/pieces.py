@@ -19,7 +19,7 @@ _CHARACTERS_A_TEXT = 20
 
 class Pieces:
     def __init__(self, texts: Sequence[str], runners: Sequence[Runner], calls: Callable[[], int]):
-        """`calls` counts the split calls that share these runners, this one included."""
+        """`calls` counts the calls that share these runners, this one included."""
         self._calls = calls
         self.texts = texts
         self._runners = runners

@@ -2,9 +2,9 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable
 from dataclasses import replace
+from functools import partial
 from time import monotonic
 
 from app.features.embeddings.merge import merge
@@ -17,6 +17,7 @@ from app.protocol.routes import Kind
 from app.relay.buffers import Buffers, Reservation
 from app.relay.call import Call, Collector, Handler, Link, Sink
 from app.runtime.tasks import task_group
+from app.scheduling.demand import Constraints
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.state import Lease, Runner
 from app.telemetry.metrics import Metrics
@@ -40,7 +41,7 @@ class SplitEmbeddings(Link):
         self._buffers = buffers
         self._metrics = metrics
         self._under_way: Counter[str] = Counter()
-        """Split calls, by model."""
+        """Large calls, by model."""
 
     def run(self, call: Call, sink: Sink) -> Awaitable[None]:
         is_embedding = call.request.route.kind is Kind.EMBED
@@ -52,37 +53,45 @@ class SplitEmbeddings(Link):
     async def _share(self, texts: list[str], call: Call, sink: Sink) -> None:
         plan = await self._catalog.plan(call.request, call.labels, call.backend)
         wanted = plan.targets[0].constraints
+        self._under_way[model := wanted.model or ""] += 1
+        try:
+            if not await self._answer_in_pieces(texts, wanted, call, sink):
+                await self.next.run(call, sink)
+        finally:
+            self._under_way -= Counter([model])
+
+    async def _answer_in_pieces(
+        self, texts: list[str], wanted: Constraints, call: Call, sink: Sink
+    ) -> bool:
+        """False if no build has two runners, or if it has gone and another may answer it all."""
         runners = _of_the_commonest_build(self._scheduler.pool.candidates(wanted, monotonic()))
         if len(runners) < 2:
-            await self.next.run(call, sink)
-            return
+            return False
         model, build = runners[0].model, runners[0].build
         call.trace.model_resolved(model)
         self._metrics.split_calls(model).inc()
         with self._buffers.reserve() as reservation:
-            pieces = Pieces(texts, runners, lambda: self._under_way[model])
+            pieces = Pieces(texts, runners, partial(self._calls_for, model))
             split = _Split(
                 self.next, self._scheduler, replace(call, digest=build), pieces, reservation
             )
             try:
-                with self._counting(model):
-                    reply = await split.run(_WORKERS_A_SLOT * sum(e.slots.count for e in runners))
+                reply = await split.run(_WORKERS_A_SLOT * sum(e.slots.count for e in runners))
             except ApiError as error:
                 call.trace.work_discarded()
                 if error.status < 404 or self._catalog.is_available(wanted._replace(digest=build)):
                     raise
-            else:
-                await _deliver(reply, split.first_backend, call, sink)
-                return
-        await self.next.run(call, sink)  # that build has gone, but another may answer all of it
+                return False
+            await _deliver(reply, split.first_backend, call, sink)
+        return True
 
-    @contextmanager
-    def _counting(self, model: str) -> Iterator[None]:
-        self._under_way[model] += 1
-        try:
-            yield
-        finally:
-            self._under_way -= Counter([model])
+    def _calls_for(self, model: str) -> int:
+        """The large ones under way, and the others that wait. Only pieces ask for a digest."""
+        queue = self._scheduler.queues.get(model)
+        lanes = (
+            (each for each in queue.lanes.values() if not each.constraints.digest) if queue else ()
+        )
+        return self._under_way[model] + sum(len(each.tickets) for each in lanes)
 
 
 class _Refused(Exception):

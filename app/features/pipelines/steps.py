@@ -116,6 +116,7 @@ class Steps:
             step.labels | caller.labels,
             step.backend or caller.backend,
             user=caller.user,
+            overflow=caller.overflow,
             choose_slot=caller.choose_slot,
             check_key=caller.check_key,
             check_quota=None if is_under_way else caller.check_quota,

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 import msgspec
 
-from app.protocol.errors import ApiError
+from app.protocol.errors import ApiError, ErrorCode
 from app.protocol.frames import EVENT_STREAM
 from app.protocol.replies import InvalidReply, Usage, read_line
 from app.protocol.wire import encode
@@ -17,6 +17,11 @@ Fields = Mapping[str, Any]
 Message = dict[str, Any]
 
 _ERROR_TYPES = {400: "invalid_request_error", 404: "not_found_error"}
+_BY_CODE: dict[str, dict[str, str]] = {
+    ErrorCode.CONTEXT_EXCEEDED: {"code": "context_length_exceeded"},
+    ErrorCode.QUOTA_SPENT: {"type": "insufficient_quota", "code": "insufficient_quota"},
+}
+"""OpenAI's names. Without the second, Codex retries for ever."""
 
 
 class Event(msgspec.Struct):
@@ -58,7 +63,8 @@ class Codec(ABC):
     @classmethod
     def error(cls, error: ApiError, request_id: str) -> dict[str, Any]:
         kind = _ERROR_TYPES.get(error.status, "api_error")
-        return {"error": {"message": str(error), "type": kind, "param": None, "code": None}}
+        named = {"type": kind, "param": None, "code": None} | _BY_CODE.get(error.code, {})
+        return {"error": {"message": str(error)} | named}
 
     @classmethod
     def error_frame(cls, error: ApiError, request_id: str) -> bytes:

@@ -49,8 +49,10 @@ class ResponsesCodec(TextCodec):
     @classmethod
     def error_frame(cls, error: ApiError, request_id: str) -> bytes:
         # The API defines a flat event, but its Python client raises only on a nested error.
-        flat = {"type": "error", "code": "server_error", "message": str(error)}
-        return named_event((error.backend_error or cls.error(error, request_id)) | flat)
+        nested = error.backend_error or cls.error(error, request_id)
+        code = nested["error"].get("code") if isinstance(nested["error"], dict) else None
+        flat = {"type": "error", "code": str(code or "server_error"), "message": str(error)}
+        return named_event(nested | flat)
 
     @classmethod
     def _native_request(cls, fields: Fields) -> dict[str, Any]:

@@ -28,7 +28,6 @@ class Abilities(NamedTuple):
     """What one model on one server can honour."""
 
     is_llama_cpp: bool = False
-    context: int | None = None
     lacks: frozenset[str] = frozenset()
     """The capabilities, as Ollama names them, that it is known not to have."""
 
@@ -66,9 +65,7 @@ def embedding(fields: Fields, is_legacy: bool, abilities: Abilities) -> dict[str
 
 
 def _options(options: Fields, abilities: Abilities) -> dict[str, Any]:
-    wanted, limit = options.get("num_ctx"), options.get("num_predict")
-    if abilities.context and isinstance(wanted, int | float) and wanted > abilities.context:
-        raise Unsupported(f"has a context of {abilities.context:,} tokens, less than `num_ctx`")
+    limit = options.get("num_predict")
     names = (*_OPENAI_OPTIONS, *_LLAMA_CPP_OPTIONS)
     body = {name: options[name] for name in names if options.get(name) is not None}
     for name in () if abilities.is_llama_cpp else sorted(body.keys() & _LLAMA_CPP_OPTIONS):

@@ -8,6 +8,7 @@ _GUESSED_PER_TOKEN = 0.02
 _GUESSED_PER_CHARACTER = 0.0005
 _LEAST_PER_CHARACTER = 0.00001
 _GUESSED_ANSWER_TOKENS = 200
+_GUESSED_TOKENS_PER_CHARACTER = 0.3
 _GUESSED_LOAD_BYTES_PER_SECOND = 1e9
 
 
@@ -27,6 +28,22 @@ def reading_time(runner: Runner, characters: int) -> float:
 def answer_tokens(runner: Runner, demand: Demand) -> float:
     usual = runner.fleet_speed.answer_tokens.value or _GUESSED_ANSWER_TOKENS
     return min(usual, demand.max_tokens or usual)
+
+
+def prompt_tokens(runner: Runner, characters: int) -> int:
+    ratio = runner.fleet_speed.tokens_per_character.value or _GUESSED_TOKENS_PER_CHARACTER
+    return round(ratio * characters)
+
+
+def fits_beside_others(runner: Runner, demand: Demand) -> bool:
+    """If the requests in slots that share a context fill it, the server ends them all."""
+    if not (runner.context.is_shared and runner.leases):
+        return True
+    demands = (demand, *(lease.demand for lease in runner.leases))
+    tokens = sum(prompt_tokens(runner, e.prompt.size) + answer_tokens(runner, e) for e in demands)
+    return tokens < (runner.context.default or 0) and not any(
+        e.needs_whole_context for e in demands
+    )
 
 
 def load_time(runner: Runner) -> float:

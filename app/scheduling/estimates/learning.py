@@ -37,8 +37,10 @@ class Estimates:
         wishes = ((e.demand.unloads, e.demand.constraints.options) for e in (lease, *runner.leases))
         if lease.is_cold and {*wishes} == {(False, lease.demand.constraints.options)}:
             runner.backend.memory.leaving.discard(runner.model)
-        if lease.granted > runner.num_ctx_used_at:
-            runner.ran_at_default = min(runner.ran_at_default, now)
+        if usage.prompt_tokens and lease.demand.prompt.size and not lease.demand.is_partial:
+            runner.fleet_speed.tokens_per_character.add(
+                usage.prompt_tokens, lease.demand.prompt.size
+            )
         runner.loads += lease.is_cold
         runner.cache_hits += bool(lease.cached_size)
         if lease.queued_upstream and runner.held_elsewhere and usage.answer_seconds:
@@ -75,6 +77,18 @@ class Estimates:
         else:
             return
         speed.measured_at = now
+
+    def context_exceeded(self, lease: Lease, runner: Runner, now: float) -> None:
+        runner.context.ran(lease.granted, now)
+
+    def context_filled(self, runner: Runner) -> None:
+        runner.context.is_shared = True
+
+    def context_remembered(self, runner: Runner, length: int, now: float) -> None:
+        runner.context.remembered(length, now)
+
+    def template_measured(self, runner: Runner, tokens: int) -> None:
+        runner.context.unforeseen = max(runner.context.unforeseen, tokens)
 
     def abandoned_upstream(self, lease: Lease) -> None:
         if lease.runner:

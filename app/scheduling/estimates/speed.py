@@ -36,6 +36,7 @@ class SpeedStats:
     """Seconds of a request spent before it takes a slot."""
     slot_time: Ewma = field(default_factory=Ewma)
     answer_tokens: Ewma = field(default_factory=Ewma)
+    tokens_per_character: Ewma = field(default_factory=Ewma)
     measured_at: float = 0
     busy_seconds: float = 0
     """Spent answering, since an unmeasured backend was last tried."""

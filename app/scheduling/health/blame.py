@@ -76,6 +76,8 @@ class Health:
     def probe_failed(
         self, backend: Backend, settings: HealthSettings, why: str, now: float
     ) -> bool:
+        for runner in backend.runners.values():  # it may be restarting, with other settings
+            runner.context.is_certain = False
         if not backend.health.probe_failed(settings):
             return False
         backend.memory.clear()  # its copies of models no longer count
@@ -96,7 +98,9 @@ class Health:
         self, lease: Lease, fault: Fault, cause: str, now: float
     ) -> list[PendingFailure]:
         """Call before the release, so that the slot is not refilled blindly. Then `call_ended`."""
-        if (runner := lease.runner) and fault is Fault.LOAD:
+        if (runner := lease.runner) and fault is Fault.BROKEN:
+            runner.context.is_certain = False
+        if runner and fault is Fault.LOAD:
             runner.penalties.avoid(lease.demand.constraints.options, now)
         elif runner and fault in (Fault.BUSY, Fault.MISSING):
             runner.penalties.cool_down(until=now + self.timings.cool_down)

@@ -24,10 +24,15 @@ def is_suitable(runner: Runner, wanted: Constraints) -> bool:
     return has_build and suits(runner.backend, wanted)
 
 
+def _may_fit(runner: Runner, wanted: Constraints, now: float) -> bool:
+    least = wanted.min_context
+    return not least or (runner.context_for(wanted.options, now) or least) >= least
+
+
 PREFERENCES: dict[str, Filter] = {
     "has the route": lambda runner, wanted, now: wanted.route not in runner.backend.missing_routes,
     "is current": lambda runner, wanted, now: not runner.is_stale,
-    "fits": lambda runner, wanted, now: not 0 < (runner.default_context or 0) < wanted.min_context,
+    "fits": lambda runner, wanted, now: _may_fit(runner, wanted, now),
     "is untried": lambda runner, wanted, now: runner.backend.name not in wanted.tried,
     "knows most": lambda runner, wanted, now: wanted.takes_slot or runner.backend.server.is_ollama,
     "is sound": lambda runner, wanted, now: not runner.is_penalized(wanted.options, now),

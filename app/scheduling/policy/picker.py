@@ -72,6 +72,8 @@ class Picker:
                     overtaking.note_overtaking(ticket, front[:first])
                     return pick._replace(why="cached-first")
                 return pick
+            if any(each.context.is_shared for each in choices[0]):
+                break  # or short prompts would keep a long one out for ever
         return None
 
     def pick(
@@ -79,6 +81,8 @@ class Picker:
     ) -> Pick | None:
         """None if the strategy would rather wait."""
         (ready, candidates), strategy = choices, self.strategy
+        if not (ready := [e for e in ready if forecast.fits_beside_others(e, ticket.demand)]):
+            return None
         if ticket.passed_up_since is None:
             ticket.passed_up_since = now
         case = Case(ticket.demand, before, now - ticket.passed_up_since, now)

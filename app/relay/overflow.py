@@ -1,0 +1,69 @@
+"""Finds a runner whose context holds a call's prompt, and says what happens if none does."""
+
+from math import inf
+
+from app.protocol.errors import ApiError
+from app.protocol.overflow import Overflow
+from app.protocol.requests import LoadOptions
+from app.relay.call import Call
+from app.scheduling.demand import Constraints
+from app.scheduling.estimates import forecast
+from app.scheduling.pool import BackendPool
+from app.scheduling.state import Runner
+
+
+class ContextSearch:
+    """It exists from the first time that a server calls the prompt too long."""
+
+    def __init__(self, call: Call, pool: BackendPool):
+        self._call = call
+        self._pool = pool
+        self._too_small: dict[Runner, int] = {}
+        """Those that said so, with their contexts, or zero."""
+        self._barred: frozenset[str] = frozenset()
+        self._tokens = 0
+        self.may_cut = False
+
+    def was_too_long(self, runner: Runner, options: LoadOptions, message: str, now: float) -> None:
+        said = Overflow.read(message)
+        loaded = runner.backend.loaded.get(runner.model) if runner.is_loaded_for(options) else None
+        context = said.context or (loaded and loaded.context_length)
+        self._too_small[runner] = context or runner.context_for(options, now) or 0
+        self._tokens = said.tokens or self._tokens
+
+    def next(self, wanted: Constraints, has_begun: bool, now: float) -> Constraints | None:
+        """Where to try now. None if it fits nowhere, and may not be cut."""
+        wanted = wanted._replace(barred=wanted.barred - self._barred, min_context=0)
+        model, options = wanted.model or "", wanted.options
+        runners = [each.runners[model] for each in self._pool.holding(wanted, True)]
+        untried, largest = (e for e in runners if e not in self._too_small), self._largest
+        chosen = [each for each in untried if (each.context_for(options, now) or inf) > largest]
+        if not chosen and self._call.overflow == "warn" and not (has_begun or self.may_cut):
+            chosen, self.may_cut = self._largest_that_cut(runners, wanted, now), True
+        self._barred = frozenset(self._pool.backends) - {each.backend.name for each in chosen}
+        self._barred -= wanted.barred
+        return wanted._replace(barred=wanted.barred | self._barred) if chosen else None
+
+    def refusal(self) -> ApiError | None:
+        """None if the server's own words are better, as when the request itself said not to cut."""
+        if self._call.overflow == "pass" or not self._largest:
+            return None
+        guess = forecast.prompt_tokens(next(iter(self._too_small)), self._call.request.prompt.size)
+        return Overflow(self._tokens or max(guess, self._largest + 1), self._largest).refusal()
+
+    @property
+    def _largest(self) -> int:
+        return max(self._too_small.values())
+
+    def _largest_that_cut(
+        self, runners: list[Runner], wanted: Constraints, now: float
+    ) -> list[Runner]:
+        """Only Ollama cuts. Of those that were not asked, one whose context has grown would not."""
+        contexts = {
+            each: self._too_small.get(each) or each.context_for(wanted.options, now) or 0
+            for each in runners
+            if each.backend.server.is_ollama
+        }
+        most = max(contexts.values(), default=0)
+        largest = [each for each, context in contexts.items() if context == most]
+        return [e for e in largest if e in self._too_small or e.context.is_certain] or largest
