@@ -5,7 +5,7 @@ A plain `json.loads(body)["model"]` can name a different model from the one that
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -33,17 +33,12 @@ _decode = msgspec.json.Decoder().decode
 class _Member:
     """One top-level key. It has its value, its text or both, and makes the other when asked."""
 
-    __slots__ = ("_plain", "_text", "_value", "key", "spelling")
+    __slots__ = ("_plain", "_text", "_value", "is_null", "key", "spelling")
 
     def __init__(self, key: str, text: bytes | msgspec.Raw | None, value: Any = _UNREAD):
-        self.key, self.spelling = fold(key), key
+        self.key, self.spelling = key if key.islower() and key.isascii() else fold(key), key
         self._text, self._value, self._plain = text, value, _UNREAD
-
-    @property
-    def is_null(self) -> bool:
-        if self._text is None:
-            return self._value is None
-        return len(self._text) == 4 and bytes(self._text) == b"null"
+        self.is_null = value is None if text is None else len(text) == 4 and bytes(text) == b"null"
 
     def text(self) -> bytes | msgspec.Raw:
         if self._text is None:
@@ -55,7 +50,7 @@ class _Member:
 
     def value(self) -> Any:
         if self._value is _UNREAD:
-            self._value = self._read(self.text())
+            self._value = self._read(self._text or self.text())
         return self._value
 
     def without_nulls(self) -> Any:
@@ -84,13 +79,11 @@ class JsonBody(Mapping[str, Any]):
 
     __slots__ = ("_by_key", "_members", "_origin", "_read")
 
-    def __init__(
-        self, members: list[_Member], origin: "JsonBody | None", keeps_nulls: bool = False
-    ):
+    def __init__(self, members: list[_Member], origin: "JsonBody | None"):
         self._members = members
         self._origin = origin
         self._by_key = {each.key: each for each in members if not each.is_null}
-        self._read = _Member.value if keeps_nulls else _Member.without_nulls
+        self._read: Callable[[_Member], Any] = _Member.without_nulls
 
     @staticmethod
     def parse(data: bytes) -> "JsonBody":
@@ -121,7 +114,10 @@ class JsonBody(Mapping[str, Any]):
     @property
     def as_sent(self) -> "JsonBody":
         """With the nulls in nested values, for those who will pass them on."""
-        return JsonBody(self._members, self._origin, keeps_nulls=True)
+        view = JsonBody.__new__(JsonBody)
+        view._members, view._origin, view._by_key = self._members, self._origin, self._by_key
+        view._read = _Member.value
+        return view
 
     @property
     def null_keys(self) -> list[str]:

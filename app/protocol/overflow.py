@@ -50,7 +50,7 @@ def plainly_fits(request: Request, context: int) -> bool:
 
 def unforeseen_tokens(request: Request, prompt_tokens: int) -> int:
     """How many more were read than `plainly_fits` allows for, as from a Modelfile's SYSTEM."""
-    if not request.route.answers_in_tokens or prompt_tokens - _TEMPLATE_TOKENS <= request.size / 2:
+    if prompt_tokens - _TEMPLATE_TOKENS <= request.size / 2 or not request.route.answers_in_tokens:
         return 0
     return max(int(prompt_tokens - _TEMPLATE_TOKENS - _most_tokens(request.json().encode())), 0)
 

@@ -30,6 +30,7 @@ _RELOADING_SINCE_0_30 = ("draft_num_predict", "shift")
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _PART = re.compile(rf"(\d+(?:\.\d*)?|\.\d+)({'|'.join(_UNITS)})")
 _DURATION = re.compile(rf"[+-]?(0|(?:{_PART.pattern})+)")
+_WORTH_RELEASING = 1024
 BRIEF_KEEP_ALIVE = 60
 """Seconds. A model that is unloaded sooner after an answer was asked to go, or was evicted."""
 
@@ -75,6 +76,8 @@ class Request:
     keep_alive: float | None = None
     """In seconds, if it sets one."""
     unloads: bool = False
+    truncates: bool | None = None
+    """What its own `truncate` or `truncation` says."""
     uses_cloud: bool = False
     has_tools: bool = False
     streams: bool = False
@@ -138,7 +141,8 @@ class Request:
 
     def release(self) -> None:
         """Before a wait, so that it takes no more memory than its text."""
-        if self.parsed is not None:
+        is_small = self.received is not None and len(self.received) < _WORTH_RELEASING
+        if self.parsed is not None and not is_small:
             self.parsed.release()
 
     def overriding(self, changes: Mapping[str, object]) -> Self:
@@ -232,6 +236,8 @@ def _read_json(request: Request, fields: JsonBody, prompt: Prompt | None) -> Non
         return
 
     request.has_tools = bool(fields.get("tools"))
+    if "truncate" in fields or not route.is_native:
+        request.truncates = _truncates(fields)
     if route.kind is Kind.EMBED:
         request.prompt = prompt or Prompt(text_size(fields))
     else:
@@ -255,6 +261,12 @@ def _read_json(request: Request, fields: JsonBody, prompt: Prompt | None) -> Non
         request.options = request.options._replace(others=(*request.options.others, ("shift", 0)))
     if route in (routes.CHAT, routes.GENERATE) and request.keep_alive == 0:
         request.unloads = not fields.get("messages" if route is routes.CHAT else "prompt")
+
+
+def _truncates(fields: JsonBody) -> bool | None:
+    if isinstance(said := fields.get("truncate"), bool):
+        return said
+    return {"auto": True, "disabled": False}.get(str(fields.get("truncation")))
 
 
 def _transcription_model(request: Request) -> str:

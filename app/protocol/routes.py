@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 
 from app.protocol.codecs.anthropic import AnthropicCodec
 from app.protocol.codecs.base import Codec, TextCodec
@@ -27,7 +28,7 @@ class Kind(Enum):
     MANAGE = auto()
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Route:
     path: str
     """A final `*` stands for one path segment."""
@@ -35,16 +36,16 @@ class Route:
     kind: Kind
     codec: type[Codec] = NativeCodec
 
-    @property
+    @cached_property
     def is_native(self) -> bool:
         """The others go through Ollama's compatibility layer, which reads a body differently."""
         return not self.path.startswith("/v1/")
 
-    @property
+    @cached_property
     def answers_in_tokens(self) -> bool:
         return self.kind is Kind.GENERATE and issubclass(self.codec, TextCodec)
 
-    @property
+    @cached_property
     def takes_form(self) -> bool:
         return self.codec is TranscriptionCodec
 

@@ -39,7 +39,10 @@ class ContextSearch:
         untried, largest = (e for e in runners if e not in self._too_small), self._largest
         chosen = [each for each in untried if (each.context_for(options, now) or inf) > largest]
         if not chosen and self._call.overflow == "warn" and not (has_begun or self.may_cut):
-            chosen, self.may_cut = self._largest_that_cut(runners, wanted, now), True
+            self.may_cut, chosen = True, self._largest_that_cut(runners, wanted, now)
+            if not chosen:  # one that refused it may have gone down since, and is worth a wait
+                gone = [each for each in self._too_small if each not in runners]
+                chosen = self._largest_that_cut(gone, wanted, now)
         self._barred = frozenset(self._pool.backends) - {each.backend.name for each in chosen}
         self._barred -= wanted.barred
         return wanted._replace(barred=wanted.barred | self._barred) if chosen else None

@@ -105,7 +105,7 @@ class Scheduler:
             knew_before = bool(backend.memory.min_overflow_bytes)
             was_holding = self.swaps.may_hold_back(now)
             backend.update_loaded(listing, asked)
-            stuck = self.swaps.loaded_listed(backend, knew_before)
+            stuck = self.swaps.loaded_listed(backend, knew_before, now)
             if self.routing.preempt and not self.picker.strategy.keeps_shares:
                 self._stop(filter(Lease.can_stop, stuck), now)
             self._dispatch_each(self.queues if was_holding else (), now)

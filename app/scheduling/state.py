@@ -126,8 +126,8 @@ class Backend:
             self.has_gpu |= bool(info.is_on_gpu)
             if runner := self.runners.get(model):
                 runner.was_listed(info, asked)
-        for runner in self.runners.values():
-            if runner.model not in listing and runner.context.has_run_before(asked):
+        for runner in filter(None, map(self.runners.get, self.memory.models - listing.keys())):
+            if runner.context.has_run_before(asked):
                 runner.was_not_listed(asked)
         if arrived or is_loading:
             self.memory.note_evictions(
@@ -184,12 +184,13 @@ class Runner:
 
     @property
     def has_room(self) -> bool:
-        return self.in_flight + self.reserved < self.slots.count and self._is_admitting
+        taken = len(self.leases) + self.held_elsewhere + self.reserved
+        return taken < self.slots.count and self._is_admitting
 
     def can_go_ahead(self, now: float) -> bool:
         """Whether to send it a request for which it has no free slot."""
         slots = self.slots
-        ahead = self.in_flight + self.reserved - slots.count
+        ahead = len(self.leases) + self.held_elsewhere + self.reserved - slots.count
         if not 0 <= ahead < slots.count * _MOST_AHEAD_FOR_A_SLOT:
             return False
         if slots.source is SlotSource.CONFIGURED or not self._is_admitting:
@@ -220,7 +221,9 @@ class Runner:
 
     def heeds(self, options: LoadOptions) -> LoadOptions:
         """Those of the options that would make it reload."""
-        if not any(options) or not (server := self.backend.server).is_ollama:
+        if not any(options):
+            return options
+        if not (server := self.backend.server).is_ollama:
             return LoadOptions()
         heeded = options.as_heeded_by(server.version, self.info.engine)
         return heeded.at_most(self.backend.settings.max_context)

@@ -48,10 +48,8 @@ class OllamaDriver(Driver):
         runner = self._backend.runners.get(parse_name(request.model).key if request.model else "")
         if runner is None or request.is_lookup:
             return self._send(request)
-        if (allowed := runner.heeds(request.options).num_ctx) not in (
-            None,
-            request.options.num_ctx,
-        ):
+        asked = request.options.num_ctx
+        if asked and (allowed := runner.heeds(request.options).num_ctx or asked) < asked:
             options = {**request.json().as_sent["options"], "num_ctx": allowed}
             request = request.overriding({"options": options})
         if request.may_be_cut or plainly_fits(request, runner.certain_context(request.options)):

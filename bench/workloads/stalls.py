@@ -127,7 +127,7 @@ async def _agents(bench: Bench) -> None:
         (320, 555, "/api/chat", "m"),
     ):
         work = _flood(count, path, model, kilobytes)
-        impact = await beside_a_stream(work, {"aliases": _ALIASES}, Spec(slots=4))
+        impact = await beside_a_stream(work, {"aliases": _ALIASES}, Spec(slots=4, context=10**6))
         workload, cpu[model] = f"stalls, {count} of {kilobytes} KB", impact.cpu_seconds
         route = f"{path}{' by an alias' * (model == 'coder')}"
         bench.report(workload, f"{route}: worst pause", impact.worst_pause, "s", _BOUND)

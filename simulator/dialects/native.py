@@ -1,5 +1,6 @@
 """`/api/chat` and `/api/generate`. The other dialects build on the first, as Ollama's do."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from secrets import token_hex
 from typing import Any
@@ -69,11 +70,14 @@ class Chat:
 
     def prompt_within(self, context: int) -> str:
         """Without as many of the oldest messages as it takes, but never without the last."""
-        while len(tokenize(prompt := self.prompt() or "")) > context:
-            if self._dropped >= len(self.messages()) - 1:
-                break
-            self._dropped += 1
-        return prompt
+
+        def fits_without(count: int) -> bool:
+            self._dropped = count
+            return len(tokenize(self.prompt() or "")) <= context
+
+        counts = range(len(self.messages()) - 1)
+        self._dropped = 0 if fits_without(0) else bisect_left(counts, True, key=fits_without)
+        return self.prompt() or ""
 
     def may_think(self) -> bool:
         return self.body.get("think") is not False

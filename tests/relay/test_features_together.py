@@ -333,13 +333,13 @@ async def test_with_preempt_off_a_swap_stops_nothing(fleet):
     assert len(a.log) == 3
 
 
-async def test_one_machines_memory_limit_is_not_applied_to_another(fleet):
+async def test_one_machines_memory_limit_is_not_kept_for_another(fleet):
     small = await fleet.backend("m", "n", max_loaded=1, tokens_per_second=10, load_seconds=1)
     large = await fleet.backend("m", "n", tokens_per_second=10, load_seconds=1)
     corral = await serve(fleet, small.entry(slots=1), large.entry(slots=1))
     for model in "mnm":
         await corral.chat(model=model, headers=on("a"))
-        await asyncio.sleep(3)
+        await asyncio.sleep(10)
     long = start(corral.chat("in 200 words", headers=on("b")))
     await asyncio.sleep(2)
     backlog = (corral.chat("in 2 words", model="n", headers=on("b")) for _ in range(6))

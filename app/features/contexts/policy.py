@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable
 from contextlib import suppress
 from time import monotonic
+from typing import Literal
 
 from app.features.contexts.counting import NO_ANSWER, PATIENCE
 from app.fleet.catalog import Catalog
@@ -22,12 +23,11 @@ class OverflowPolicy(Link):
         self._settings = settings
 
     def run(self, call: Call, sink: Sink) -> Awaitable[None]:
-        fields = call.request.json() if call.request.has_json else {}
-        truncate, truncation = fields.get("truncate"), fields.get("truncation")
-        if truncate is False or truncation == "disabled":
-            call.overflow = "pass" if call.request.route.is_native else "refuse"
-        elif truncate is True or truncation == "auto":
-            call.overflow = "warn"
+        if (truncates := call.request.truncates) is not None:
+            refusal: Literal["pass", "refuse"] = (
+                "pass" if call.request.route.is_native else "refuse"
+            )
+            call.overflow = "warn" if truncates else refusal
         elif call.overflow is None:
             alias = self._catalog.alias_for(call.request)
             call.overflow = (alias and alias.overflow) or self._settings.current.context.overflow

@@ -34,9 +34,12 @@ class Estimates:
     ) -> None:
         options = None if runner.leases else runner.heeds(lease.demand.constraints.options)
         runner.backend.memory.answered(runner.model, now, options)
-        wishes = ((e.demand.unloads, e.demand.constraints.options) for e in (lease, *runner.leases))
-        if lease.is_cold and {*wishes} == {(False, lease.demand.constraints.options)}:
-            runner.backend.memory.leaving.discard(runner.model)
+        if lease.is_cold:
+            wishes = {
+                (e.demand.unloads, e.demand.constraints.options) for e in (lease, *runner.leases)
+            }
+            if wishes == {(False, lease.demand.constraints.options)}:
+                runner.backend.memory.leaving.discard(runner.model)
         if usage.prompt_tokens and lease.demand.prompt.size and not lease.demand.is_partial:
             runner.fleet_speed.tokens_per_character.add(
                 usage.prompt_tokens, lease.demand.prompt.size

@@ -5,7 +5,7 @@ believed first and the listing corrects them.
 """
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, KeysView
 from dataclasses import dataclass
 
 from app.protocol.inventory import Listing
@@ -46,6 +46,10 @@ class LoadedModels:
         """When each model last answered, until a listing shows that it has gone."""
         self.leaving: set[str] = set()
         """Those that were asked to go, or to reload. Their absence is no sign of an eviction."""
+
+    @property
+    def models(self) -> KeysView[str]:
+        return self._models.keys()
 
     def holds(self, model: str, options: LoadOptions) -> bool:
         loaded = self._models.get(model)

@@ -1,6 +1,8 @@
 """May this runner take this call? Queued calls, retries, hedges and pieces all ask here."""
 
 from collections.abc import Callable
+from operator import attrgetter
+from typing import NamedTuple
 
 from app.scheduling.demand import Constraints
 from app.scheduling.state import Backend, Runner
@@ -24,24 +26,41 @@ def is_suitable(runner: Runner, wanted: Constraints) -> bool:
     return has_build and suits(runner.backend, wanted)
 
 
+class Preference(NamedTuple):
+    passes: Filter
+    applies: Callable[[Constraints], object] = bool
+    """Whether to ask at all. A large fleet has many runners, and most calls want nothing."""
+
+
+def _has_route(runner: Runner, wanted: Constraints, now: float) -> bool:
+    return wanted.route not in runner.backend.missing_routes
+
+
 def _may_fit(runner: Runner, wanted: Constraints, now: float) -> bool:
-    least = wanted.min_context
-    return not least or (runner.context_for(wanted.options, now) or least) >= least
+    return (runner.context_for(wanted.options, now) or wanted.min_context) >= wanted.min_context
 
 
-PREFERENCES: dict[str, Filter] = {
-    "has the route": lambda runner, wanted, now: wanted.route not in runner.backend.missing_routes,
-    "is current": lambda runner, wanted, now: not runner.is_stale,
-    "fits": lambda runner, wanted, now: _may_fit(runner, wanted, now),
-    "is untried": lambda runner, wanted, now: runner.backend.name not in wanted.tried,
-    "knows most": lambda runner, wanted, now: wanted.takes_slot or runner.backend.server.is_ollama,
-    "is sound": lambda runner, wanted, now: not runner.is_penalized(wanted.options, now),
-}
+PREFERENCES = (
+    Preference(_has_route, attrgetter("route")),
+    Preference(lambda runner, wanted, now: not runner.is_stale),
+    Preference(_may_fit, attrgetter("min_context")),
+    Preference(
+        lambda runner, wanted, now: runner.backend.name not in wanted.tried, attrgetter("tried")
+    ),
+    # For a look-up, since Ollama knows more about a model than other servers do.
+    Preference(
+        lambda runner, wanted, now: runner.backend.server.is_ollama, lambda e: not e.takes_slot
+    ),
+    Preference(lambda runner, wanted, now: not runner.is_penalized(wanted.options, now)),
+)
 """The weightiest first. One that would leave no runner is passed over."""
 
 
 def candidates(runners: list[Runner], wanted: Constraints, now: float) -> list[Runner]:
-    runners = [e for e in runners if is_available(e.backend, wanted) and is_suitable(e, wanted)]
-    for passes in PREFERENCES.values() if len(runners) > 1 else ():
-        runners = [each for each in runners if passes(each, wanted, now)] or runners
+    runners = [each for each in runners if is_available(each.backend, wanted)]
+    if wanted.labels or wanted.backend or wanted.barred or wanted.digest is not None:
+        runners = [each for each in runners if is_suitable(each, wanted)]
+    for passes, applies in PREFERENCES if len(runners) > 1 else ():
+        if applies(wanted):
+            runners = [each for each in runners if passes(each, wanted, now)] or runners
     return runners

@@ -81,7 +81,9 @@ class Picker:
     ) -> Pick | None:
         """None if the strategy would rather wait."""
         (ready, candidates), strategy = choices, self.strategy
-        if not (ready := [e for e in ready if forecast.fits_beside_others(e, ticket.demand)]):
+        if self._pool.has_other_kinds:
+            ready = [each for each in ready if forecast.fits_beside_others(each, ticket.demand)]
+        if not ready:
             return None
         if ticket.passed_up_since is None:
             ticket.passed_up_since = now

@@ -5,6 +5,7 @@ another. Finding that out wastes a load, so the fleet makes one such co-load pro
 """
 
 from collections.abc import Iterable, Mapping
+from math import inf
 
 from app.scheduling.estimates import forecast
 from app.scheduling.pool import BackendPool
@@ -24,14 +25,15 @@ class Swaps:
     def __init__(self, pool: BackendPool, queues: Mapping[str, ModelQueue]):
         self._pool = pool
         self._queues = queues
-        self._has_overflowed = False
+        self._last_overflow: tuple[int, float] | None = None
+        """The bytes that a backend last could not hold, and when. For one run, others heed it."""
         self._probe: Runner | None = None
         self._probe_ends = 0.0
         self._load_due: dict[Runner, float] = {}
         """For each that is loading beside busy models with which it may not fit."""
 
     def may_hold_back(self, now: float) -> bool:
-        return self._has_overflowed or bool(self._load_due) or now < self._probe_ends
+        return bool(self._last_overflow or self._load_due) or now < self._probe_ends
 
     def load_began(self, runner: Runner, now: float) -> None:
         if not _is_unproven(runner):
@@ -42,14 +44,14 @@ class Swaps:
             self._probe = runner
             self._probe_ends = now + _LOADS_A_PROBE * forecast.load_time(runner)
 
-    def loaded_listed(self, backend: Backend, knew_before: bool) -> list[Lease]:
+    def loaded_listed(self, backend: Backend, knew_before: bool, now: float) -> list[Lease]:
         """Returns the requests that wait inside it for a swap that has only now been foreseen."""
         self._load_due = {each: due for each, due in self._load_due.items() if _is_loading(each)}
         if self._probe and self._probe.backend is backend and self._probe.model in backend.loaded:
             self._probe, self._probe_ends = None, 0
         if knew_before or not backend.memory.min_overflow_bytes:
             return []
-        self._has_overflowed = True
+        self._last_overflow = backend.memory.min_overflow_bytes, now
         waiting = ((each, each.runner) for each in backend.leases if not each.first_byte_at)
         return [e for e, own in waiting if own and own.model not in backend.loaded and rivals(own)]
 
@@ -84,7 +86,11 @@ class Swaps:
 
     def _should_spare_a_probe(self, runner: Runner, now: float) -> bool:
         """A model that is being served, or has a backlog, can wait for the verdict and heed it."""
-        if now >= self._probe_ends or runner.leases or not _is_unproven(runner):
+        if runner.leases or not _is_unproven(runner):
+            return False
+        size, since = self._last_overflow or (inf, 0)
+        is_recent = now - since < min(_LOADS_A_RUN * forecast.load_time(runner), _LONGEST_RUN)
+        if now >= self._probe_ends and not (is_recent and _size([runner, *_busy(runner)]) >= size):
             return False
         return bool(self.running(runner.model)) or len(self._queues.get(runner.model, ())) > _FEW
 
