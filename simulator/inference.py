@@ -93,6 +93,8 @@ class Inference:
             return json_reply(dialect.saying([]) | {"done": True, "done_reason": "unload"})
         if "embed" in model:
             raise Refusal(400, f'"{body["model"]}" does not support chat')
+        if body.get("think") and "think" not in body["model"] and request.path == "/api/chat":
+            raise Refusal(400, f'"{body["model"]}" does not support thinking')
         context, may_cut = self._context(request.path, body), self._may_cut(request.path, body)
         if prompt and may_cut and len(prompt) > context:
             prompt = dialect.prompt_within(context)

@@ -18,6 +18,7 @@ _TEMPLATE_TOKENS, _SPECIAL_TOKENS = 64, 4
 _EMBEDDING_BATCH = 2048
 """From 0.30, Ollama also cuts a text to its batch."""
 _LOWER_CASE = ascii_lowercase.encode()
+_MEDIA = re.compile(rb'"(?:images?|image_url|input_audio)"', re.IGNORECASE)
 _COUNT = re.compile(r"\((\d+) tokens\)|batch size: (\d+)")
 
 
@@ -52,7 +53,9 @@ def unforeseen_tokens(request: Request, prompt_tokens: int) -> int:
     """How many more were read than `plainly_fits` allows for, as from a Modelfile's SYSTEM."""
     if prompt_tokens - _TEMPLATE_TOKENS <= request.size / 2 or not request.route.answers_in_tokens:
         return 0
-    return max(int(prompt_tokens - _TEMPLATE_TOKENS - _most_tokens(request.json().encode())), 0)
+    if request.uses_cloud or _MEDIA.search(body := request.json().encode()):
+        return 0  # what was found on the web, or seen in an image, says nothing of the template
+    return max(int(prompt_tokens - _TEMPLATE_TOKENS - _most_tokens(body)), 0)
 
 
 def _body_size(request: Request) -> int:

@@ -56,6 +56,7 @@ CHAT = Route("/api/chat", _POST, Kind.GENERATE)
 GENERATE = Route("/api/generate", _POST, Kind.GENERATE, GenerateCodec)
 OPENAI_CHAT = Route("/v1/chat/completions", _POST, Kind.GENERATE, OpenAICodec)
 EMBED = Route("/api/embed", _POST, Kind.EMBED)
+MESSAGES = Route("/v1/messages", _POST, Kind.GENERATE, AnthropicCodec)
 OPENAI_EMBED = Route("/v1/embeddings", _POST, Kind.EMBED, OpenAICodec)
 SHOW = Route("/api/show", _POST, Kind.SHOW)
 OPENAI_MODEL = Route("/v1/models/*", _GET, Kind.SHOW, OpenAICodec)
@@ -75,7 +76,7 @@ ROUTES = (
     Route("/v1/responses/compact", _POST, Kind.GENERATE, OpaqueCodec),
     Route("/v1/completions", _POST, Kind.GENERATE, CompletionsCodec),
     Route("/v1/responses", _POST, Kind.GENERATE, ResponsesCodec),
-    Route("/v1/messages", _POST, Kind.GENERATE, AnthropicCodec),
+    MESSAGES,
     Route("/v1/images/generations", _POST, Kind.GENERATE, OpaqueCodec),
     Route("/v1/images/edits", _POST, Kind.GENERATE, OpaqueCodec),
     EMBED,

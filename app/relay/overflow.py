@@ -1,7 +1,5 @@
 """Finds a runner whose context holds a call's prompt, and says what happens if none does."""
 
-from math import inf
-
 from app.protocol.errors import ApiError
 from app.protocol.overflow import Overflow
 from app.protocol.requests import LoadOptions
@@ -21,6 +19,8 @@ class ContextSearch:
         self._too_small: dict[Runner, int] = {}
         """Those that said so, with their contexts, or zero."""
         self._barred: frozenset[str] = frozenset()
+        self._guesses: set[Runner] = set()
+        """Those that are being tried without a reason to think that they are larger."""
         self._tokens = 0
         self.may_cut = False
 
@@ -31,14 +31,22 @@ class ContextSearch:
         self._too_small[runner] = context or runner.context_for(options, now) or 0
         self._tokens = said.tokens or self._tokens
 
-    def next(self, wanted: Constraints, has_begun: bool, now: float) -> Constraints | None:
+    def is_guess(self, runner: Runner | None) -> bool:
+        return runner in self._guesses
+
+    def next(self, wanted: Constraints, is_cut_allowed: bool, now: float) -> Constraints | None:
         """Where to try now. None if it fits nowhere, and may not be cut."""
         wanted = wanted._replace(barred=wanted.barred - self._barred, min_context=0)
         model, options = wanted.model or "", wanted.options
         runners = [each.runners[model] for each in self._pool.holding(wanted, True)]
-        untried, largest = (e for e in runners if e not in self._too_small), self._largest
-        chosen = [each for each in untried if (each.context_for(options, now) or inf) > largest]
-        if not chosen and self._call.overflow == "warn" and not (has_begun or self.may_cut):
+        untried = {e: e.context_for(options, now) for e in runners if e not in self._too_small}
+        larger = {each for each, context in untried.items() if (context or 0) > self._largest}
+        chosen = [each for each, context in untried.items() if each in larger or not context]
+        chosen = chosen or [  # a length that is only remembered is no ground for a refusal
+            e for e in untried if not (e.context.is_confirmed or e.heeds(options).num_ctx)
+        ]
+        self._guesses = set(chosen) - larger
+        if not chosen and self._call.overflow == "warn" and is_cut_allowed and not self.may_cut:
             self.may_cut, chosen = True, self._largest_that_cut(runners, wanted, now)
             if not chosen:  # one that refused it may have gone down since, and is worth a wait
                 gone = [each for each in self._too_small if each not in runners]

@@ -85,6 +85,8 @@ class CallRun:
                 if isinstance(outcome, Reply):
                     winner = lease
                     return outcome
+                if not self._delivery.has_begun:
+                    self._call.trace.not_degraded(TRUNCATED)
                 if isinstance(outcome, Failure):
                     if outcome.fault is Fault.TOO_LONG:  # the listing now shows its context
                         await self._relay.monitor.await_loaded(lease.backend)
@@ -207,7 +209,7 @@ class CallRun:
         retries.attempts += 1
         request = call.choose_request(lease) if call.choose_request else call.request
         self._request = request.for_model(target.model)
-        if retries.may_cut:
+        if target.may_cut:
             self._request = replace(self._request, may_be_cut=True)
             call.trace.degraded(TRUNCATED)
 

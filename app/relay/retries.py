@@ -47,6 +47,11 @@ class TargetState:
     is_fallback: bool
     failures: int = 0
     crashes: int = 0
+    search: ContextSearch | None = None
+
+    @property
+    def may_cut(self) -> bool:
+        return self.search is not None and self.search.may_cut
 
     @property
     def as_fallback(self) -> str:
@@ -91,7 +96,6 @@ class RetryPolicy:
         self.why = ""
         """Set while the scheduler, and not a failure, is the reason for another attempt."""
         self._preemptions = self._refusals = 0
-        self._search: ContextSearch | None = None
         self._too_long: Failure | None = None
         self._was_crowded = False
         if call.digest:
@@ -102,10 +106,6 @@ class RetryPolicy:
         self._failure: Failure | None = None
         self._failed_on = ""
         self._broke_at = -inf
-
-    @property
-    def may_cut(self) -> bool:
-        return self._search is not None and self._search.may_cut
 
     def demands(self, waits_until: float = 0) -> dict[Demand, TargetState]:
         call, request = self._call, self._call.request
@@ -123,7 +123,7 @@ class RetryPolicy:
                 request.streams,
                 self._preemptions < _MOST_PREEMPTIONS,
                 request.keeps_briefly,
-                self.may_cut or self._delivery.has_begun,
+                target.may_cut or self._delivery.has_begun,
                 self._was_crowded,
                 waits_until,
             ): target
@@ -182,21 +182,21 @@ class RetryPolicy:
             self.targets = []
             return
         if failure.fault is Fault.TOO_LONG and lease.runner:
-            self._search = self._search or ContextSearch(self._call, self._catalog.pool)
-            self._search.was_too_long(lease.runner, target.constraints.options, failure.detail, now)
+            search = target.search = target.search or ContextSearch(self._call, self._catalog.pool)
+            search.was_too_long(lease.runner, target.constraints.options, failure.detail, now)
             self._too_long = failure
-            self._seek_room(self._search, target, now)
+            self._seek_room(search, target, now)
             return
         if failure.fault is Fault.CROWDED and self._refusals < _MOST_REFUSALS:
             self._refusals, self._was_crowded = self._refusals + 1, True
             if self._delivery.has_begun:
                 self._prepare_to_continue(target, lease, settings)
             return
-        if failure.was_not_tried:
+        if failure.was_not_tried or self._was_a_bad_guess(target, lease, failure):
             target.bar(lease.backend.name)
-            if self._search and not self._catalog.is_available(target.constraints):
+            if target.search and not self._catalog.is_available(target.constraints):
                 self._failure = self._too_long  # the larger context was of no use to it
-                self._seek_room(self._search, target, now)
+                self._seek_room(target.search, target, now)
             self.targets = [
                 each for each in self.targets if self._catalog.is_available(each.constraints)
             ]
@@ -253,15 +253,28 @@ class RetryPolicy:
     def _seek_room(self, search: ContextSearch, target: TargetState, now: float) -> None:
         """A prompt that is too long costs no attempt, and is no reason for a fallback."""
         has_begun, self._was_interrupted = self._delivery.has_begun, True
-        if wanted := search.next(target.constraints, has_begun, now):
-            target.constraints, self.targets = wanted, [target]
+        others = [each for each in self.targets if each is not target and target.is_fallback]
+        has_others = any(self._catalog.is_available(each.constraints) for each in others)
+        if wanted := search.next(target.constraints, not (has_begun or has_others), now):
+            target.constraints, self.targets = wanted, self.targets if has_others else [target]
             self.why = "largest-context" if search.may_cut else "fits"
+        elif has_others and not has_begun:
+            self.targets, self.why = others, "fits"
         elif has_begun:
             raise self._gave_up("the answer was cut, and no backend's context can hold it")
         elif refusal := search.refusal():
             raise refusal
         else:
             self.targets = []
+
+    def _was_a_bad_guess(self, target: TargetState, lease: Lease, failure: Failure) -> bool:
+        """It was tried only in case its context was larger, so its failure is not the call's."""
+        return (
+            target.search is not None
+            and target.search.is_guess(lease.runner)
+            and failure.fault in (*_DECLINED, Fault.UNREACHABLE)
+            and not self._delivery.has_begun
+        )
 
     def _is_same_outage(
         self, target: TargetState, lease: Lease, failure: Failure, now: float

@@ -57,6 +57,9 @@ class Trace:
     def degraded(self, *ways: str) -> None:
         self._defaults = tuple(dict.fromkeys((*self._defaults, *ways)))
 
+    def not_degraded(self, way: str) -> None:
+        self._defaults = tuple(each for each in self._defaults if each != way)
+
     def answer_began(self) -> None:
         if self._first_token_seconds is None:
             self._first_token_seconds = monotonic() - self.context.started

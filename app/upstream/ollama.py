@@ -18,10 +18,11 @@ from app.protocol.replies import InvalidReply, read_line
 from app.protocol.requests import Request, as_native, native_request
 from app.protocol.resume_prompts import Rendered
 from app.protocol.servers import ServerInfo, ServerKind
+from app.scheduling.state import Runner
 from app.upstream.driver import MAX_LINE, MAX_LISTING, Driver, body_of, raise_for_status
 from app.upstream.errors import ErrorReply, OtherKind, UpstreamError
 from app.upstream.responses import Response
-from app.upstream.uncut import send_uncut
+from app.upstream.uncut import CannotThink, send_uncut
 
 
 class _Rendering(msgspec.Struct):
@@ -54,7 +55,16 @@ class OllamaDriver(Driver):
             request = request.overriding({"options": options})
         if request.may_be_cut or plainly_fits(request, runner.certain_context(request.options)):
             return self._send(request)
-        return send_uncut(request.asking_for_counts(), self._backend.server, self._send)
+        return self._send_uncut(request.asking_for_counts(), runner)
+
+    async def _send_uncut(self, request: Request, runner: Runner) -> Response:
+        server, digest = self._backend.server, runner.info.digest
+        if runner.digest_without_thought != digest:
+            try:
+                return await send_uncut(request, server, self._send, may_think=True)
+            except CannotThink:
+                runner.digest_without_thought = digest
+        return await send_uncut(request, server, self._send, may_think=False)
 
     async def would_cut(self, request: Request, context: int) -> Overflow | None:
         """It sees only dropped messages, and not one long message. But it takes no slot."""

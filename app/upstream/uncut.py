@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from app.protocol import routes
+from app.protocol.codecs.anthropic_requests import effort
 from app.protocol.codecs.base import TextCodec
 from app.protocol.codecs.native import NativeCodec
 from app.protocol.errors import ApiError
@@ -24,11 +25,25 @@ from app.upstream.responses import JsonResponse, Response, TranscodedStream
 
 _MAX_REPLY = 256 * 2**20
 _UNCUT = {"truncate": False}
+_SCHEMAS = ("tools", "response_format", "text")
+_TRANSLATED = {
+    *("model", "messages", "prompt", "suffix", "input", "instructions", "system", *_SCHEMAS),
+    *("stream", "stream_options", "reasoning", "reasoning_effort", "thinking", "output_config"),
+    *("truncate", "truncation"),
+}
+_IGNORED_BY_OLLAMA = {
+    *("tool_choice", "parallel_tool_calls", "n", "metadata", "user"),
+    *("store", "include", "prompt_cache_key", "context_management"),
+}
 
 Send = Callable[[Request], Awaitable[Response]]
 
 
-async def send_uncut(request: Request, server: ServerInfo, send: Send) -> Response:
+class CannotThink(Exception):
+    """`/v1/messages` overlooks an effort that the model has no use for. `/api/chat` does not."""
+
+
+async def send_uncut(request: Request, server: ServerInfo, send: Send, may_think: bool) -> Response:
     if request.route.is_native:
         is_said = request.json().get("truncate") is False
         return await send(request if is_said else request.overriding(_UNCUT))
@@ -38,9 +53,24 @@ async def send_uncut(request: Request, server: ServerInfo, send: Send) -> Respon
         body = as_native(request, server) | _UNCUT
     except ApiError:  # the server knows better what is wrong with it
         return await send(request)
-    if body.get("logprobs") or request.uses_cloud:
-        return await _try_first(request, body, send)
-    return await _generate(request, body, send)
+    if may_think and request.route is routes.MESSAGES and (level := effort(request.json())):
+        body["think"] = level
+    is_whole = _translates_whole(request) and not request.uses_cloud
+    return await (_generate if is_whole else _try_first)(request, body, send)
+
+
+def _translates_whole(request: Request) -> bool:
+    """Whether the request will mean the same. A field that is not known here may well not."""
+    fields, codec = request.json(), request.route.codec
+    assert issubclass(codec, TextCodec)
+    tools, output = fields.get("tools", []), fields.get("output_config", {})
+    return (
+        not fields.keys() - _TRANSLATED - _IGNORED_BY_OLLAMA - codec.option_names.keys()
+        and (isinstance(output, dict) and output.keys() <= {"effort"})
+        and isinstance(tools, list)
+        and all(isinstance(e, dict) and e.get("type") in (None, "function") for e in tools)
+        and all(fields.get(name) == fields.as_sent.get(name) for name in _SCHEMAS)  # has no nulls
+    )
 
 
 async def _generate(request: Request, body: dict[str, Any], send: Send) -> Response:
@@ -52,7 +82,7 @@ async def _generate(request: Request, body: dict[str, Any], send: Send) -> Respo
         return TranscodedStream(response, encoder)
     reply = await _read(response)
     if response.status != 200:
-        return _error(request, response.status, reply)
+        return _refusal(request, body, response.status, reply)
     if not (event := NativeCodec().decode_reply(reply)).is_last:
         raise ReportedError("prediction aborted, token repeat limit reached")  # as from 0.40
     return JsonResponse(encoder.encode_reply(event))
@@ -62,9 +92,16 @@ async def _try_first(request: Request, body: dict[str, Any], send: Send) -> Resp
     """For what cannot be translated. The server caches the prompt, and so reads it only once."""
     trial = body | {"stream": False, "options": body["options"] | {"num_predict": 1}}
     reply = await _read(response := await send(native_request(trial, request)))
-    return (
-        await send(request) if response.status == 200 else _error(request, response.status, reply)
-    )
+    if response.status != 200:
+        return _refusal(request, body, response.status, reply)
+    return await send(request)
+
+
+def _refusal(request: Request, body: dict[str, Any], status: int, reply: bytes) -> Response:
+    asked_for_effort = request.route is routes.MESSAGES and body.get("think")
+    if asked_for_effort and b"does not support thinking" in reply:
+        raise CannotThink
+    return _error(request, status, reply)
 
 
 class _Vectors(msgspec.Struct):

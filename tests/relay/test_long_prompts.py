@@ -5,6 +5,7 @@ import json
 from random import Random
 
 import pytest
+from aiohttp import web
 
 from simulator.answers import CHATTING, GENERATING, body_for
 from simulator.inference import Sabotage
@@ -315,3 +316,106 @@ async def test_slots_that_share_a_context_take_fewer_long_prompts_at_a_time(flee
     a.most_in_flight = 0
     await corral.chats(4, path=path)
     assert a.most_in_flight == 4
+
+
+@pytest.mark.parametrize("overflow", ["warn", "refuse"])
+async def test_a_fallback_that_is_too_small_is_passed_over(fleet, overflow):
+    a = await fleet.backend("big", context=4096, tokens_per_second=2)
+    b = await fleet.backend("small", context=512)
+    alias = {"target": "big", "fallback": "small", "fallback_after": "1s"}
+    corral = await fleet.corral(
+        a.entry(slots=1), b, context={"overflow": overflow}, aliases={"x": alias}
+    )
+    busy = start(corral.chat("in 20 words", model="big"))
+    await asyncio.sleep(1)
+    reply = await corral.chat(words(1000), model="x")
+    assert (reply.status, reply.backend, degraded(reply)) == (200, "a", None)
+    await busy
+
+
+def failing(status, error):
+    async def answer(request):
+        return web.json_response({"error": error}, status=status)
+
+    return answer
+
+
+@pytest.mark.parametrize(("overflow", "status"), [("warn", 200), ("refuse", 400)])
+@pytest.mark.parametrize(
+    "failure", [(503, "server busy"), (500, "model requires more system memory (9 GiB)")]
+)
+async def test_a_backend_that_is_tried_on_the_off_chance_cannot_fail_it(
+    fleet, overflow, status, failure
+):
+    _, b, corral = await small_and_large(fleet, context={"overflow": overflow})
+    b.answer_with(failing(*failure), "/api/chat")
+    assert (await corral.chat(words(1000))).status == status
+    assert len(b.log) == 1
+
+
+async def test_a_remembered_context_is_asked_before_a_refusal(fleet):
+    a, b, corral = await small_and_large(fleet)
+    await corral.chat(words(400))
+    await asyncio.sleep(7)
+    await corral.stop()
+    await a.kill()
+    a.spec.context = 8192
+    await a.start()
+    reply = await (await fleet.corral(a, b, context=REFUSE)).chat(words(1000))
+    assert (reply.status, reply.backend) == (200, "a")
+
+
+async def test_a_prompt_that_could_not_be_cut_is_not_counted_as_cut(fleet):
+    corral = await fleet.corral(await fleet.backend("embed", context=512))
+    reply = await corral.post("/api/embeddings", {"model": "embed", "prompt": words(900)})
+    assert (reply.status, degraded(reply)) == (400, None)
+    assert await corral.metric("corral_truncated_total") == 0
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/v1/messages", {"output_config": {"format": {"type": "json_schema"}}}),
+        ("/v1/responses", {"tools": [{"type": "namespace", "name": "docs", "tools": []}]}),
+        ("/v1/chat/completions", {"response_format": {"type": "text", "schema": {"const": None}}}),
+        ("/v1/chat/completions", {"new_in_ollama": 1}),
+    ],
+)
+async def test_what_translation_would_change_is_checked_and_then_sent_as_it_came(
+    fleet, path, fields
+):
+    corral = await fleet.corral(a := await fleet.backend(context=512), context=REFUSE)
+    assert (await corral.chat(words(500), path, **fields)).status == 200
+    assert [each.path for each in a.log] == ["/api/chat", path]
+    assert json.loads(a.log[-1].body).items() >= fields.items()
+    assert (await corral.chat(words(600), path, **fields)).status == 400
+
+
+@pytest.mark.parametrize(("model", "sent"), [("think", ["low"] * 2), ("m", ["low", None, None])])
+async def test_an_effort_reaches_a_model_that_can_think_and_fails_no_other(fleet, model, sent):
+    corral = await fleet.corral(a := await fleet.backend(model, context=512))
+    fields = {"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}}
+    for _ in range(2):
+        assert (await corral.chat(words(400), "/v1/messages", model=model, **fields)).status == 200
+    assert [json.loads(each.body).get("think") for each in a.log] == sent
+
+
+async def test_an_image_is_not_taken_for_a_long_template(fleet):
+    corral = await fleet.corral(a := await fleet.backend(context=4096))
+    await corral.chat()
+
+    async def read_an_image(request):
+        done = {"done": True, "prompt_eval_count": 4000, "eval_count": 1}
+        return web.json_response({"message": {"role": "assistant", "content": "A cat"}} | done)
+
+    a.answer_with(read_an_image, "/api/chat")
+    await corral.chat(messages=[{"role": "user", "content": "?", "images": ["QUJD"]}], stream=False)
+    await asyncio.sleep(1)
+    await corral.chat(words(100), "/v1/chat/completions")
+    assert a.log[-1].path == "/v1/chat/completions"
+
+
+async def test_a_cloud_models_tokens_are_estimated(fleet):
+    corral = await fleet.corral(await fleet.backend(), allow_cloud=True)
+    body = {"model": "m:cloud", "messages": [{"role": "user", "content": words(400)}]}
+    assert 200 < (await corral.post("/v1/messages/count_tokens", body)).json["input_tokens"] < 800

@@ -46,7 +46,7 @@ class TokenCounts(Link):
                         driver = self._drivers.of(backend)
                         if tokens := await driver.count_tokens(request.for_model(model)):
                             return tokens
-            for backend in backends:
-                if runner := backend.runners.get(wanted.model or ""):
-                    return max(forecast.prompt_tokens(runner, request.prompt.size), 1)
+            if backends or wanted.model is None:  # which is a cloud model
+                runner = backends[0].runners.get(wanted.model or "") if backends else None
+                return max(forecast.prompt_tokens(runner, request.prompt.size), 1)
         raise self._catalog.explain(request, plan)

@@ -20,6 +20,16 @@ def to_native(fields: Fields) -> dict[str, Any]:
     }
 
 
+def effort(fields: Fields) -> str | None:
+    """How hard a model that can think should do so."""
+    is_said = fields.get("thinking", {}).get("type") in ("enabled", "disabled")
+    if is_said or not isinstance(output := fields.get("output_config"), dict):
+        return None
+    level = str(output.get("effort")).strip().lower()
+    level = "high" if level == "xhigh" else level
+    return level if level in ("low", "medium", "high", "max") else None
+
+
 def _messages(role: str, content: Any) -> list[Message]:
     """Each tool's result becomes a message of its own. In one pass, since agents send hundreds."""
     messages: list[Message] = []

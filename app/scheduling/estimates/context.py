@@ -25,6 +25,10 @@ class ContextLength:
     _ran_at: float = inf
     _num_ctx_used_at: float = 0
 
+    @property
+    def is_confirmed(self) -> bool:
+        return self.doubted_from == inf
+
     def believed(self, now: float) -> int | None:
         return self.default if now < self.doubted_from else None
 

@@ -30,9 +30,9 @@ def answer_tokens(runner: Runner, demand: Demand) -> float:
     return min(usual, demand.max_tokens or usual)
 
 
-def prompt_tokens(runner: Runner, characters: int) -> int:
-    ratio = runner.fleet_speed.tokens_per_character.value or _GUESSED_TOKENS_PER_CHARACTER
-    return round(ratio * characters)
+def prompt_tokens(runner: Runner | None, characters: int) -> int:
+    ratio = runner.fleet_speed.tokens_per_character.value if runner else None
+    return round((ratio or _GUESSED_TOKENS_PER_CHARACTER) * characters)
 
 
 def fits_beside_others(runner: Runner, demand: Demand) -> bool:
