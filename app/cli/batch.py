@@ -1,6 +1,7 @@
 """`corral batch`."""
 
 import json
+from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -41,6 +42,11 @@ def batch(
     sheet: Annotated[str | None, Option(help="Of a workbook that has several.")] = None,
     delimiter: Annotated[str | None, Option(help="[default: detected]")] = None,
     encoding: Annotated[str | None, Option(help="[default: detected]")] = None,
+    no_header: Annotated[bool, Option("--no-header", help="The columns are 1, 2, ...")] = False,
+    wait: Annotated[bool, Option("--wait", help="Outlast an outage of any length.")] = False,
+    partial: Annotated[
+        bool, Option("--partial", help="Write the answers so far, and ask nothing.")
+    ] = False,
     keep_dialect: Annotated[
         bool, Option("--keep-dialect", help="Write CSV with the input's separator and BOM.")
     ] = False,
@@ -75,9 +81,12 @@ def batch(
             check_options(options),
             as_option if think is None else think,
         )
-        reading = ReadOptions(job.columns_read(), sheet, delimiter, encoding, warn)
+        reading = ReadOptions(job.columns_read(), sheet, delimiter, encoding, warn, not no_header)
         work = Batch(file, output, job, reading, keep_dialect)
-        run_async(_run(work, progress, backend, url, key))
+        if partial:
+            work.write_so_far(progress)
+        else:
+            run_async(_run(work, progress, backend, url, key, warn if wait else None))
     except TemplateError as error:
         fail(f"--prompt: {error}", STOPPED)
     except OSError as error:
@@ -87,7 +96,7 @@ def batch(
     except KeyboardInterrupt:
         fail("stopped" + _what_is_kept(progress), INTERRUPTED)
     typer.echo(printable(f"{progress.summary()}\nWrote {output}"))
-    raise typer.Exit(SOME_FAILED if progress.failed else 0)
+    raise typer.Exit(SOME_FAILED if progress.answered < progress.total else 0)
 
 
 async def _run(
@@ -96,10 +105,11 @@ async def _run(
     backends: list[str] | None,
     url: str | None,
     key: str | None,
+    on_waiting: Callable[[str], None] | None,
 ) -> None:
     from app.boot.core import Core
     from app.cli.remote import locate
-    from app.features.batch.fleets import LocalRelay, RunningCorral
+    from app.features.batch.fleets import Fleet, LocalRelay, RunningCorral
     from app.fleet.status import fleet_status
     from app.runtime.services import running
     from app.settings import load_settings
@@ -114,17 +124,18 @@ async def _run(
             queue = settings.queue.model_copy(update={"outage_grace": 0})  # the batch itself waits
             core = Core(settings.model_copy(update={"queue": queue}))
             await stack.enter_async_context(running(core.services))
-            await work.run(LocalRelay(core.entry, lambda: fleet_status(core.scheduler)), progress)
+            fleet: Fleet = LocalRelay(core.entry, lambda: fleet_status(core.scheduler))
         else:
             stack.push_async_callback((client := Client()).close)
-            await work.run(RunningCorral(client, *locate(url, key)), progress)
+            fleet = RunningCorral(client, *locate(url, key))
+        await work.run(fleet, progress, on_waiting)
 
 
 def _what_is_kept(progress: "Progress") -> str:
     if not progress.total:
         return ""
     kept = f"{progress.answered:,} of {progress.total:,} rows are kept"
-    return f"\n{kept}; the same command carries on."
+    return f"\n{kept}; the same command carries on. With --partial it writes them."
 
 
 def _option(text: str) -> tuple[str, Any]:

@@ -26,6 +26,9 @@ from app.settings.variables import expand_variables
 
 OWN_PATHS = ("/corral", "/healthz", "/readyz", "/metrics")
 
+_JOINER = re.compile(r"(?<=[^\x00-\x7f])[\u200c\u200d](?=[^\x00-\x7f])")
+"""As within an emoji, or a Persian word."""
+
 
 def as_list(value: object) -> object:
     """Variables and flags give a list as `a,b` or `a b`."""
@@ -45,8 +48,10 @@ def parse_slots(value: object) -> int | None:
 
 
 def check_name(name: str) -> str:
-    if not 0 < len(name) <= 200 or not name.isprintable():
+    if not 0 < len(name) <= 200 or "\n" in name:
         raise ValueError(f"{name!r} must be one line of 1 to 200 characters")
+    if hidden := [each for each in _JOINER.sub("", name) if not each.isprintable()]:
+        raise ValueError(f"{name!r} has the invisible character U+{ord(hidden[0]):04X}; remove it")
     return name
 
 

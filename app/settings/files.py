@@ -74,7 +74,7 @@ for _kind in ("bool", "int", "float", "timestamp"):
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        data = _Loader(read_text(path)).get_single_data()
+        data = _Loader(_unfenced(read_text(path))).get_single_data()
     except yaml.MarkedYAMLError as error:
         # Not str(error), which quotes the line, and the line may hold a secret.
         place = f"{path}, line {error.problem_mark.line + 1}" if error.problem_mark else path
@@ -106,6 +106,11 @@ def read_text(path: Path) -> str:
     if not encoding.startswith("utf"):
         log.warning("%s is not Unicode, and was read as %s; save it as UTF-8", path, encoding)
     return re.sub(r"\r\n?", "\n", raw.decode(encoding)).removesuffix("\n") + "\n"
+
+
+def _unfenced(text: str) -> str:
+    """An example may be pasted with the lines of backticks that were around it."""
+    return re.sub(r"\A(\s*)```\w* *$|^```\s*\Z", r"\1", text, flags=re.MULTILINE)
 
 
 def _tidy(text: str) -> str:

@@ -63,7 +63,7 @@ def _service_url(url: object) -> ServiceUrl:
 
 def _check_step_name(name: str) -> str:
     if not re.fullmatch(r"[\w-]{1,64}", name, re.ASCII):
-        raise ValueError(f"{name!r} may have only letters, digits, _ and -")
+        raise ValueError(f"{name!r} may have only the letters A to Z, digits, _ and -")
     return name
 
 

@@ -2,6 +2,7 @@ import csv
 import json
 from datetime import datetime
 from pathlib import Path
+from zipfile import ZipFile
 
 import openpyxl
 import pytest
@@ -205,3 +206,43 @@ def test_a_sheets_empty_margin_is_no_key():
     book.save("in.xlsx")
     written = json.loads(write(read(None, "in.xlsx"), "out.jsonl").read_text())
     assert written == {"Review Text": "a", "response": "yes", "error": None}
+
+
+QUESTIONS = ["Why is the sky blue?", "If so, why not, then?", "Who; or what?"]
+
+
+@pytest.mark.parametrize(
+    ("saved", "wanted", "options", "rows"),
+    [
+        ("\n".join(QUESTIONS), "1", {}, [[each] for each in QUESTIONS]),
+        ("\ufeffa\r\n\r\nb\r\n", "1", {}, [["a"], ["b"]]),
+        ('"Hello, you"\n"Two\nlines"\n', "1", {}, [["Hello, you"], ["Two\nlines"]]),
+        ("Hello, you\n", "1", {"delimiter": "none"}, [["Hello, you"]]),
+        *((CLEAN.partition("\n")[2], column, {}, ROWS) for column in "12"),
+        *((delimited_by(each).partition("\n")[2], "2", {}, ROWS) for each in (";", "\t", "|")),
+        ("7;a, b, c\n8;d\n", "2", {}, [["7", "a, b, c"], ["8", "d"]]),
+    ],
+)
+def test_a_table_with_no_header(saved, wanted, options, rows):
+    assert texts(read(saved, wanted=wanted, has_header=False, **options)) == rows
+
+
+@pytest.mark.parametrize("saved", ["Hello, you\nWell, no\n", "Is 1,000 a lot?\nWhy?\n"])
+def test_with_no_header_a_comma_that_could_be_either_is_not_guessed_at(saved):
+    with pytest.raises(BatchError, match="--delimiter ',' or --delimiter none"):
+        read(saved, wanted="1", has_header=False)
+
+
+def test_asking_for_a_column_by_number_names_the_option():
+    with pytest.raises(BatchError, match="--no-header"):
+        read("\n".join(QUESTIONS), wanted="1")
+
+
+def test_a_workbook_with_no_header_whose_whole_numbers_are_stored_with_a_point():
+    book = openpyxl.Workbook()
+    book.active.append([1987, 2.5])
+    book.active["A1"].value, book.active["A1"].data_type = "1987.0", "n"
+    book.save("in.xlsx")
+    assert b"<v>1987.0</v>" in ZipFile("in.xlsx").read("xl/worksheets/sheet1.xml")
+    table = read(None, "in.xlsx", wanted="2", has_header=False)
+    assert write(table, "out.csv").read_text() == "1,2,response,error\n1987,2.5,yes,\n"

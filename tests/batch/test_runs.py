@@ -286,3 +286,42 @@ async def test_the_inputs_dialect_can_be_kept(fleet, encoding, written):
     assert ("read as cp1252" in done.stderr) == (encoding == "cp1252")
     refused = await batch("--backend", a.url, "--keep-dialect", "--output", "out.xlsx")
     assert "CSV or TSV" in refused.stderr
+
+
+async def test_chats_in_json_lines_are_sent_as_chats(fleet):
+    a = await fleet.backend()
+    chat = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Why?"}]
+    in_parts = [{"role": "user", "content": [{"type": "text", "text": "How?"}]}]
+    body = {"model": "gpt-4o", "messages": chat, "max_tokens": 50, "seed": 1}
+    cells = [chat, in_parts, body, body | {"n": 2}, {"role": "cook"}]
+    Path("in.jsonl").write_text("".join(json.dumps({"body": each}) + "\n" for each in cells))
+    command = ["batch", "in.jsonl", *USUAL[2:], "--column", "body", "--backend", a.url]
+    await asyncio.to_thread(CliRunner().invoke, cli, [*command, "--seed", "2"])
+    assert [each["error"] for each in output()] == ["", "", "", "a batch of chats cannot use n", ""]
+    sent = [(each["model"], each["messages"], each["options"]) for each in a.bodies()]
+    assert ("m", chat, {"seed": 2}) in sent
+    assert ("m", chat, {"seed": 2, "num_predict": 50}) in sent
+    assert sorted(asked(a)) == ["How?", "Why?", "Why?", '{"role": "cook"}']
+
+
+async def test_it_writes_what_it_has_and_then_waits_for_the_machine(fleet, monkeypatch):
+    monkeypatch.setattr(sender, "OUTAGE_TIMEOUT", 0)
+    monkeypatch.setattr(sender, "_PAUSE", 0.05)
+    monkeypatch.setattr("app.cli.batch.warn", (warnings := []).append)
+    a = await fleet.backend(tokens_per_second=1000)
+    make_input(200)
+    assert "no row has been answered" in (await batch("--partial")).stderr
+    first = asyncio.create_task(batch("--backend", a.url))
+    await eventually(lambda: a.served > 20)
+    await a.kill()
+    assert "--partial" in (await first).stderr
+
+    assert (await batch("--partial")).exit_code == 1
+    assert output()[0]["response"] == answer_to("row 0")
+    assert (output()[199]["response"], output()[199]["error"]) == ("", "not answered yet")
+
+    waiting = asyncio.create_task(batch("--backend", a.url, "--wait"))
+    await eventually(lambda: warnings)
+    await a.start()
+    assert (await waiting).exit_code == 0
+    assert [each["response"] for each in output()] == [answer_to(f"row {n}") for n in range(200)]

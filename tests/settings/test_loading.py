@@ -211,3 +211,19 @@ def test_a_variable_that_gives_no_key_is_an_error(key, cause):
 def test_a_key_that_looks_like_a_variable_gets_a_warning():
     (warning,) = load("clients: [{name: bot, key: $BOT_KEY, admin: true}]").warnings
     assert "${NAME}" in warning
+
+
+def test_settings_may_be_pasted_with_their_fence():
+    assert load(f"\n```yaml\n{YAML}```\n\n") == load(YAML)
+
+
+def test_a_name_may_have_a_joined_emoji_but_nothing_invisible():
+    name = "dev \N{WOMAN}\N{ZERO WIDTH JOINER}\N{PERSONAL COMPUTER}"
+    assert load(f"clients: [{{name: {name}, key: k}}]").clients[0].name == name
+    with pytest.raises(SettingsError, match=r"invisible character U\+200D"):
+        load("clients: [{name: a\N{ZERO WIDTH JOINER}b, key: k}]")
+
+
+def test_a_step_in_another_alphabet_is_told_which_letters_it_may_have():
+    with pytest.raises(SettingsError, match="letters A to Z"):
+        load("pipelines: {p: {steps: [{name: итог, model: m}]}}")

@@ -2,24 +2,35 @@
 
 import asyncio
 import sqlite3
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing, contextmanager
 from itertools import chain
 from pathlib import Path
 
-from app.features.batch.fleets import Fleet
+from app.features.batch.fleets import Fleet, FleetResponse
 from app.features.batch.formats import excel, read_table, writer_for, writer_like
 from app.features.batch.formats.answered import Answered
-from app.features.batch.job import Job, RowError, RowRequests, with_advice
+from app.features.batch.job import Job, RowRequests, with_advice
 from app.features.batch.journal import Journal, Result, digest_of
 from app.features.batch.progress import Progress
 from app.features.batch.sender import Sender
-from app.features.batch.table import BatchError, ReadOptions, Row, column_index, free_name, text_of
+from app.features.batch.table import (
+    BatchError,
+    ReadOptions,
+    Row,
+    RowError,
+    column_index,
+    free_name,
+    text_of,
+)
 from app.protocol import routes
 from app.protocol.errors import ApiError
 from app.protocol.replies import InvalidReply, ReportedError, read_line
+from app.protocol.routes import Route
 from app.protocol.wire import encode
 from app.runtime.tasks import task_group
+
+_NOT_ASKED = "not answered yet"
 
 
 class Batch:
@@ -49,18 +60,33 @@ class Batch:
         digest, columns = digest_of(source), self._table.columns
         self._input = f"{digest} {columns} {options.sheet} {options.encoding}"
 
-    async def run(self, fleet: Fleet, progress: Progress) -> None:
+    async def run(
+        self, fleet: Fleet, progress: Progress, on_waiting: Callable[[str], None] | None = None
+    ) -> None:
+        with self._journal() as journal:
+            if (answered := journal.answered()) < self._table.length:
+                sender = Sender(fleet, on_waiting)
+                embeds = await self._embeds(fleet, sender.send if on_waiting else fleet.request)
+                requests = RowRequests(self._job, self._table.columns, embeds)
+                with progress.showing(self._table.length, answered):
+                    await self._ask_all(requests, sender, journal, progress)
+            else:
+                progress.total = progress.earlier = answered
+            journal.publish(lambda path: self._write_output(path, journal))
+
+    def write_so_far(self, progress: Progress) -> None:
+        with self._journal() as journal:
+            if not (answered := journal.answered()):
+                raise BatchError(f"no row has been answered yet for {self._output}")
+            progress.total, progress.earlier = self._table.length, answered
+            journal.publish(lambda path: self._write_output(path, journal))
+
+    @contextmanager
+    def _journal(self) -> Iterator[Journal]:
         try:
             with closing(Journal(self._output)) as journal:
                 journal.adopt({"input": self._input} | self._job.identity())
-                if (answered := journal.answered()) < self._table.length:
-                    embeds = await self._embeds(fleet)
-                    requests = RowRequests(self._job, self._table.columns, embeds)
-                    with progress.showing(self._table.length, answered):
-                        await self._ask_all(requests, Sender(fleet), journal, progress)
-                else:
-                    progress.total = progress.earlier = answered
-                journal.publish(lambda path: self._write_output(path, journal))
+                yield journal
         except sqlite3.Error as error:
             raise BatchError(
                 f"the progress beside {self._output} cannot be saved: {error}"
@@ -74,10 +100,12 @@ class Batch:
             if row:
                 yield number, row
 
-    async def _embeds(self, fleet: Fleet) -> bool:
+    async def _embeds(
+        self, fleet: Fleet, ask: Callable[[Route, bytes], Awaitable[FleetResponse]]
+    ) -> bool:
         job = self._job
         try:
-            shown = read_line((await fleet.request(routes.SHOW, encode({"model": job.model}))).body)
+            shown = read_line((await ask(routes.SHOW, encode({"model": job.model}))).body)
         except ApiError as error:
             names = await _models_if_any(fleet)
             raise BatchError(f"{error}" + (names and f"; the models are {names}")) from None
@@ -125,7 +153,8 @@ class Batch:
     def _write_output(self, path: Path, journal: Journal) -> None:
         def answered() -> Iterator[Answered]:
             for number, row in self._rows():
-                yield Answered(row, *journal.result(number))
+                response, error = journal.result(number)
+                yield Answered(row, response, error or (_NOT_ASKED if response is None else None))
 
         columns = self._table.columns
         added = [free_name(name, columns) for name in ("response", "error")]

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from app.features.batch.table import Row, Uncomputed, column_index, text_of
+from app.features.batch.chats import chat_in
+from app.features.batch.table import Row, RowError, Uncomputed, column_index, text_of
 from app.protocol import routes
 from app.protocol.errors import REPEATED_ITSELF
 from app.protocol.names import parse_name
@@ -23,10 +24,6 @@ _TOO_LONG = re.compile(
 
 def with_advice(error: str) -> str:
     return f"{error}; raise it with --option num_ctx=N" if _TOO_LONG.search(error) else error
-
-
-class RowError(Exception):
-    """This row has no answer. The others go on."""
 
 
 @dataclass(frozen=True)
@@ -70,12 +67,17 @@ class RowRequests:
 
     async def body(self, row: Row) -> bytes:
         job, text = self._job, await self._text(row)
+        chat = None if self._template else chat_in(*(row.cells[e] for e in self._indexes.values()))
         body: dict[str, object] = {"model": job.model, "options": job.options}
         body["truncate"] = False  # otherwise a long row is judged by a part of it
         if self._embeds:
+            if chat:
+                raise RowError(f"it is a chat, and {job.model} gives vectors")
             return encode(body | {"input": text})
+        chat = chat or {"messages": [{"role": "user", "content": text}]}
         system = [{"role": "system", "content": job.system}] if job.system else []
-        body |= {"messages": [*system, {"role": "user", "content": text}], "stream": False}
+        body = chat | body | {"options": chat.get("options", {}) | job.options}
+        body |= {"messages": [*system, *chat["messages"]], "stream": False}
         body |= {} if job.think is None else {"think": job.think}
         return encode(body | ({"format": job.format} if job.format else {}))
 

@@ -17,6 +17,10 @@ class BatchError(Exception):
     """Stops the run. Its text names the cause and what to do."""
 
 
+class RowError(Exception):
+    """This row has no answer. The others go on."""
+
+
 class Formatted(NamedTuple):
     """A spreadsheet's number or date, with the format that it is shown in."""
 
@@ -60,6 +64,7 @@ class ReadOptions:
     encoding: str | None = None
     notify: Callable[[str], None] = print
     """Tells the user of an assumption that was made about the file."""
+    has_header: bool = True
 
 
 def text_of(cell: object) -> str:
@@ -95,7 +100,7 @@ def find_header(top: Sequence[Sequence[object]], wanted: Sequence[str]) -> tuple
     wide_enough = (
         index
         for index in having or range(len(top))
-        if filled(top[index]) and widths[index] >= _usual(widths[index + 1 :])
+        if filled(top[index]) and widths[index] >= usual_width(widths[index + 1 :])
     )
     return next(wide_enough, having[0] if having else 0), bool(having)
 
@@ -109,7 +114,13 @@ def _only_titles(top: Sequence[Sequence[object]], index: int) -> bool:
     return not wide or (is_set_apart and (len(wide) == 1 or max(wide) == 2))
 
 
-def _usual(widths: Sequence[int]) -> int:
+def numbered(table: Table) -> Table:
+    """For one that has no header."""
+    table.columns = [str(number) for number, _ in enumerate(table.columns, 1)]
+    return table
+
+
+def usual_width(widths: Sequence[int]) -> int:
     return max({*widths} - {0}, key=lambda width: (widths.count(width), width), default=0)
 
 
@@ -120,7 +131,8 @@ def column_index(columns: Sequence[str], name: str) -> int:
         raise BatchError(f"{len(found)} columns are named {name!r}; rename all but one")
     if not found:
         known = ", ".join(repr(column) for column in columns[:100] if column)
-        raise BatchError(f"there is no column {name!r}; the columns are {known}")
+        hint = "; with --no-header they are 1, 2 and so on" * name.strip().isdigit()
+        raise BatchError(f"there is no column {name!r}; the columns are {known}{hint}")
     return found[0]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from app.features.batch.formats import delimited, excel, json_lines
 from app.features.batch.formats.answered import Answered
-from app.features.batch.table import BatchError, ReadOptions, Table
+from app.features.batch.table import BatchError, ReadOptions, Table, numbered
 
 Writer = Callable[[Path, list[str], Iterable[Answered]], None]
 
@@ -32,7 +32,7 @@ def read_table(path: Path, options: ReadOptions) -> Table:
         raise BatchError(f"{path}: {error}") from None
     if not table.length:
         raise BatchError(f"{path} has no rows")
-    return table
+    return table if options.has_header else numbered(table)
 
 
 def writer_for(path: Path) -> Writer:

@@ -22,10 +22,12 @@ from app.features.batch.table import (
     find_header,
     measured,
     text_of,
+    usual_width,
 )
 
 MAX_CELL = 2**24
 _NO_DELIMITER = "\x1f"
+_NAMED = {"tab": "\t", "\\t": "\t", "none": _NO_DELIMITER}
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
 
@@ -55,9 +57,8 @@ def read(path: Path, options: ReadOptions) -> Table:
     def rows() -> Iterator[Row]:
         for row in islice(_records(path, style), header_at + 1, None):
             if filled(row.cells[width:]):
-                row.problem = (
-                    f"it has more cells than the header; is a {style.delimiter!r} unquoted?"
-                )
+                others = "the header" if options.has_header else "most rows"
+                row.problem = f"it has more cells than {others}; is a {style.delimiter!r} unquoted?"
             if filled(row.cells) or (width == 1 and row.cells == [""]):  # written as "", not blank
                 yield row
 
@@ -99,22 +100,24 @@ def defuse(text: str) -> str:
 
 def _find_layout(path: Path, options: ReadOptions) -> tuple[_Style, int, list[str]]:
     encoding = checked_encoding(path, options)
-    given = {"tab": "\t", "\\t": "\t"}.get(options.delimiter or "", options.delimiter)
+    given = _NAMED.get(options.delimiter or "", options.delimiter)
     if given and (len(given) > 1 or given in '"\r\n'):
-        raise BatchError("--delimiter takes one character, or `tab`")
+        raise BatchError("--delimiter takes one character, or `tab` or `none`")
     delimiters = given or ("\t,;|" if path.suffix.lower() != ".csv" else ",;\t|")
+    styles = (_Style(encoding, delimiter) for delimiter in delimiters)
+    tops = {style: top for style in styles if (top := _top(path, style))}
+    if not tops:
+        raise BatchError("it has no header that can be read; is it empty, or a quote left open?")
+    if not options.has_header:
+        style, width = _layout_of_rows(tops, options)
+        if style.delimiter == "\t" and not _uses_quotes(path, style, width):
+            style = style._replace(has_quoting=False)
+        return style, -1, [""] * width
 
     layouts = []
-    for delimiter in delimiters:
-        style, top = _Style(encoding, delimiter), []
-        with suppress(BatchError), closing(_records(path, style)) as records:
-            for row in islice(records, HEADER_WITHIN):
-                top.append(row.cells)
-        if top:
-            index, has_wanted = find_header(top, options.wanted)
-            layouts.append(((has_wanted, filled(top[index])), style, index, top[index]))
-    if not layouts:
-        raise BatchError("it has no header that can be read; is it empty, or a quote left open?")
+    for style, top in tops.items():
+        index, has_wanted = find_header(top, options.wanted)
+        layouts.append(((has_wanted, filled(top[index])), style, index, top[index]))
     _, style, index, header = max(layouts, key=lambda layout: layout[0])
 
     if len(header) > 1 and all(name.startswith(" ") for name in header[1:] if name):
@@ -124,6 +127,35 @@ def _find_layout(path: Path, options: ReadOptions) -> tuple[_Style, int, list[st
     if len(header) == 1 and not given:  # so a comma in a row is part of its text
         style = style._replace(delimiter=_NO_DELIMITER)
     return style, index, header
+
+
+def _top(path: Path, style: _Style) -> list[list[str]]:
+    top = []
+    with suppress(BatchError), closing(_records(path, style)) as records:
+        for row in islice(records, HEADER_WITHIN):
+            top.append(row.cells)
+    return top
+
+
+def _layout_of_rows(
+    tops: dict[_Style, list[list[str]]], options: ReadOptions
+) -> tuple[_Style, int]:
+    """With no header to go by, a comma may as well be part of a sentence."""
+    widths = {style: [len(cells) for cells in top if filled(cells)] for style, top in tops.items()}
+    style = max(widths, key=lambda e: (min(widths[e], default=0) > 1, usual_width(widths[e])))
+    width, rests = usual_width(widths[style]), [c for cells in tops[style] for c in cells[1:] if c]
+    is_padded = bool(rests) and all(cell.startswith(" ") for cell in rests)
+    if options.delimiter or {*options.wanted} - {"1"}:
+        return style._replace(pads=is_padded), width
+    if max(widths[style], default=1) == 1 or (is_padded and min(widths[style]) == 1):
+        return style._replace(delimiter=_NO_DELIMITER), 1
+    if is_padded or len({*widths[style]}) > 1:
+        raise BatchError(
+            f"{style.delimiter!r} may separate its columns, or be part of the text; give"
+            f" --delimiter {style.delimiter!r} or --delimiter none"
+        )
+    options.notify(f"each line is read as {width} columns; if it is one, give --delimiter none")
+    return style, width
 
 
 def _uses_quotes(path: Path, style: _Style, width: int) -> bool:

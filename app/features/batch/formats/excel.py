@@ -47,17 +47,18 @@ def read(path: Path, options: ReadOptions) -> Table:
         which = f"sheet {options.sheet!r}" if options.sheet else "sheet"
         raise BatchError(f"it has no {which} with rows; the sheets are {names}")
     with_columns = [title for title, top in tops.items() if find_header(top, options.wanted)[1]]
-    titles = with_columns or [*tops]
+    titles = with_columns if with_columns and options.has_header else [*tops]
     if len(titles) > 1:
         raise BatchError(f"choose one of its sheets with --sheet: {', '.join(map(repr, titles))}")
-    header_at, _ = find_header(tops[titles[0]], options.wanted)
+    top = tops[titles[0]]
+    header_at = find_header(top, options.wanted)[0] if options.has_header else -1
 
     def rows() -> Iterator[Row]:
         with _workbook(path) as book, _workbook(path, formulas=True) as formulas:
             below_header = islice(_cells(book[titles[0]], formulas), header_at + 1, None)
             yield from map(Row, filter(filled, below_header))
 
-    return measured(tops[titles[0]][header_at], rows)
+    return measured(top[header_at] if options.has_header else [], rows)
 
 
 def write(path: Path, columns: list[str], rows: Iterable[Answered]) -> None:
@@ -122,6 +123,8 @@ def _cells(sheet: Any, formulas: Any) -> Iterator[list[object]]:
 def _value(cell: Any, as_written: Any) -> object:
     if isinstance(cell.value, str):
         return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), cell.value)
+    if isinstance(cell.value, float) and cell.value.is_integer() and abs(cell.value) < 1e15:
+        return Formatted(int(cell.value), cell.number_format)  # Google Sheets stores 1987.0
     if cell.value is not None:
         return Formatted(cell.value, cell.number_format)
     is_uncomputed = as_written.data_type == "f" and cell.data_type == "n"

@@ -21,6 +21,8 @@ MAX_COLUMNS = 16_000
 
 
 def read(path: Path, options: ReadOptions) -> Table:
+    if not options.has_header:
+        raise BatchError("JSON Lines has keys and no header; leave out --no-header")
     encoding = checked_encoding(path, options)
 
     def lines() -> Iterator[tuple[int, str, dict[str, Any] | None]]:
