@@ -16,6 +16,8 @@ _ONE_TOKEN = re.compile(
     rb'"(?:content|response|text|thinking|reasoning)": ?" ?([^" ]{1,32}?)(?: ?\1){2,} ?"'
 )
 _ZEROS = re.compile(rb"\[(?:-?0(?:\.0)?, ?){2,}-?0(?:\.0)?\]")
+_NO_NUMBERS = re.compile(rb'[\[,] ?\[\]|, ?"embedding": ?\[\]|"embedding": ?\[\],')
+"""But `/api/embeddings` answers a request that only loads the model with one empty vector."""
 _ZEROS_IN_BASE64 = re.compile(rb'"AAAAAAAAAAAAAAAA+={0,2}"')
 
 
@@ -27,6 +29,8 @@ def is_one_token_repeated(body: bytes, usage: Usage) -> bool:
 
 
 def has_empty_vector(body: bytes) -> bool:
+    if b"[]" in body and _NO_NUMBERS.search(body):
+        return True
     return bool(_ZEROS.search(body) or _ZEROS_IN_BASE64.search(body))
 
 

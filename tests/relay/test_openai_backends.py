@@ -1,10 +1,14 @@
 """Ollama's own routes on a server that speaks only OpenAI's API, as vLLM does."""
 
 import json
+from random import Random
 
 import pytest
 from aiohttp import web
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletionChunk
 
+from app.protocol.translation.replies import StreamTranslator, joined
 from tests.support.fleet import open_stream
 from tests.support.processes import run_corral
 
@@ -187,3 +191,99 @@ async def test_pipelines_conversations_and_batches_work_on_it(fleet, server, tmp
     done = await run_corral("batch", *arguments, "--url", corral.url)
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "out.csv").read_text().count("Hello") == 2
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("reason", ["abort", "error"])
+async def test_an_answer_that_the_server_gave_up_on_is_not_complete(alone, server, reason, stream):
+    server.chunks[2] = chunk(reason)
+    reply = await alone.chat(stream=stream)
+    assert b'"done":true' not in reply.body
+    assert reason in reply.body.decode()
+
+
+async def test_a_filtered_answer_says_so(alone, server):
+    server.chunks[2] = chunk("content_filter")
+    assert (await alone.chat(stream=False)).json["done_reason"] == "content_filter"
+
+
+async def test_a_stream_is_read_as_openais_client_reads_it(alone, server):
+    with_id = json.dumps(chunk(content="Hello")) + "\nid: 1"
+    server.chunks = [{"model": "", "choices": []}, with_id, chunk("stop")]
+    answer = (await alone.chat()).answer
+    assert (answer.text, answer.is_complete) == ("Hello", True)
+
+
+@pytest.mark.parametrize("arguments", ["", '{"city": "Os'])
+async def test_a_tool_call_that_the_limit_cut_is_left_out(alone, server, arguments):
+    server.chunks = [call_piece(name="weather", arguments=arguments), chunk("length"), "[DONE]"]
+    reply = (await alone.chat(stream=False, tools=TOOLS)).json
+    assert (reply["done_reason"], reply["message"].get("tool_calls")) == ("length", None)
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_tool_calls_in_any_pieces_are_those_that_openais_client_assembles(seed):
+    random, deltas = Random(seed), [{"role": "assistant"}]
+
+    def cut(text):
+        places = sorted(random.sample(range(1, len(text)), random.randrange(3)))
+        return [text[a:b] for a, b in zip([0, *places], [*places, None], strict=True)]
+
+    for index in range(random.randint(1, 3)):
+        pieces = [{"id": each, "function": {}} for each in cut(f"call_{index}")]
+        pieces += [{"function": {"name": each}} for each in cut(f"weather{index}")]
+        pieces += [{"function": {"arguments": each}} for each in cut(f'{{"n": "é{index}"}}')]
+        pieces[0] |= {"type": "function"}
+        deltas += [{"tool_calls": [{"index": index} | each]} for each in pieces]
+    head = {"id": "1", "object": "chat.completion.chunk", "created": 1, "model": "m"}
+    chunks = [head | each for each in (*(chunk(**each) for each in deltas), chunk("tool_calls"))]
+
+    theirs, ours = ChatCompletionStreamState(), StreamTranslator("m", 0)
+    for each in chunks:
+        theirs.handle_chunk(ChatCompletionChunk.model_validate(each))
+    body = "".join(f"data: {json.dumps(each)}\n\n" for each in chunks).encode()
+    calls = joined([e for part in (*cut(body), b"") for e in ours.events(part, 1)]).tool_calls
+    assert [(e["id"], e["function"]["name"], e["function"]["arguments"]) for e in calls] == [
+        (e.id, e.function.name, json.loads(e.function.arguments))
+        for e in theirs.current_completion_snapshot.choices[0].message.tool_calls
+    ]
+
+
+async def test_keys_in_any_case_mean_what_they_do_to_ollama(alone, server):
+    call = {"Function": {"Name": "weather", "Arguments": {"City": "Oslo"}}}
+    schema = {"Type": "object", "Required": None, "Properties": {"City": {"Type": "string"}}}
+    body = {
+        "Model": "m",
+        "Messages": [
+            {"Role": "user", "Content": "Hi", "Images": None},
+            {"Role": "assistant", "Content": None, "Tool_Calls": [call]},
+        ],
+        "Tools": [{"Type": "function", "Function": {"Name": "weather", "Parameters": schema}}],
+    }
+    assert (await alone.post("/api/chat", body)).status == 200
+    question, answer = server.asked[0]["messages"]
+    assert question == {"role": "user", "content": "Hi"}
+    assert answer["tool_calls"][0]["function"] == {
+        "name": "weather",
+        "arguments": '{"City": "Oslo"}',
+    }
+    parameters = {"type": "object", "properties": {"City": {"type": "string"}}}
+    assert server.asked[0]["tools"][0]["function"] == {"name": "weather", "parameters": parameters}
+
+
+@pytest.mark.parametrize(
+    ("path", "empty"),
+    [
+        ("/api/embed", {"embeddings": [[]]}),
+        ("/v1/embeddings", {"data": [{"object": "embedding", "embedding": [], "index": 0}]}),
+    ],
+)
+async def test_a_vector_with_no_numbers_is_asked_for_elsewhere(fleet, path, empty):
+    a, b = await fleet.backend("embed"), await fleet.backend("embed")
+
+    async def answer(_):
+        return web.json_response(empty)
+
+    corral = await fleet.corral(a, b.entry(tier=1))
+    a.answer_with(answer, path)
+    assert (await corral.post(path, {"model": "embed", "input": "x"})).backend == "b"

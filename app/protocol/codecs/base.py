@@ -189,10 +189,11 @@ class ChatCodec(TextCodec):
 
 
 def event_data(frame: bytes) -> bytes:
-    """The data of a server-sent event. Ollama puts it on one line, the last."""
-    if frame.startswith(b"data:"):
-        return frame[5:].strip()
-    return frame.partition(b"\ndata:")[2].strip()
+    """The data of a server-sent event, whose other lines may come before it or after."""
+    if frame.startswith(b"data:") and b"\n" not in (data := frame[5:].strip()):
+        return data
+    lines = (line[5:].strip() for line in frame.split(b"\n") if line.startswith(b"data:"))
+    return b"\n".join(lines)
 
 
 def named_event(value: Mapping[str, Any]) -> bytes:

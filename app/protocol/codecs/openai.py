@@ -181,7 +181,8 @@ class OpenAICodec(ChatCodec):
         if not data or data == b"[DONE]":
             return Event(is_last=bool(data))
         chunk = read_line(data)
-        if chunk.get("model") == "":  # all that is left of an error that Ollama swallowed
+        # This is all that is left of an error that Ollama swallowed.
+        if chunk.get("model") == "" and chunk.get("system_fingerprint") == "fp_ollama":
             raise ReportedError("model runner has unexpectedly stopped")
         self._envelope = chunk
         return self._event(chunk)
@@ -201,18 +202,26 @@ class OpenAICodec(ChatCodec):
             event.is_opaque = True
         if self._calls_read and event.finish_reason:
             calls, self._calls_read, event.is_opaque = self._calls_read, [], True
+            is_cut = event.finish_reason == "length" and not _is_whole(calls[-1])
             with suppress(ValueError, RecursionError):
-                event.tool_calls, event.is_opaque = [*map(_native_call, calls)], False
+                event.tool_calls = [*map(_native_call, calls[:-1] if is_cut else calls)]
+                event.is_opaque = is_cut
         return event
 
     def _add_to_calls(self, piece: dict[str, Any]) -> None:
         function = piece.get("function") or {}
-        for call in reversed(self._calls_read):
-            if call.get("index") == piece.get("index") and not function.get("name"):
-                call["function"]["arguments"] += function.get("arguments") or ""
-                return
-        arguments = function.get("arguments") or ""
-        self._calls_read.append(piece | {"function": function | {"arguments": arguments}})
+        id_, name = piece.get("id") or "", function.get("name") or ""
+        same = (e for e in reversed(self._calls_read) if e.get("index") == piece.get("index"))
+        call = next(same, None)
+        # Some servers give every call the same index, or none.
+        if call is None or (name and _is_another(call, piece)):
+            begun = {"function": function | {"name": "", "arguments": ""}}
+            self._calls_read.append(call := piece | begun)
+        if id_ and id_ != call.get("id"):  # some repeat the ID and the name in every piece
+            call["id"] = (call.get("id") or "") + id_
+        if name != call["function"]["name"]:
+            call["function"]["name"] += name
+        call["function"]["arguments"] += function.get("arguments") or ""
 
 
 class CompletionsCodec(OpenAICodec):
@@ -226,6 +235,20 @@ class CompletionsCodec(OpenAICodec):
 
     def _choice(self, key: str, event: Event) -> dict[str, Any]:
         return {"text": event.text, "index": 0, "finish_reason": event.finish_reason or None}
+
+
+def _is_whole(call: dict[str, Any]) -> bool:
+    try:
+        json.loads(call["function"]["arguments"])
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _is_another(call: dict[str, Any], piece: dict[str, Any]) -> bool:
+    is_repeat = piece.get("id") and piece["id"] == call.get("id")
+    has_more = piece["function"].get("arguments") or not is_repeat
+    return piece.get("index") is None or bool(has_more and _is_whole(call))
 
 
 def _native_call(call: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from app.protocol.replies import InvalidReply, ReportedError, Usage, native_coun
 from app.protocol.wire import encode
 
 _MAX_FRAME = 16 * 2**20
+_FAILED = ("abort", "error")
 
 
 class StreamTranslator:
@@ -33,7 +34,9 @@ class StreamTranslator:
         events = []
         for frame in self._splitter.feed(chunk) if chunk else self._splitter.finish():
             event = self._decoder.decode(frame)
-            if event.finish_reason and event.is_opaque:
+            if event.finish_reason in _FAILED:
+                raise ReportedError(f"the server ended the answer with `{event.finish_reason}`")
+            if event.finish_reason not in ("", "length") and event.is_opaque:
                 raise ReportedError("error parsing tool call: its arguments are not valid JSON")
             if event.text or event.thinking or event.tool_calls or event.is_opaque:
                 self._first_token_at, self._tokens = self._first_token_at or now, self._tokens + 1
@@ -45,17 +48,20 @@ class StreamTranslator:
             self._usage = event.usage or self._usage
             if event.is_last and self._finish_reason:  # with no reason, it was cut
                 events.append(self._last_event(now))
+        if self._finish_reason and not chunk:  # not every server sends [DONE]
+            events.append(self._last_event(now))
         if len(self._splitter.unfinished) > _MAX_FRAME:
             raise InvalidReply
         return events
 
     def _last_event(self, now: float) -> Event:
+        reason, self._finish_reason = self._finish_reason, ""
         usage = self._usage or Usage(answer_tokens=self._tokens)
         usage.total_seconds = now - self._sent_at
         # The time before the first token may have been a wait, so it is not called reading.
         usage.answer_seconds = usage.answer_seconds or now - (self._first_token_at or now)
         return Event(
-            finish_reason="length" if self._finish_reason == "length" else "stop",
+            finish_reason=reason if reason in ("length", "content_filter") else "stop",
             usage=usage,
             is_last=True,
             native_fields=envelope(self._model),

@@ -6,6 +6,7 @@ What would change the answer, and cannot be said, raises Unsupported.
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from app.protocol.bodies import fold
 from app.protocol.codecs.base import Fields, Message
 from app.protocol.codecs.native import GenerateCodec, NativeCodec
 from app.protocol.codecs.openai import OpenAICodec
@@ -18,6 +19,8 @@ _OPENAI_OPTIONS = ("temperature", "top_p", "seed", "stop", "frequency_penalty", 
 _LLAMA_CPP_OPTIONS = ("top_k", "min_p", "typical_p", "repeat_penalty", "repeat_last_n")
 """The rest of Ollama's options only say how to load a model, or are ignored by Ollama too."""
 _ONLY_OLLAMA = ("template", "context", "suffix", "logprobs", "_debug_render_only", "width")
+_STRUCTS = ("tool_calls", "function")
+_SCHEMA_KEYS = ("type", "description", "required", "properties", "items", "enum")
 
 
 class Unsupported(Exception):
@@ -46,6 +49,7 @@ def generation(fields: Fields, is_chat: bool, abilities: Abilities) -> tuple[str
     messages = (NativeCodec if is_chat else GenerateCodec).messages(fields)
     tools = fields.get("tools") if is_chat else None
     try:
+        messages, tools = _folded(messages), _folded(tools)
         needs = {"tools": tools, "vision": images_in({"messages": messages})}
         body["messages"] = [*_messages(messages)]
     except (AttributeError, LookupError, TypeError):
@@ -97,6 +101,29 @@ def _thinking(think: object) -> dict[str, Any]:
         return {}
     level = {"reasoning_effort": think} if isinstance(think, str) else {}
     return level | {"chat_template_kwargs": level | {"enable_thinking": bool(think)}}
+
+
+def _folded(value: Any) -> Any:
+    """As Ollama reads a message or a tool: keys in any case, as .NET writes them, and no nulls."""
+    if isinstance(value, list):
+        return [*map(_folded, value)]
+    if not isinstance(value, dict):
+        return value
+    fields = {fold(key): item for key, item in value.items() if item is not None}
+    if isinstance(schema := fields.get("parameters"), dict):
+        fields["parameters"] = _folded_schema(schema)
+    return fields | {key: _folded(fields[key]) for key in _STRUCTS if key in fields}
+
+
+def _folded_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    """The names of its properties are the user's, and keep their case."""
+    folded = {fold(k) if fold(k) in _SCHEMA_KEYS else k: v for k, v in schema.items()}
+    if isinstance(named := folded.get("properties"), dict):
+        folded["properties"] = {
+            name: _folded_schema(each) if isinstance(each, dict) else each
+            for name, each in named.items()
+        }
+    return {k: v for k, v in folded.items() if v is not None or k not in _SCHEMA_KEYS}
 
 
 def _messages(messages: list[Message]) -> Iterator[Message]:
