@@ -13,6 +13,8 @@ from app.access.users import Users
 from app.http.cors import answer_preflight, check_host_and_origin
 from app.http.descriptors import most_requests
 from app.http.exchange import TEXT, Exchange
+from app.protocol.codecs.anthropic import AnthropicCodec
+from app.protocol.codecs.openai import OpenAICodec
 from app.protocol.errors import ApiError, ErrorCode
 from app.protocol.routes import Kind, Route, find_route
 from app.relay.call import ClientGone
@@ -128,9 +130,19 @@ class ProxyApp(Service):
             await self._handlers[route.kind](exchange, route)
 
 
+def _no_such_route(exchange: Exchange, path: str) -> ApiError:
+    exchange.codec = AnthropicCodec if path.startswith("/v1/messages/") else OpenAICodec
+    advice = "if a backend has it, add it to extra_routes"
+    if "batches" in path or path.startswith("/v1/files"):
+        advice = "for a batch, use the command `corral batch`"
+    return ApiError(404, f"Corral has no such route; {advice}")
+
+
 async def _redirect_or_refuse(exchange: Exchange) -> None:
     tidy = "/" + exchange.path.strip("/")
     if find_route(tidy, exchange.settings.extra_routes) is None:
+        if tidy.startswith("/v1/"):
+            raise _no_such_route(exchange, tidy)
         if exchange.method == "POST":
             exchange.note_error("unknown route; if your Ollama has it, add it to extra_routes")
         await exchange.reply(404, [TEXT], b"404 page not found")

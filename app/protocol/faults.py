@@ -37,11 +37,13 @@ _BY_MESSAGE = {
     Fault.TOO_LONG: (
         r"(the )?input length (\(\d+ tokens\) )?exceeds",
         "the prompt is longer than the context",
-        r'({.{0,40}"message":")?(the )?request (\(\d+ tokens\) )?exceeds the available context',
+        r"(the )?request (\(\d+ tokens\) )?exceeds the available context",
         r"input (\(\d+ tokens\) )?is (too large to process|larger than the max context)",
     ),
     Fault.CROWDED: ("context size has been exceeded",),
+    Fault.UNEXPLAINED: ("embedding contains NaN", "llama-server chat error: .{0,40}compute error"),
     Fault.CLIENT: (
+        "(?s:.*)Jinja Exception: ",  # the model's template refuses these messages
         *('option "', "invalid (format|option|json schema|image|input)", "template( error)?:"),
         "failed to (process inputs|decode image)",
         *("failed to load model vocabulary required for format", "image: unknown format"),
@@ -81,6 +83,8 @@ _BY_MESSAGE = {
 }
 _PATTERNS = [(fault, re.compile("|".join(starts), re.I)) for fault, starts in _BY_MESSAGE.items()]
 
+_WRAPPED = re.compile(r'{"error": ?{"code": ?(\d{3}), ?"message": ?"')
+"""From 0.30, Ollama's message may be the whole of llama.cpp's reply."""
 _NO_SUCH_ROUTE = (
     *("404 page not found", "405 method not allowed"),  # Ollama
     "File Not Found",  # llama.cpp
@@ -100,6 +104,8 @@ def lacks_route(status: int, message: str) -> bool:
 
 
 def classify(status: int, message: str) -> Fault:
+    if wrapped := _WRAPPED.match(message):
+        status, message = int(wrapped[1]), message[wrapped.end() :]
     for fault, pattern in _PATTERNS:
         if pattern.match(message):
             return fault

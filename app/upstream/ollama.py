@@ -9,6 +9,8 @@ import msgspec
 
 from app.protocol import faults, routes
 from app.protocol.changes import Change
+from app.protocol.codecs.responses import ResponsesCodec
+from app.protocol.codecs.responses_requests import KEEPS_NO_HISTORY
 from app.protocol.faults import Fault
 from app.protocol.frames import NDJSON, FrameSplitter
 from app.protocol.inventory import Listing, read_listing, read_version
@@ -18,6 +20,7 @@ from app.protocol.replies import InvalidReply, read_line
 from app.protocol.requests import Request, as_native, native_request
 from app.protocol.resume_prompts import Rendered
 from app.protocol.servers import ServerInfo, ServerKind
+from app.protocol.translation.requests import Unsupported
 from app.scheduling.state import Runner
 from app.upstream.driver import MAX_LINE, MAX_LISTING, Driver, body_of, raise_for_status
 from app.upstream.errors import ErrorReply, OtherKind, UpstreamError
@@ -49,6 +52,8 @@ class OllamaDriver(Driver):
         runner = self._backend.runners.get(parse_name(request.model).key if request.model else "")
         if runner is None or request.is_lookup:
             return self._send(request)
+        if request.route.codec is ResponsesCodec and request.json().get("previous_response_id"):
+            raise Unsupported(KEEPS_NO_HISTORY)
         asked = request.options.num_ctx
         if asked and (allowed := runner.heeds(request.options).num_ctx or asked) < asked:
             options = {**request.json().as_sent["options"], "num_ctx": allowed}

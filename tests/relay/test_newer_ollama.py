@@ -2,6 +2,7 @@
 
 import asyncio
 
+import ollama
 import pytest
 from aiohttp import web
 
@@ -173,3 +174,30 @@ async def test_the_fleets_version_ignores_source_builds_and_backends_that_are_do
     await backends[1].kill()
     await eventually(lambda: corral.has_states(b="down"))
     assert (await corral.get("/api/version")).json == {"version": OLD}
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize(
+    ("path", "kind"), [("/v1/batches", None), ("/v1/messages/batches", "error")]
+)
+async def test_a_route_that_corral_lacks_says_what_to_use(fleet, path, kind):
+    reply = await (await fleet.corral(await fleet.backend())).post(path, {})
+    assert (reply.status, reply.json.get("type")) == (404, kind)
+    assert "corral batch" in reply.json["error"]["message"]
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("model", ["m", "alias"])
+async def test_history_that_ollama_would_lose_is_asked_for(fleet, model):
+    aliases = {"alias": {"target": "m", "options": {"num_ctx": 8192}}}
+    corral = await fleet.corral(a := await fleet.backend(), aliases=aliases)
+    reply = await corral.chat(path="/v1/responses", model=model, previous_response_id="resp_1")
+    assert (reply.status, a.log) == (400, [])
+    assert "send the whole history" in reply.json["error"]["message"]
+
+
+async def test_ollamas_library_can_show_a_pipeline(fleet):
+    pipelines = {"p": {"steps": [{"name": "only", "model": "m"}]}}
+    corral = await fleet.corral(await fleet.backend(), pipelines=pipelines)
+    async with ollama.AsyncClient(corral.url) as native:
+        assert (await native.show("p")).capabilities == ["completion"]

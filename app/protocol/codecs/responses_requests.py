@@ -5,9 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from app.protocol.codecs.base import Fields, Message, think_for
+from app.protocol.errors import ApiError
+
+KEEPS_NO_HISTORY = "keeps no `previous_response_id`; send the whole history in `input`"
 
 
 def to_native(fields: Fields) -> dict[str, Any]:
+    if fields.get("previous_response_id"):
+        raise ApiError(400, f"Ollama {KEEPS_NO_HISTORY}")
     given, instructions = fields.get("input", []), fields.get("instructions")
     messages = [{"role": "system", "content": instructions}] if instructions else []
     messages += _messages([{"role": "user", "content": given}] if isinstance(given, str) else given)
