@@ -162,8 +162,6 @@ class Runner:
         self.context = ContextLength()
         self.is_stale = False
         """It missed a change to this model."""
-        self.digest_without_thought = ""
-        """That of the version which refused to think."""
         self.is_on_cpu = False
         self.preempted_at = 0.0
         self.penalties = Penalties()

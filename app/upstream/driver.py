@@ -46,10 +46,17 @@ class Driver(ABC):
 
     kind: ClassVar[ServerKind]
 
-    def __init__(self, backend: Backend, client: Client, settings: SettingsRef):
+    def __init__(
+        self,
+        backend: Backend,
+        client: Client,
+        settings: SettingsRef,
+        cannot_think: set[tuple[str, str]],
+    ):
         self._backend = backend
         self._client = client
         self._settings = settings
+        self._cannot_think = cannot_think
         self._last_listed: object = None
 
     @abstractmethod

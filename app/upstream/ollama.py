@@ -21,7 +21,6 @@ from app.protocol.requests import Request, as_native, native_request
 from app.protocol.resume_prompts import Rendered
 from app.protocol.servers import ServerInfo, ServerKind
 from app.protocol.translation.requests import Unsupported
-from app.scheduling.state import Runner
 from app.upstream.driver import MAX_LINE, MAX_LISTING, Driver, body_of, raise_for_status
 from app.upstream.errors import ErrorReply, OtherKind, UpstreamError
 from app.upstream.responses import Response
@@ -60,15 +59,15 @@ class OllamaDriver(Driver):
             request = request.overriding({"options": options})
         if request.may_be_cut or plainly_fits(request, runner.certain_context(request.options)):
             return self._send(request)
-        return self._send_uncut(request.asking_for_counts(), runner)
+        return self._send_uncut(request.asking_for_counts(), runner.info.digest)
 
-    async def _send_uncut(self, request: Request, runner: Runner) -> Response:
-        server, digest = self._backend.server, runner.info.digest
-        if runner.digest_without_thought != digest:
+    async def _send_uncut(self, request: Request, digest: str) -> Response:
+        server = self._backend.server
+        if (digest, server.version) not in self._cannot_think:
             try:
                 return await send_uncut(request, server, self._send, may_think=True)
             except CannotThink:
-                runner.digest_without_thought = digest
+                self._cannot_think.add((digest, server.version))
         return await send_uncut(request, server, self._send, may_think=False)
 
     async def would_cut(self, request: Request, context: int) -> Overflow | None:
