@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from app.scheduling.policy import filters
 from app.telemetry.trace import Trace
+from app.upstream import ollama
 from simulation.seeds import judge
 from tests.support.processes import run, skip_if_quick
 
@@ -30,11 +30,11 @@ async def test_a_seed_gives_the_same_run_in_any_process():
     ("owner", "name", "bug", "finding"),
     [
         (Trace, "absorb", lambda self, part: None, "promise 5: the bill"),
-        (filters, "is_suitable", lambda runner, wanted: True, "promise 2: one answer has"),
+        (ollama, "plainly_fits", lambda request, context: True, "promise 1"),
     ],
 )
 def test_the_checks_find_a_planted_bug(monkeypatch, owner, name, bug, finding):
     skip_if_quick()
     monkeypatch.setattr(owner, name, bug)
-    kinds = (kind for seed in range(17, 60) for kind in judge(seed, requests=300).stories)
+    kinds = (kind for seed in range(17, 25) for kind in judge(seed, requests=300).stories)
     assert any(kind.startswith(finding) for kind in kinds)

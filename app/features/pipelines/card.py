@@ -30,7 +30,7 @@ def details(pipeline: PipelineSettings) -> dict[str, Any]:
         "parameters": "",
         "template": "{{ .Prompt }}",
         "details": _DETAILS,
-        "model_info": {},  # Ollama's Python library requires it
+        "model_info": {"general.architecture": "pipeline"},  # Ollama's library requires one
         "capabilities": ["completion"],
         "modified_at": _STARTED.isoformat(),
     }
