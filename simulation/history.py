@@ -15,7 +15,13 @@ from simulation.setup import MachinePlan, Setup
 from simulator import language
 from simulator.answers import Answer
 
+_A_LISTING = 0.1
 MALFORMED = "the reply is malformed"
+
+
+def version(build: str | None) -> str | None:
+    """Of the model, whatever server runs it."""
+    return build and build[:-1]
 
 
 @dataclass
@@ -91,6 +97,9 @@ class Outcome:
 
     @cached_property
     def vectors(self) -> list[list[float]]:
+        if self.ask.reranks:
+            results = sorted(self.json["results"], key=lambda each: each["index"])
+            return [[each["relevance_score"], 0] for each in results]
         found = self.json.get("embeddings") or [each["embedding"] for each in self.json["data"]]
         return list(found)
 
@@ -98,7 +107,8 @@ class Outcome:
     def builds(self) -> set[str]:
         """The signatures in what the client got."""
         if self.ask.is_embedding:
-            return {f"{int(each[-1]):06x}" for each in self.vectors} if self.succeeded else set()
+            is_signed = self.succeeded and not self.ask.reranks
+            return {f"{int(each[-1]):06x}" for each in self.vectors} if is_signed else set()
         return language.signatures(self.answer.text) if self.reply.ending == "whole" else set()
 
 
@@ -114,9 +124,9 @@ class History:
     contexts: list[tuple[float, str, int]] = field(default_factory=list)
     """From when a machine had which default context."""
     wanted: dict[str, str | None] = field(default_factory=dict)
-    """Each model's build after the last change, unless that change failed."""
-    outdated: dict[str, float] = field(default_factory=dict)
-    """When the operator was told that a build had been replaced."""
+    """Each model's version after the last change, unless that change failed."""
+    outdated: dict[str | None, float] = field(default_factory=dict)
+    """When the operator was told that a version had been replaced."""
     log: list[tuple[float, str]] = field(default_factory=list)
     bugs: list[str] = field(default_factory=list)
     at_the_end: dict[str, bytes] = field(default_factory=dict)
@@ -144,6 +154,26 @@ class History:
         """The prompt and answer tokens of each request that was sent as a user of its own."""
         rows = json.loads(self.at_the_end["/corral/usage?by=user"])["usage"]
         return {row["user"]: (row["prompt_tokens"], row["completion_tokens"]) for row in rows}
+
+    @cached_property
+    def vector_builds(self) -> list[tuple[float, set[str]]]:
+        """From each change to the embedding model until the next, the builds that gave vectors."""
+        held: dict[str, str | None] = {}
+        spells: list[tuple[float, set[str]]] = [(0, set())]
+        for since, machine, builds in self.holdings:
+            if held.setdefault(machine, builds.get("embed")) != builds.get("embed"):
+                held[machine] = builds.get("embed")
+                spells.append((since, set()))
+        for outcome in (each for each in self.outcomes if each.ask.is_embedding):
+            since, builds_then = next(each for each in spells[::-1] if each[0] <= outcome.end)
+            if outcome.start > since + _A_LISTING:
+                builds_then |= outcome.builds
+        return spells
+
+    def gives_vectors(self, build: str, start: float, end: float) -> bool:
+        """Whether that is known to be the build that Corral kept to, all that time."""
+        since, builds = next(each for each in self.vector_builds[::-1] if each[0] <= end)
+        return start > since + _A_LISTING and build in builds
 
     def during(self, start: float, end: float, *whats: str, subject: str = "") -> list[Period]:
         return [

@@ -9,15 +9,20 @@ from typing import Any
 
 from aiohttp import web
 
-from simulation.history import History, Period, Visit
+from simulation.history import History, Period, Visit, version
 from simulation.setup import CONTEXTS, MachinePlan
 from simulator.inference import Sabotage
-from simulator.other_servers import SimulatedLlamaCpp, SimulatedOpenAI
+from simulator.other_servers import SimulatedLlamaCpp, SimulatedOpenAI, SimulatedRouter
 from simulator.server import SimulatedOllama
 from simulator.virtual.loop import running_loop
 from simulator.wire import Refusal
 
-_KINDS = {"ollama": SimulatedOllama, "llama.cpp": SimulatedLlamaCpp, "openai": SimulatedOpenAI}
+_KINDS = {
+    "ollama": SimulatedOllama,
+    "llama.cpp": SimulatedLlamaCpp,
+    "router": SimulatedRouter,
+    "openai": SimulatedOpenAI,
+}
 _CHANGES = ("/api/pull", "/api/copy", "/api/delete", "/api/push")
 
 
@@ -35,8 +40,11 @@ class Machine:
 
     @property
     def builds(self) -> dict[str, str]:
-        models = self.server.library.models.items()
-        return {name.removesuffix(":latest"): each["digest"][:6] for name, each in models}
+        library = self.server.library
+        return {name.removesuffix(":latest"): library.signature(name) for name in library.models}
+
+    def version_of(self, model: str) -> str | None:
+        return version(self.builds.get(model))
 
     async def suffer(self, fault: str, seconds: float) -> None:
         async with self._in_trouble:

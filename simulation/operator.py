@@ -81,17 +81,17 @@ class Operator:
 
     async def _change(self, line: str, model: str) -> None:
         history, ollamas = self._history, [m for m in self._machines.values() if m.is_ollama]
-        before = {each.builds.get(model) for each in ollamas}
+        before = {each.version_of(model) for each in ollamas}
         if "pull" in line:
             self._registry[f"{model}:latest"] = f"as of {monotonic()}"
         with self._noting("change", model):
             reply = await self.send(line, {"model": model, "stream": False})
         history.wanted.pop(model, None)
         if reply.status == 200 and reply.ending == "whole" and not self._has_unheard():
-            made = {each.builds.get(model) for each in ollamas} - before
+            made = {each.version_of(model) for each in ollamas} - before
             history.wanted[model] = made.pop() if "pull" in line else None
-            for build in filter(None, before):
-                history.outdated.setdefault(build, monotonic())
+            for replaced in filter(None, before):
+                history.outdated.setdefault(replaced, monotonic())
 
     def _has_unheard(self) -> bool:
         """Corral replaces only versions that it has seen, and a restart makes it forget them."""

@@ -26,6 +26,8 @@ def texts(ask: Ask) -> list[str]:
 def body(ask: Ask) -> dict[str, Any]:
     if ask.is_lookup:
         return {"model": ask.model}
+    if ask.reranks:
+        return {"model": ask.model, "query": PRIVATE, "documents": texts(ask)}
     if ask.is_embedding:
         return {"model": ask.model, "input": texts(ask)} | (
             {"truncate": False} if ask.extra else {}
@@ -35,6 +37,8 @@ def body(ask: Ask) -> dict[str, Any]:
         "format": {"format": "json"},
         "num_ctx": {"options": {"num_ctx": 2048}},
         "keep_alive": {"keep_alive": 0},
+        "effort": {"output_config": {"effort": "high"}},
+        "new field": {"new_field": 1},
         "bad": {"truncate": False, "options": {"num_ctx": 2}},
     }
     extra = extras.get(ask.extra, {})

@@ -126,6 +126,6 @@ class _Run:
         ollamas = [each for each in self._machines.values() if each.is_ollama]
         for _ in range(_SETTLES_WITHIN // 5):
             wanted = self._history.wanted.items()
-            if all(m.builds.get(model) == build for m in ollamas for model, build in wanted):
+            if all(m.version_of(model) == each for m in ollamas for model, each in wanted):
                 return
             await asyncio.sleep(5)

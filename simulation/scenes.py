@@ -15,6 +15,7 @@ MACHINE_FAULTS = (
     *("killed", "killed", "killed", "frozen", "unplugged", "hung", "busy", "out of memory"),
     *("unexplained", "crash", "cut", "end", "stall", "garbage", "new context"),
 )
+_EXTRAS = ("tools", "format", "num_ctx", "keep_alive", "bad", "effort", "new field", "no key")
 _ACTIONS = (
     *(
         "drain",
@@ -48,7 +49,7 @@ class Ask:
     stream: bool = True
     limit: int | None = None
     extra: str = ""
-    """`tools`, `format`, `num_ctx`, `keep_alive`, `bad`, or `no key`."""
+    """`tools`, `format`, `num_ctx`, `keep_alive`, `bad`, `effort`, `new field` or `no key`."""
     is_low: bool = False
     backend: str | None = None
     conversation: str = ""
@@ -59,7 +60,12 @@ class Ask:
 
     @property
     def is_embedding(self) -> bool:
-        return "embed" in self.path
+        """Or a call to rerank, which is judged alike."""
+        return "embed" in self.path or self.reranks
+
+    @property
+    def reranks(self) -> bool:
+        return "rerank" in self.path
 
     @property
     def is_lookup(self) -> bool:
@@ -126,12 +132,18 @@ def _varied(random: Random, base: Ask, setup: Setup) -> Ask:
         model = random.choice([*ALIASES])
     elif path in CHATTING and random.random() < 0.1:
         model = "pipeline"
-    extra = random.choice([""] * 14 + ["tools", "format", "num_ctx", "keep_alive", "bad", "no key"])
+    extra = random.choice([""] * 14 + [*_EXTRAS])
     is_native, takes_tools = (
         path.startswith("/api/"),
         "generate" not in path and "v1/co" not in path,
     )
-    if not {"tools": takes_tools and model != "pipeline", "no key": True}.get(extra, is_native):
+    suits = {
+        "tools": takes_tools and model != "pipeline",
+        "effort": path == "/v1/messages",
+        "new field": not is_native,
+        "no key": True,
+    }
+    if not suits.get(extra, is_native):
         extra = ""
     if model == "pipeline" and extra in ("bad", "num_ctx"):
         extra = ""
@@ -187,6 +199,12 @@ def _embeddings(random: Random, base: Ask, setup: Setup) -> Iterator[Ask]:
         yield replace(ask, padding=random.choice([0] * 18 + [300, 1400]))
 
 
+def _reranking(random: Random, base: Ask, setup: Setup) -> Iterator[Ask]:
+    for _ in range(random.choice([1, 10])):
+        path = random.choice(["/v1/rerank", "/v2/rerank", "/rerank"])
+        yield replace(base, path=path, model="rerank", texts=random.choice([1, 8]))
+
+
 def _conversation(random: Random, base: Ask, setup: Setup) -> Iterator[Ask]:
     name = f"secret-chat-{random.getrandbits(32)}"
     for _ in range(random.choice([2, 5])):
@@ -200,5 +218,5 @@ def _lookups(random: Random, base: Ask, setup: Setup) -> Iterator[Ask]:
 
 _EPISODES: list[Callable[[Random, Ask, Setup], Iterator[Ask]]] = [
     *(_chats, _chats, _burst, _batch, _long_answers, _long_answers),
-    *(_embeddings, _conversation, _lookups),
+    *(_embeddings, _reranking, _conversation, _lookups),
 ]

@@ -19,6 +19,7 @@ CONTEXTS = (512, 2048, 4096, 4096, 32768)
 PIPELINE_MODELS = ("open", "m")
 CLIENTS = ("ana", "bob", "bulk", "webui")
 ADMIN_KEY = "secret-of-the-admin"
+_KINDS = ("ollama", "llama.cpp", "router", "openai")
 OPTIMISATIONS = ("split", "hedge", "preempt", "sending ahead", "heartbeat")
 
 
@@ -81,7 +82,8 @@ class Setup:
 
 def draw_setup(random: Random) -> Setup:
     count, is_roomy = random.choice([1, 2, 2, 3, 3, 3, 4, 5]), random.random() < 0.6
-    machines = [_machine(random, index, is_roomy) for index in range(count)]
+    versions = random.choices([OLD, MIDDLE, NEW], k=random.choice([1, 2, 4]))
+    machines = [_machine(random, index, is_roomy, versions) for index in range(count)]
     keys = random.choice(["nowhere", "settings", "stored"])
     clients = {name: _client(random, name) for name in CLIENTS} if keys != "nowhere" else {}
     settings = _settings(random) | {"backends": [each.entry for each in machines]}
@@ -91,8 +93,8 @@ def draw_setup(random: Random) -> Setup:
     return Setup(machines, settings, keys, clients)
 
 
-def _machine(random: Random, index: int, is_roomy: bool) -> MachinePlan:
-    kind = random.choices(["ollama", "llama.cpp", "openai"], [8, 1, 1])[0] if index else "ollama"
+def _machine(random: Random, index: int, is_roomy: bool, versions: list[str]) -> MachinePlan:
+    kind = random.choices(_KINDS, [16, 2, 1, 2])[0] if index else "ollama"
     rate = random.choice([8, 40, 100, 100, 200])
     spec = Spec(
         [*MODELS] if not index or random.random() < 0.8 else random.sample(MODELS, 2),
@@ -103,7 +105,7 @@ def _machine(random: Random, index: int, is_roomy: bool) -> MachinePlan:
         seconds_before_slot=random.choice([0, 0.02]),
         max_loaded=len(MODELS) if is_roomy else random.choice([1, 2, len(MODELS)]),
         thought_tokens=3,
-        version=random.choice([OLD, MIDDLE, NEW]),
+        version=random.choice(versions),
         context=random.choice(CONTEXTS),
         signs=True,
         port=11434,
@@ -111,12 +113,13 @@ def _machine(random: Random, index: int, is_roomy: bool) -> MachinePlan:
     name, host = f"gpu-{index}", f"127.0.1.{index + 1}"
     entry: dict[str, Any] = {"name": name, "url": host, "weight": random.choice([1, 1, 3])}
     if kind != "ollama":
-        spec.models = (
-            [random.choice(["m", "m", "embed"])] if kind == "llama.cpp" else ["m", "embed"]
-        )
-        spec.version, spec.weights = NEW, kind
+        alone = [random.choice(["m", "m", "embed", "rerank"])]
+        several = ["m", "open", "embed"] if kind == "router" else ["m", "embed", "rerank"]
+        spec.models = alone if kind == "llama.cpp" else several
+        spec.version, spec.weights = NEW, kind if kind == "llama.cpp" else name
         spec.shares_context = kind == "llama.cpp" and random.random() < 0.5
-        spec.load_seconds, spec.max_loaded = 0, len(MODELS)
+        spec.max_loaded = random.choice([1, 2]) if kind == "router" else len(MODELS)
+        spec.load_seconds *= kind == "router"
     if kind == "openai" or random.random() < 0.3:
         entry["slots"] = spec.slots
     if kind == "ollama" and random.random() < 0.2:

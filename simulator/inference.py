@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import chain, islice, repeat
 from time import monotonic
 from typing import Any
+from unicodedata import normalize
 
 from aiohttp import web
 
@@ -20,7 +21,7 @@ from simulator.language import Token
 from simulator.library import Library
 from simulator.machine import Machine
 from simulator.spec import Spec
-from simulator.wire import Refusal, cut, dump, json_reply
+from simulator.wire import Refusal, cut, json_reply, wrapped_refusal
 
 EMBEDDING_PATHS = ("/api/embed", "/api/embeddings", "/v1/embeddings")
 
@@ -57,6 +58,12 @@ class Inference:
         texts = [given] if isinstance(given, str) else given
         if not all(isinstance(text, str) for text in texts):
             raise Refusal(400, "invalid input type")
+        if self._spec.uses_llama_server and "embed" not in model and not self.never_cuts:
+            raise Refusal(
+                501, "This server does not support embeddings. Start it with `--embeddings`"
+            )
+        if self._spec.uses_llama_server:  # its tokenizer strips accents
+            texts = [re.sub("[\u0300-\u036f]", "", normalize("NFD", text)) for text in texts]
         began, digest, context = monotonic(), self._signing_digest(model), self._context(path, body)
         await asyncio.sleep(self._spec.seconds_before_slot)
         async with self.machine.runner(model, context) as runner:
@@ -197,14 +204,13 @@ class Inference:
         if len(text) <= context or len(tokens := language.tokenize(text)) <= context:
             return text
         if may_cut:
-            return " ".join(tokens[-context:] if keeps_end else tokens[:context])
+            kept = context // 2 if self._spec.uses_llama_server else context
+            return " ".join(tokens[-kept:] if keeps_end else tokens[:context])
         if not (self.never_cuts or (self._spec.uses_llama_server and keeps_end)):
             raise Refusal(400, _TOO_LONG)
         counts = f"({len(tokens)} tokens) exceeds the available context size ({context} tokens)"
-        error = {"code": 400, "message": f"request {counts}, try increasing it"}
-        raise Refusal(
-            400, str(error["message"]) if self.never_cuts else dump({"error": error}).decode()
-        )
+        message = f"request {counts}, try increasing it"
+        raise Refusal(400, message) if self.never_cuts else wrapped_refusal(message)
 
     @asynccontextmanager
     async def _sharing(self, tokens: int) -> AsyncIterator[None]:
@@ -217,7 +223,7 @@ class Inference:
             self._tokens_in_use -= tokens
 
     def _signing_digest(self, model: str) -> str:
-        return str(self._library.models[model]["digest"]) if self._spec.signs else ""
+        return self._library.signature(model) if self._spec.signs else ""
 
     def _take_sabotage(self) -> Sabotage | None:
         if self.sabotage is None or self.sabotage.times <= 0:

@@ -60,16 +60,25 @@ class Library:
         return full_name(name)
 
     def show(self, name: str) -> dict[str, Any]:
-        model = self.find(name)
+        model = self.find(full_name(name) if self._spec.uses_llama_server else name)
         return {
             "modelfile": "# A simulated model",
             "parameters": f"num_predict {limit}" if (limit := self._spec.num_predict) else "",
-            "template": "{{ .Prompt }}",
+            "template": self._template(model),
             "details": _DETAILS,
             "model_info": {"general.architecture": "simulated"},
             "capabilities": _capabilities(model),
             "modified_at": self.models[model]["modified_at"],
         }
+
+    def signature(self, model: str) -> str:
+        """Six hexadecimal digits that stand for its build: its version, then the server's."""
+        return f"{self.models[model]['digest'][:5]}{self._spec.generation}"
+
+    def _template(self, model: str) -> str:
+        if "jinja" not in model:
+            return "{{ range .Messages }}<|{{ .Role }}|>{{ .Content }}{{ end }}"
+        return "{% for message in messages %}" if self._spec.uses_llama_server else "{{ .Prompt }}"
 
     async def change(self, request: web.BaseRequest, body: dict[str, Any]) -> web.StreamResponse:
         name = body.get("model") or body.get("name") or ""

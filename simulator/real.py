@@ -86,17 +86,14 @@ class RealOllama:
 
 
 class RealLlamaCpp:
-    """It runs the weights of one of the models in Ollama's store."""
+    """With its default flags, but for these."""
 
-    def __init__(self, binary: str, store: Path, model: str, *flags: str | Path):
-        layers = json.loads((store / LIBRARY / model / "latest").read_text())["layers"]
-        (digest,) = (each["digest"] for each in layers if each["mediaType"].endswith(".model"))
+    def __init__(self, binary: str, *flags: str | Path):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.command: list[str | Path] = [
-            *(binary, "--model", store / "blobs" / digest.replace(":", "-"), "--alias", model),
-            *("--host", "127.0.0.1", "--port", str(port), "--threads", "1", "--offline"),
-            *("--parallel", "1", "--ctx-size", "2048", "--cache-ram", "0", "--top-k", "1", *flags),
+            *(binary, "--host", "127.0.0.1", "--port", str(port), "--threads", "1", "--offline"),
+            *flags,
         ]
         self.process: Process | None = None
 
@@ -111,6 +108,19 @@ class RealLlamaCpp:
         if self.process:
             self.process.kill()
             self.process = None
+
+
+def weights(store: Path, model: str) -> Path:
+    """The GGUF file of one of the models in Ollama's store."""
+    layers = json.loads((store / LIBRARY / model / "latest").read_text())["layers"]
+    (digest,) = (each["digest"] for each in layers if each["mediaType"].endswith(".model"))
+    return store / "blobs" / str(digest).replace(":", "-")
+
+
+def one_slot(store: Path, model: str) -> list[str | Path]:
+    """Flags for llama.cpp that give repeatable answers, and keep no cache in RAM."""
+    tuned = ("--parallel", "1", "--ctx-size", "2048", "--cache-ram", "0", "--top-k", "1")
+    return ["--model", weights(store, model), "--alias", model, *tuned]
 
 
 def model_store(binary: str) -> Path:

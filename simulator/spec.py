@@ -11,7 +11,9 @@ OLD, MIDDLE, NEW = "0.24.0", "0.33.0", "0.40.15"
 class Spec:
     models: list[str] = field(default_factory=lambda: ["m:latest"])
     """A name with `embed` gives vectors, one with `think` thinks, and one with `open` has a
-    template that leaves a trailing assistant message open."""
+    template that leaves a trailing assistant message open. From 0.30, one with `jinja` uses the
+    template in its file, which refuses a late system message, and one with `text` takes no
+    images."""
     slots: int = 1
     tokens_per_second: float = 0
     """Of each slot. Zero is instant, here and below."""
@@ -50,6 +52,10 @@ class Spec:
         return self.is_at_least(0, 40)
 
     @property
+    def generation(self) -> int:
+        return self.uses_llama_server + self.is_new
+
+    @property
     def crash_message(self) -> str:
         if self.is_new:
             return "llama-server process no longer running: signal: killed"
@@ -57,6 +63,8 @@ class Spec:
 
     @property
     def out_of_memory_message(self) -> str:
-        if self.uses_llama_server:
+        if self.is_new:
             return "llama-server reported out-of-memory during startup: cudaMalloc failed"
+        if self.uses_llama_server:
+            return "llama-server process has terminated: ggml_aligned_malloc: insufficient memory"
         return "model requires more system memory (45.1 GiB) than is available (22.3 GiB)"

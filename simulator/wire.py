@@ -12,6 +12,12 @@ class Refusal(Exception):
         self.status = status
 
 
+def wrapped_refusal(message: str) -> Refusal:
+    """From 0.30, Ollama passes on the whole of llama-server's error as its own text."""
+    error = {"code": 400, "message": message, "type": "invalid_request_error"}
+    return Refusal(400, dump({"error": error}).decode())
+
+
 def read_json(raw: bytes) -> dict[str, Any]:
     text = raw.decode(errors="replace").strip()
     if not text:

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from app.scheduling.policy import filters
 from app.telemetry.trace import Trace
 from app.upstream import ollama
 from simulation.seeds import judge
@@ -30,6 +31,7 @@ async def test_a_seed_gives_the_same_run_in_any_process():
     ("owner", "name", "bug", "finding"),
     [
         (Trace, "absorb", lambda self, part: None, "promise 5: the bill"),
+        (filters, "is_suitable", lambda runner, wanted: True, "promise 2"),
         (ollama, "plainly_fits", lambda request, context: True, "promise 1"),
     ],
 )

@@ -10,8 +10,10 @@ from app.features.embeddings.split import SplitEmbeddings
 from app.fleet.catalog import Catalog
 from app.fleet.membership import Membership
 from app.fleet.monitor import REFRESH_TIMEOUT, Monitor
+from app.fleet.pins import Pins
 from app.fleet.problems import ProblemLog
 from app.fleet.runner_tests import RunnerTests
+from app.fleet.templates import Templates
 from app.relay.buffers import Buffers
 from app.relay.call import Link, chain
 from app.relay.relay import Relay
@@ -21,6 +23,7 @@ from app.runtime.services import Service
 from app.runtime.tasks import cancel_all
 from app.scheduling.scheduler import Scheduler
 from app.settings import Settings, SettingsRef
+from app.storage.state import StateStore
 from app.telemetry.metrics import Metrics
 from app.telemetry.reporter import Reporter
 from app.upstream.client import Client
@@ -31,16 +34,24 @@ _TICK = 0.1
 
 class Core(Service):
     def __init__(
-        self, settings: Settings, scheduler: Scheduler | None = None, confirm: Confirm | None = None
+        self,
+        settings: Settings,
+        scheduler: Scheduler | None = None,
+        confirm: Confirm | None = None,
+        state: StateStore | None = None,
     ):
         self.settings = SettingsRef(settings)
         self.scheduler = scheduler or Scheduler()
         self.pool = self.scheduler.pool
         self.monitor = Monitor(self.scheduler, self.settings)
         self.membership = Membership(self.scheduler, self.monitor, self.settings)
-        self.catalog = Catalog(self.pool, self.monitor, self.settings)
         self.client = Client()
         self.drivers = Drivers(self.client, self.settings)
+        self.pins = Pins(self.scheduler, state)
+        self.templates = Templates(self.pool, self.drivers)
+        self.catalog = Catalog(self.pool, self.monitor, self.pins, self.templates, self.settings)
+        self.problems = ProblemLog(self.scheduler, self.settings)
+        self.problems.sources += (self.pins.problems, self.templates.problems)
         self.buffers = Buffers(self.settings)
         self.metrics = Metrics()
         self.reporter = Reporter(self.metrics)
@@ -59,7 +70,7 @@ class Core(Service):
         )
         self.entry = chain(self._links(), relay)
         """Takes any call for a model: a client's, a pipeline step's or a batch row's."""
-        self.services = [self, self.membership, ProblemLog(self.scheduler, self.settings)]
+        self.services = [self.pins, self, self.membership, self.templates, self.problems]
         RunnerTests(self.scheduler, self.drivers).run_when_due(self.spawn)
         self._tasks: set[asyncio.Task[None]] = set()
 

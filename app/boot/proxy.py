@@ -25,6 +25,7 @@ from app.features.conversations.sqlite import SqliteStore
 from app.features.conversations.store import Store
 from app.features.conversations.turns import Conversations
 from app.features.heartbeats import Heartbeats
+from app.features.own_names import OwnNames
 from app.features.pipelines.pipelines import Pipelines
 from app.features.pipelines.steps import Steps
 from app.features.sync.copier import Copier
@@ -44,6 +45,7 @@ from app.http.inference import Inference
 from app.http.keys import key_routes
 from app.http.listings import Listings
 from app.http.models import Models
+from app.http.pins import pin_routes
 from app.http.proxy_app import ProxyApp, RouteHandler
 from app.http.server import Server
 from app.http.status import Status
@@ -82,10 +84,11 @@ class Proxy(Service):
         """Set it to stop waiting for accepted work."""
         scheduler = Scheduler(timings)
         self._replica = replica = _join_cluster(settings.cluster.url, scheduler)
-        self.core = core = Core(settings, scheduler, replica.slots.confirm if replica else None)
+        self._state = open_state(settings)
+        confirm = replica.slots.confirm if replica else None
+        self.core = core = Core(settings, scheduler, confirm, self._state)
         self._store: Store = replica.store if replica else SqliteStore(settings.conversations.file)
 
-        self._state = open_state(settings)
         self._snapshots = Snapshots(
             self._store,
             self._state,
@@ -113,8 +116,9 @@ class Proxy(Service):
         self._keep_loaded = KeepLoaded(scheduler, core.monitor, core.drivers)
         steps = Steps(core.entry, core.client, core.reporter, core.buffers, core.settings)
         self._pipelines = Pipelines(steps, core.settings)
-        self._truncations = Truncations(core.catalog)
-        core.reporter.subscribe(self._truncations.note)
+        truncations = Truncations(core.catalog)
+        core.reporter.subscribe(truncations.note)
+        core.problems.sources += (truncations.problems, self._snapshots.problems)
         self._services = self._list_services()
         tls = settings.tls
         self._tls = ServerCertificate(tls.cert, tls.key) if tls.cert else None
@@ -135,6 +139,7 @@ class Proxy(Service):
         stored = (self._store, self._expiry, self._snapshots)
         return [
             Admission(limiter, core.buffers, reader, core.settings),
+            OwnNames(core.catalog, core.settings),
             Heartbeats(core.settings),
             Conversations(*stored, core.queue, core.buffers, core.settings),
             Authorization(reader, core.settings),
@@ -157,7 +162,6 @@ class Proxy(Service):
             *self.core.services,
             *([self._replica.sync] if self._replica else []),
             ContextMemory(self._state, self.core.scheduler),
-            self._truncations,
             self._archive,
             self._snapshots,
             self._syncer,
@@ -174,13 +178,14 @@ class Proxy(Service):
 
     def _admin_app(self) -> ASGIApp:
         core = self.core
-        status = Status(core.queue, core.reporter, self._services)
+        status = Status(core.queue, core.problems, core.reporter, self._services)
         return admin_app(
             monitoring_routes(core.scheduler, core.catalog, status, core.metrics, core.reporter),
             maintenance_routes(core.scheduler, self.reload),
             conversation_routes(self._archive),
             usage_routes(self._state, self._ledger),
             sync_routes(self._syncer, core.pool),
+            pin_routes(core.pins, core.pool),
             key_routes(self._keyring, core.settings),
         )
 

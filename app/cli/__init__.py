@@ -38,6 +38,7 @@ for command in (
     sync.sync,
     maintenance.drain,
     maintenance.undrain,
+    maintenance.pin,
     maintenance.reload,
     maintenance.key,
     backup.backup,

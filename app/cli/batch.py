@@ -124,7 +124,9 @@ async def _run(
             queue = settings.queue.model_copy(update={"outage_grace": 0})  # the batch itself waits
             core = Core(settings.model_copy(update={"queue": queue}))
             await stack.enter_async_context(running(core.services))
-            fleet: Fleet = LocalRelay(core.entry, lambda: fleet_status(core.scheduler))
+            fleet: Fleet = LocalRelay(
+                core.entry, lambda: fleet_status(core.scheduler, core.problems)
+            )
         else:
             stack.push_async_callback((client := Client()).close)
             fleet = RunningCorral(client, *locate(url, key))

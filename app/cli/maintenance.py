@@ -1,4 +1,4 @@
-"""`corral drain`, `undrain`, `reload` and `key`."""
+"""`corral drain`, `undrain`, `pin`, `reload` and `key`."""
 
 import json
 import time
@@ -38,6 +38,20 @@ def undrain(name: Backend, url: Url = None, key: Key = None) -> None:
 
     Remote(url, key).request("POST", f"/corral/backends/{path_segment(name)}/undrain")
     typer.echo(f"{name} takes requests again.")
+
+
+def pin(
+    model: Annotated[str, typer.Argument(help="An embedding model.")],
+    backends: Annotated[list[str], typer.Argument(help="Several, if their vectors agree.")],
+    url: Url = None,
+    key: Key = None,
+) -> None:
+    """Choose whose build of a model gives its vectors."""
+    from app.cli.remote import Remote
+
+    body = {"model": model, "backends": backends}
+    pinned = Remote(url, key).request("POST", "/corral/pin", body)
+    typer.echo(f"The vectors of {pinned['model']} now come from {', '.join(pinned['backends'])}.")
 
 
 def reload(url: Url = None, key: Key = None) -> None:

@@ -83,7 +83,10 @@ async def _inspect(settings: "Settings") -> tuple[dict[str, Any], list[str]]:
         await core.membership.discover()
         await core.monitor.settle()
         trouble = await _read_state(settings, core)
-        status, problems = fleet_status(core.scheduler), list(diagnose(core.pool, settings))
+        for model in [*core.pool.holders]:
+            await core.templates.lacking(model)
+        status = fleet_status(core.scheduler, core.problems)
+        problems = list(diagnose(core.pool, settings))
         for entry in status["backends"]:
             entry["lacks"] = lacked_by(core.pool.backends[entry["name"]], core.pool)
     if settings.cluster.url and (cause := await _check_cluster(settings.cluster.url)):

@@ -5,12 +5,15 @@ from time import monotonic
 from typing import NamedTuple
 
 from app.fleet.monitor import Monitor
+from app.fleet.pins import Pins
 from app.fleet.placement import describe_place
+from app.fleet.templates import Templates
 from app.protocol.errors import ApiError
 from app.protocol.names import Source, parse_name
 from app.protocol.overflow import SMALLEST_CONTEXT
 from app.protocol.requests import LoadOptions, Request
 from app.protocol.routes import Kind
+from app.protocol.translation import rerank
 from app.scheduling.demand import Constraints
 from app.scheduling.estimates import forecast
 from app.scheduling.pool import BackendPool
@@ -36,7 +39,16 @@ class Plan(NamedTuple):
 
 
 class Catalog:
-    def __init__(self, pool: BackendPool, monitor: Monitor, settings: SettingsRef):
+    def __init__(
+        self,
+        pool: BackendPool,
+        monitor: Monitor,
+        pins: Pins,
+        templates: Templates,
+        settings: SettingsRef,
+    ):
+        self._pins = pins
+        self._templates = templates
         self.pool = pool
         self._monitor = monitor
         self._settings = settings
@@ -69,6 +81,8 @@ class Catalog:
             await self._monitor.refresh_installed(_RECHECK_AFTER)
         while self._monitor.first_probes and not self.is_available(wanted):
             await asyncio.wait(self._monitor.first_probes, return_when=asyncio.FIRST_COMPLETED)
+        if request.route.kind is Kind.EMBED or len(self.pool.generations) > 1:
+            plan = plan._replace(targets=[await self._by_build(e, request) for e in plan.targets])
         if request.route.path in self.pool.missing_routes or request.prompt.size > SMALLEST_CONTEXT:
             return plan._replace(targets=[self._with_needs(each, request) for each in plan.targets])
         return plan
@@ -108,6 +122,8 @@ class Catalog:
             return self.none_up()
         model, constraints = plan.targets[0]
         where = describe_place(constraints.backend, constraints.labels)
+        if constraints.pin and (lost := self._pins.refusal(constraints.model or "")):
+            return lost
         if unavailable := self.holders_out(plan):
             return unavailable
         if constraints.model is None:
@@ -127,7 +143,8 @@ class Catalog:
             return ApiError(503, f"model '{model}' may be on {unheard}, which has not answered yet")
         if request.route.kind is Kind.EMBED:
             return ApiError(404, f'model "{model}" not found, try pulling it first')
-        return ApiError(404, f"model '{model}' not found")
+        advice = f"; {rerank.ADVICE}" * request.route.reranks
+        return ApiError(404, f"model '{model}' not found{advice}")
 
     def holders_out(self, plan: Plan) -> ApiError | None:
         """A 503, if a backend that is down or draining could otherwise have answered."""
@@ -148,6 +165,14 @@ class Catalog:
         reasons = " ".join(f"[{each.name}: {each.health.reason}]" for each in backends[:5])
         advice = "start Ollama, or name its address: `corral serve URL`, or a batch's --backend"
         return ApiError(503, f"no backend is up: {advice}. {reasons}".strip())
+
+    async def _by_build(self, target: Target, request: Request) -> Target:
+        wanted = target.constraints
+        if request.route.kind is Kind.EMBED:
+            wanted = await self._pins.applied_to(wanted)
+        elif request.route.answers_in_tokens and wanted.model and wanted.takes_slot:
+            wanted = wanted._replace(tried=await self._templates.lacking(wanted.model))
+        return target._replace(constraints=wanted)
 
     def _with_needs(self, target: Target, request: Request) -> Target:
         """The context is rounded up to one that a holder has, so that like calls share a lane."""

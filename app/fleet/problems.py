@@ -1,7 +1,8 @@
 """What is wrong with the fleet, in words that an operator can act on."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from time import monotonic
 from typing import NamedTuple
 
@@ -21,38 +22,27 @@ class Problem(NamedTuple):
     backend: str
     """Empty if it is the whole fleet's."""
     text: str
-
-
-def find_problems(
-    scheduler: Scheduler, may_see: Callable[[str], bool], now: float
-) -> list[Problem]:
-    problems: list[Problem] = []
-    for model, runners in scheduler.pool.holders.items():
-        if may_see(model):
-            problems += _of_model(model, runners)
-            for runner in (each for each in runners if each.backend.health.is_reachable):
-                problems += _of_runner(runner, runners)
-    for backend in scheduler.pool.backends.values():
-        is_empty = backend.installed == {} and backend.health.is_reachable
-        if is_empty and lacked_by(backend, scheduler.pool):
-            text = f"{backend.name} has no models; run `corral sync --to {backend.name}`"
-            problems.append(Problem("empty", backend.name, text))
-    if lost := scheduler.picker.advisor.if_clear(now):
-        saving = f"about {lost[0]:.0f}s lately, {lost[1]:.0%} of the time that answers took"
-        problems.append(Problem("strategy", "", f"`--strategy fastest` would have saved {saving}"))
-    return problems
+    model: str = ""
+    """If it has one, only those who may use that model are told."""
 
 
 class ProblemLog(Service):
+    """Gathers the problems, for status, and logs each when it begins."""
+
     def __init__(self, scheduler: Scheduler, settings: SettingsRef):
-        self._scheduler = scheduler
         self._settings = settings
         self._known = Problems()
+        self.sources: list[Callable[[], Iterable[Problem]]] = [
+            lambda: fleet_problems(scheduler, monotonic())
+        ]
+
+    def find(self) -> list[Problem]:
+        return [each for source in self.sources for each in source()]
 
     async def run(self) -> None:
         while True:
             await asyncio.sleep(self._settings.current.health.interval)
-            self.update(find_problems(self._scheduler, bool, monotonic()))
+            self.update(self.find())
 
     def update(self, problems: Sequence[Problem]) -> None:
         # The figures in the advice on a strategy change all the time.
@@ -61,6 +51,21 @@ class ProblemLog(Service):
             self._known.ended(subject)
         for subject, problem in current.items():
             self._known.met(self._known.get(subject, problem.text), subject)
+
+
+def fleet_problems(scheduler: Scheduler, now: float) -> Iterator[Problem]:
+    for model, runners in scheduler.pool.holders.items():
+        up = (each for each in runners if each.backend.health.is_reachable)
+        for problem in chain(_of_model(model, runners), *(_of_runner(e, runners) for e in up)):
+            yield problem._replace(model=model)
+    for backend in scheduler.pool.backends.values():
+        is_empty = backend.installed == {} and backend.health.is_reachable
+        if is_empty and lacked_by(backend, scheduler.pool):
+            text = f"{backend.name} has no models; run `corral sync --to {backend.name}`"
+            yield Problem("empty", backend.name, text)
+    if lost := scheduler.picker.advisor.if_clear(now):
+        saving = f"about {lost[0]:.0f}s lately, {lost[1]:.0%} of the time that answers took"
+        yield Problem("strategy", "", f"`--strategy fastest` would have saved {saving}")
 
 
 def _of_model(model: str, runners: Sequence[Runner]) -> Iterator[Problem]:

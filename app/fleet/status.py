@@ -4,13 +4,15 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from app.fleet.problems import find_problems
+from app.fleet.problems import ProblemLog
 from app.scheduling.health.state import HealthState
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.state import Backend, Runner
 
 
-def fleet_status(scheduler: Scheduler, may_see: Callable[[str], bool] = bool) -> dict[str, Any]:
+def fleet_status(
+    scheduler: Scheduler, problem_log: ProblemLog, may_see: Callable[[str], bool] = bool
+) -> dict[str, Any]:
     now = monotonic()
     waits = [
         now - ticket.submitted
@@ -18,7 +20,7 @@ def fleet_status(scheduler: Scheduler, may_see: Callable[[str], bool] = bool) ->
         for lane in queue.lanes.values()
         for ticket in lane.tickets
     ]
-    problems = find_problems(scheduler, may_see, now)
+    problems = [each for each in problem_log.find() if not each.model or may_see(each.model)]
     return {
         "strategy": scheduler.routing.strategy,
         "queued": scheduler.queued,
@@ -29,7 +31,7 @@ def fleet_status(scheduler: Scheduler, may_see: Callable[[str], bool] = bool) ->
         "backends": [
             _backend(backend, may_see, now) for backend in scheduler.pool.backends.values()
         ],
-        "problems": [each._asdict() for each in problems],
+        "problems": [{"kind": e.kind, "backend": e.backend, "text": e.text} for e in problems],
         "warnings": [each.text for each in problems],
     }
 

@@ -4,12 +4,13 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from time import monotonic
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, RedirectResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.staticfiles import StaticFiles
 
@@ -28,6 +29,7 @@ from app.telemetry.logs import log
 from app.telemetry.metrics import Metrics
 from app.telemetry.reporter import Reporter
 
+Body = TypeVar("Body", bound=BaseModel)
 _MAX_BODY = 2**16
 _PAGE = Path(__file__).with_name("page")
 _PAGE_HEADERS = {
@@ -54,6 +56,14 @@ async def read_json(request: Request) -> dict[str, Any]:
             raise ApiError(413, f"the request is larger than {_MAX_BODY:,} bytes")
     fields = JsonBody.parse(bytes(body or b"{}"))
     return dict.fromkeys(fields.null_keys) | {**fields.as_sent}
+
+
+async def read_body(request: Request, model: type[Body]) -> Body:
+    try:
+        return model.model_validate(await read_json(request))
+    except ValidationError as invalid:
+        first = invalid.errors()[0]
+        raise ApiError(400, f"{first['loc'][0]}: {first['msg']}") from None
 
 
 def period(name: str, text: str) -> float:

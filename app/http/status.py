@@ -7,6 +7,7 @@ from typing import Any
 from app import __version__
 from app.access.callers import Caller
 from app.fleet.placement import lacked_by
+from app.fleet.problems import ProblemLog
 from app.fleet.status import fleet_status
 from app.relay.waiting import LeaseQueue
 from app.runtime.services import Service
@@ -15,14 +16,23 @@ from app.telemetry.results import RequestContext, RequestResult
 
 
 class Status:
-    def __init__(self, queue: LeaseQueue, reporter: Reporter, services: Sequence[Service]):
+    def __init__(
+        self,
+        queue: LeaseQueue,
+        problems: ProblemLog,
+        reporter: Reporter,
+        services: Sequence[Service],
+    ):
+        self._problems = problems
         self._queue = queue
         self._scheduler = queue.scheduler
         self._reporter = reporter
         self._services = services
 
     def whole(self, may_see: Callable[[str], bool] = lambda model: True) -> dict[str, Any]:
-        status: dict[str, Any] = {"version": __version__} | fleet_status(self._scheduler, may_see)
+        status: dict[str, Any] = {"version": __version__} | fleet_status(
+            self._scheduler, self._problems, may_see
+        )
         status["queued"] += self._queue.waiting_for_lock
         for service in self._services:
             service.add_to_status(status)

@@ -6,11 +6,11 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import StreamingResponse
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import BeforeValidator, Field
 
 from app.features.sync.syncer import Syncer, Wishes
 from app.fleet.progress import Line
-from app.http.admin import backend_named, read_json, require_admin
+from app.http.admin import backend_named, read_body, require_admin
 from app.protocol.codecs.native import NativeCodec
 from app.protocol.errors import ApiError
 from app.protocol.frames import NDJSON
@@ -37,11 +37,7 @@ def sync_routes(syncer: Syncer, pool: BackendPool) -> APIRouter:
 
         The body may have `models`, `to` (both lists), `from` and `dry_run`.
         """
-        try:
-            body = _Body.model_validate(await read_json(request))
-        except ValidationError as invalid:
-            first = invalid.errors()[0]
-            raise ApiError(400, f"{first['loc'][0]}: {first['msg']}") from None
+        body = await read_body(request, _Body)
         models = [parse_name(name).key for name in body.models]
         for model in models or pool.holders:
             request.state.caller.require_model(model)

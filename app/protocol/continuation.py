@@ -13,13 +13,14 @@ from app.protocol.requests import Request, as_native, native_request
 from app.protocol.resume_prompts import Body, NotResumable, Rendered, images_in, resume
 from app.protocol.servers import ServerInfo
 from app.protocol.transcript import Transcript
+from app.protocol.v1_fields import for_ollama, untranslated
 
 _CHEAP_TO_READ = 2**20
 
 Render = Callable[[Request], Awaitable[Rendered]]
 
 
-def not_resumable_reason(request: Request, transcript: Transcript) -> str:
+def not_resumable_reason(request: Request, transcript: Transcript, server: ServerInfo) -> str:
     """Why no backend could safely continue this stream; empty if one may."""
     codec = transcript.codec
     if not isinstance(codec, TextCodec):
@@ -30,9 +31,12 @@ def not_resumable_reason(request: Request, transcript: Transcript) -> str:
         return REPEATED_ITSELF
     if transcript.not_resumable_reason:
         return f"an answer that has {transcript.not_resumable_reason} cannot be continued"
+    heeded = [] if server.is_ollama else untranslated(request)
+    if heeded and (transcript.pieces or "n" in heeded):
+        return f"an answer with `{heeded[0][:40]}` cannot be continued once it has begun"
     if not transcript.pieces:
         return ""
-    body = codec.native_request(request.json())
+    body = codec.native_request(for_ollama(request, server).json())
     if body.get("format"):  # its grammar would start again at the first new token
         return "an answer with format cannot be continued once it has begun"
     if body.get("logprobs") and not request.route.is_native:
@@ -75,7 +79,7 @@ class Continuation:
         self._request = request
         self._transcript = transcript
         self._codec = transcript.codec.answering(fields)
-        self._body: Body = as_native(request, server) | {"stream": True}
+        self._body: Body = as_native(for_ollama(request, server), server) | {"stream": True}
         if not server.is_ollama and request.route.path == "/v1/completions":
             self._body["raw"] = True  # only Ollama puts such a prompt in a chat's template
         self._tokens_before = transcript.tokens
@@ -144,7 +148,7 @@ class Continuation:
 Leg = Rerun | Continuation
 
 
-def is_sure_to_continue(request: Request, transcript: Transcript) -> bool:
+def is_sure_to_continue(request: Request, transcript: Transcript, server: ServerInfo) -> bool:
     """Whether Corral may cut it on purpose: no template can refuse it, and no reader would tell."""
     transcript.flush()
     if request.has_tools or transcript.has_thought or not transcript.pieces:
@@ -155,6 +159,6 @@ def is_sure_to_continue(request: Request, transcript: Transcript) -> bool:
         body = transcript.codec.native_request(request.json())
         # Any other prompt's stream ends with its `context`, or leaves out a thought.
         would_differ = not ("messages" in body or body.get("raw")) or images_in(body)
-        return not (would_differ or not_resumable_reason(request, transcript))
+        return not (would_differ or not_resumable_reason(request, transcript, server))
     except ApiError:
         return False

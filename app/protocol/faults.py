@@ -3,6 +3,8 @@
 import re
 from enum import Enum
 
+from app.protocol.replies import unwrapped
+
 
 class Fault(Enum):
     """The values are metric labels."""
@@ -39,6 +41,7 @@ _BY_MESSAGE = {
         "the prompt is longer than the context",
         r"(the )?request (\(\d+ tokens\) )?exceeds the available context",
         r"input (\(\d+ tokens\) )?is (too large to process|larger than the max context)",
+        r"the input \(\d+ tokens\) is longer than the model's context",  # SGLang
     ),
     Fault.CROWDED: ("context size has been exceeded",),
     Fault.UNEXPLAINED: ("embedding contains NaN", "llama-server chat error: .{0,40}compute error"),
@@ -71,6 +74,7 @@ _BY_MESSAGE = {
             "timed? ?out waiting for (llama|mlx)",
             "llama-server (reported out-of-memory|startup failed)",
         ),
+        "model name=.* failed to load",  # llama.cpp's router
         *("mlx runner failed", "(error starting|failed to start) (llama-server|mlx runner)"),
     ),
     Fault.CRASH: (
@@ -78,23 +82,28 @@ _BY_MESSAGE = {
         *("do (embedding|load) request", "llama(-server| runner) process no longer running"),
         *("mlx runner exited unexpectedly", "error reading llama-server"),
     ),
-    Fault.BUSY: ("server busy",),
+    Fault.BUSY: ("server busy", "model limit reached"),
     Fault.GARBAGE: ("prediction aborted, token repeat limit reached",),
 }
 _PATTERNS = [(fault, re.compile("|".join(starts), re.I)) for fault, starts in _BY_MESSAGE.items()]
 
-_WRAPPED = re.compile(r'{"error": ?{"code": ?(\d{3}), ?"message": ?"')
-"""From 0.30, Ollama's message may be the whole of llama.cpp's reply."""
 _NO_SUCH_ROUTE = (
     *("404 page not found", "405 method not allowed"),  # Ollama
     "File Not Found",  # llama.cpp
     *('{"detail":"Not Found"}', '{"detail":"Method Not Allowed"}'),  # vLLM and other FastAPI apps
 )
-_BEYOND_THIS_SERVER = re.compile(
-    "this model's maximum context"  # vLLM's, which can also be about `max_tokens`
-    "|(image|audio) input is not supported|the current context does not logits",
-    re.I,
+_BEYOND_THIS_SERVER = (
+    # vLLM and SGLang refuse a `max_tokens` that the context could not hold. Ollama takes it.
+    *("this model's maximum context", "requested token count exceeds"),
+    r"'?max_(completion_)?tokens.{0,40}(is too large|cannot be greater)",
+    *(".{0,40}tool.choice.{0,40} requires --", r"the model does not support \w+( \w+)? API"),
+    *(".{0,200} is not a multimodal model", r"at most \d+ (image|audio)"),
+    "this model does not appear to be an embedding model",
+    *("(image|audio) input is not supported", "the current context does not logits"),  # llama.cpp
 )
+_is_beyond_this_server = re.compile("|".join(_BEYOND_THIS_SERVER), re.I).match
+_is_unknown_to_router = re.compile("model ('.*' not found|is not loaded)").match
+
 NOBODYS_FAULT = (Fault.CLIENT, Fault.UNSUPPORTED, Fault.TOO_LONG, Fault.CROWDED)
 
 
@@ -104,8 +113,7 @@ def lacks_route(status: int, message: str) -> bool:
 
 
 def classify(status: int, message: str) -> Fault:
-    if wrapped := _WRAPPED.match(message):
-        status, message = int(wrapped[1]), message[wrapped.end() :]
+    status, message = unwrapped(status, message)
     for fault, pattern in _PATTERNS:
         if pattern.match(message):
             return fault
@@ -118,8 +126,10 @@ def classify(status: int, message: str) -> Fault:
 
 def classify_openai(status: int, message: str) -> Fault:
     """For llama.cpp and other OpenAI-compatible servers."""
-    if status == 501 or _BEYOND_THIS_SERVER.match(message):
+    if status == 501 or _is_beyond_this_server(message):
         return Fault.UNSUPPORTED
+    if _is_unknown_to_router(message):
+        return Fault.MISSING
     if status == 401:  # the key is Corral's, and not the client's
         return Fault.UNEXPLAINED
     return Fault.BUSY if status == 503 else classify(status, message)

@@ -2,6 +2,7 @@
 
 import re
 
+from app.protocol.codecs.openai import GAVE_UP
 from app.protocol.replies import Usage
 from app.protocol.transcript import Transcript
 
@@ -15,6 +16,7 @@ _SHORT_REPLY = 8192
 _ONE_TOKEN = re.compile(
     rb'"(?:content|response|text|thinking|reasoning)": ?" ?([^" ]{1,32}?)(?: ?\1){2,} ?"'
 )
+_GAVE_UP = re.compile(rb'"finish_reason": ?"(%s)"' % "|".join(GAVE_UP).encode())
 _ZEROS = re.compile(rb"\[(?:-?0(?:\.0)?, ?){2,}-?0(?:\.0)?\]")
 _NO_NUMBERS = re.compile(rb'[\[,] ?\[\]|, ?"embedding": ?\[\]|"embedding": ?\[\],')
 """But `/api/embeddings` answers a request that only loads the model with one empty vector."""
@@ -26,6 +28,11 @@ def is_one_token_repeated(body: bytes, usage: Usage) -> bool:
     if len(body) > _SHORT_REPLY or (usage.answer_tokens and b'"done":false' not in body):
         return False
     return _ONE_TOKEN.search(body) is not None
+
+
+def was_given_up(body: bytes) -> bool:
+    """Of a whole reply. Inside a string, these quotes would be escaped."""
+    return _GAVE_UP.search(body) is not None
 
 
 def has_empty_vector(body: bytes) -> bool:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -26,6 +27,13 @@ class ModelInfo:
     """As the backend sent it, unknown fields included."""
     served_as: str = ""
     """The backend's own name for it, if that is not `name`."""
+    served_by: str = ""
+    """For a server that is not Ollama: `llamacpp`, `vllm`, `sglang`, or what else it says."""
+
+    @property
+    def capabilities(self) -> list[str]:
+        """Empty from Ollama before 0.30."""
+        return said if isinstance(said := self.entry.get("capabilities"), list) else []
 
     @property
     def engine(self) -> str:
@@ -101,6 +109,7 @@ def version_order(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"[0-9]+", version)[:3]]
 
 
+@lru_cache(maxsize=256)
 def is_at_least(version: str, *release: int) -> bool:
     """A build from source says 0.0.0, and is taken to be new."""
     order = version_order(version)

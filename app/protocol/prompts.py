@@ -44,8 +44,8 @@ def fingerprint(fields: Mapping[str, Any], is_streamed: bool = False) -> Prompt:
 
 
 def text_size(fields: Mapping[str, Any]) -> int:
-    """Of a request for vectors."""
-    texts = fields.get("input") or fields.get("prompt")
+    """Of a request for vectors, or to rerank."""
+    texts = fields.get("input") or fields.get("prompt") or fields.get("documents")
     texts = texts if isinstance(texts, list) else [texts]
     return sum(len(each) for each in texts if isinstance(each, str))
 

@@ -100,9 +100,18 @@ def native_counts(usage: Usage) -> dict[str, int]:
 def error_text(body: bytes) -> str:
     """The message of an error reply in any dialect, or else its first words."""
     try:
-        return message_of(_decode(body)["error"])
+        value = _decode(body)
+        return message_of(value if value.get("object") == "error" else value["error"])  # SGLang's
     except (ValueError, RecursionError, KeyError):
         return body[:200].decode(errors="replace").strip()
+
+
+def unwrapped(status: int, message: str) -> tuple[int, str]:
+    """From 0.30, Ollama's message may be the whole of llama.cpp's reply."""
+    inner = (error_object(message.encode(errors="replace")) or {}).get("error")
+    if not isinstance(inner, dict):
+        return status, message
+    return code if (code := inner.get("code")) in (400, 500) else status, message_of(inner)
 
 
 def error_object(body: bytes) -> dict[str, Any] | None:
@@ -124,7 +133,7 @@ def read_line(data: bytes) -> dict[str, Any]:
 
 
 def message_of(error: object) -> str:
-    return str(error.get("message", "") if isinstance(error, dict) else error)[:2000]
+    return str(error.get("message", "") if isinstance(error, dict) else error)[:8000]
 
 
 def v1_usage(usage: dict[str, Any], timings: dict[str, Any] | None = None) -> Usage:

@@ -85,6 +85,8 @@ class Request:
     """Corral wants the counts of an OpenAI stream, although its client did not ask for them."""
     may_be_cut: bool = False
     """Its prompt fits nowhere, and the client is being told so."""
+    defaults: Mapping[str, Any] | None = None
+    """The `options` and `keep_alive` of its alias, where its own dialect cannot say them."""
     slot: int | None = None
     """The one that a llama.cpp server must run it in."""
     parsed: JsonBody | None = None
@@ -149,6 +151,10 @@ class Request:
         parsed = self.json().overriding(changes)
         return replace(self, received=None, parsed=parsed, headers=_uncompressed(self.headers))
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        options = _load_options(defaults["options"])
+        return replace(self, defaults=defaults, options=options, keep_alive=_keep_alive(defaults))
+
     def asking_for_counts(self) -> Self:
         if not self.needs_counts:
             return self
@@ -176,7 +182,7 @@ def read_request(request: Request, path: str = "", prompt: Prompt | None = None)
         return request
 
     if route is routes.OPENAI_MODEL:
-        request.model = path.rpartition("/")[2]
+        request.model = path.removeprefix(route.path[:-1])
     elif route.takes_form:
         request.model = _transcription_model(request)
     else:
@@ -209,9 +215,18 @@ def as_native(request: Request, server: ServerInfo) -> dict[str, Any]:
     codec = request.route.codec
     assert issubclass(codec, TextCodec)
     body = codec.native_request(request.json())
+    if defaults := request.defaults:
+        body |= {**defaults, "options": defaults["options"] | body["options"]}
     if server.is_ollama and not is_at_least(server.version, 0, 40, 15):
         body["options"] = {**codec.sampling_defaults, **body["options"]}
     return body
+
+
+def has_grammar(request: Request) -> bool:
+    """Whether the server must compile one, which some schemas make it die of."""
+    names = ("format", "response_format", "text", "output_config", "output_format")
+    wishes = map(request.json().get, names) if request.route.answers_in_tokens else ()
+    return any(isinstance(each, dict) and "type" in str(each) for each in wishes)
 
 
 def without_web_search(request: Request) -> Request | None:
@@ -238,7 +253,7 @@ def _read_json(request: Request, fields: JsonBody, prompt: Prompt | None) -> Non
     request.has_tools = bool(fields.get("tools"))
     if "truncate" in fields or not route.is_native:
         request.truncates = _truncates(fields)
-    if route.kind is Kind.EMBED:
+    if route.kind is Kind.EMBED or route.reranks:
         request.prompt = prompt or Prompt(text_size(fields))
     else:
         request.streams = bool(fields.get("stream", route.codec.streams_by_default))

@@ -8,7 +8,12 @@ from functools import cached_property
 from app.protocol.codecs.anthropic import AnthropicCodec
 from app.protocol.codecs.base import Codec, TextCodec
 from app.protocol.codecs.native import GenerateCodec, NativeCodec
-from app.protocol.codecs.opaque import NativeOpaqueCodec, OpaqueCodec, TranscriptionCodec
+from app.protocol.codecs.opaque import (
+    NativeOpaqueCodec,
+    OpaqueCodec,
+    RerankCodec,
+    TranscriptionCodec,
+)
 from app.protocol.codecs.openai import CompletionsCodec, OpenAICodec
 from app.protocol.codecs.responses import ResponsesCodec
 
@@ -39,7 +44,11 @@ class Route:
     @cached_property
     def is_native(self) -> bool:
         """The others go through Ollama's compatibility layer, which reads a body differently."""
-        return not self.path.startswith("/v1/")
+        return not (self.path.startswith("/v1/") or self.reranks)
+
+    @cached_property
+    def reranks(self) -> bool:
+        return self.codec is RerankCodec
 
     @cached_property
     def answers_in_tokens(self) -> bool:
@@ -79,6 +88,7 @@ ROUTES = (
     MESSAGES,
     Route("/v1/images/generations", _POST, Kind.GENERATE, OpaqueCodec),
     Route("/v1/images/edits", _POST, Kind.GENERATE, OpaqueCodec),
+    *(Route(f"{each}/rerank", _POST, Kind.GENERATE, RerankCodec) for each in ("/v1", "/v2", "")),
     EMBED,
     Route("/api/embeddings", _POST, Kind.EMBED),
     OPENAI_EMBED,
@@ -111,10 +121,12 @@ _BY_PATH = {route.path: route for route in ROUTES}
 
 def find_route(path: str, extra_paths: Collection[str] = ()) -> Route | None:
     """`path` is percent-decoded, since Ollama decodes before it routes."""
-    if route := _BY_PATH.get(path):
+    if (route := _BY_PATH.get(path)) and not (route.reranks and path in extra_paths):
         return route
     if path in extra_paths:
         codec = OpaqueCodec if path.startswith("/v1/") else NativeOpaqueCodec
         return Route(path, _POST, Kind.GENERATE, codec)
+    if path.startswith("/v1/models/") and not path.endswith("/"):  # a name may have slashes
+        return OPENAI_MODEL
     parent, _, last = path.rpartition("/")
     return _BY_PATH.get(f"{parent}/*") if last else None

@@ -11,12 +11,13 @@ from app.protocol.continuation import Continuation, Leg, Rerun
 from app.protocol.errors import ApiError
 from app.protocol.faults import NOBODYS_FAULT, Fault
 from app.protocol.frames import STREAM_TYPES
-from app.protocol.replies import InvalidReply, ReportedError, Usage, error_text, usage_of
+from app.protocol.replies import InvalidReply, ReportedError, Usage, error_text, unwrapped, usage_of
 from app.protocol.requests import Request
 from app.protocol.resume_prompts import NotResumable, Rendered
 from app.protocol.routes import Kind
 from app.protocol.transcript import Transcript
 from app.protocol.translation.requests import Unsupported
+from app.protocol.wire import encode
 from app.relay.buffers import UNCOUNTED, Buffers
 from app.relay.call import ChooseSlot
 from app.relay.delivery import Delivery
@@ -46,7 +47,7 @@ class Attempt:
         self.activity = activity
         self.lease = activity.lease
         self._delivery = delivery
-        self._driver = driver
+        self.driver = driver
         self._scheduler = scheduler
         self._reservation = buffers.reserve()
         self.usage: Usage | None = None
@@ -120,7 +121,7 @@ class Attempt:
             self._scheduler.reply_began(self.lease, monotonic(), response.status == 200)
             if response.status == 200 and response.content_type.startswith("audio/"):
                 return await self._stream_sound(request, response)
-            reply = await self._read_whole(response)
+            reply = await self._read_whole(request, response)
         if reply.status == 200:
             usage = usage_of(reply.body) if response.content_type == "application/json" else Usage()
             self._tokens = usage.prompt_tokens, usage.answer_tokens
@@ -135,21 +136,21 @@ class Attempt:
             leg = Continuation(request, transcript, self.lease.backend.server)
             limit = request.max_tokens
             if not leg.has_own_limit:
-                limit = await self._driver.token_limit(request.model)
+                limit = await self.driver.token_limit(request.model)
             request = await leg.next_request(self._render, limit)
-            if self.lease.runner and self.lease.runner.build != self.lease.build:
+            if self.lease.runner and self.lease.runner.steady_build != self.lease.build:
                 raise Failure(Fault.MISSING, "is getting another version of the model")
         else:
             leg = Rerun(request, transcript)
         with await self._send(request) as response:
             if response.status != 200 or response.content_type not in STREAM_TYPES:
-                await self._read_whole(response)
+                await self._read_whole(request, response)
                 raise Failure(Fault.UNEXPLAINED, "did not continue the answer")
             self._delivery.trace.work_repeated(keeps_answer=isinstance(leg, Continuation))
             return await self._stream(response, leg)
 
     async def _render(self, request: Request) -> Rendered:
-        if (rendered := await self._driver.render_prompt(request)) is None:
+        if (rendered := await self.driver.render_prompt(request)) is None:
             cause = "is too old to continue an answer (it needs Ollama 0.11.5)"
             raise Failure(Fault.MISSING, cause)
         return rendered
@@ -178,7 +179,7 @@ class Attempt:
         self.usage = Usage()
         return Reply(200, [], b"")
 
-    async def _read_whole(self, response: Response) -> Reply:
+    async def _read_whole(self, request: Request, response: Response) -> Reply:
         """Held until complete, so that it can be run again if it breaks."""
         body = BytesIO()
         while chunk := await response.read():
@@ -190,19 +191,24 @@ class Attempt:
             self._reservation.grow_to(size - UNCOUNTED)
         reply = Reply(response.status, relayed_headers(response.headers), body.getvalue())
         if reply.status >= 400:
-            message = error_text(reply.body)
-            raise self._reported(reply.status, message, reply)
+            status, message = unwrapped(reply.status, said := error_text(reply.body))
+            if message != said:
+                status = 400 if self.driver.classify(status, message) is Fault.CLIENT else status
+                error = ApiError(status, message)
+                plain = request.route.codec.error(error, self._delivery.trace.context.id)
+                reply = Reply(status, reply.headers, encode(plain))
+            raise self._reported(status, message, reply)
         return reply
 
     async def _send(self, request: Request) -> Response:
         if self._slot is not None:
             request = replace(request, slot=self._slot)
-        response = await self._driver.send(request)
+        response = await self.driver.send(request)
         self._scheduler.health.responded(self.lease.backend, monotonic())
         return response
 
     def _reported(self, status: int, message: str, reply: Reply | None = None) -> Failure:
-        fault = self._driver.classify(status, message)
+        fault = self.driver.classify(status, message)
         cause = f"answered with status {status}" if reply else "reported an error"
         return Failure(fault, KEPT_REPEATING if fault is Fault.GARBAGE else cause, message, reply)
 
@@ -211,7 +217,7 @@ class Attempt:
             case Failure():
                 return error
             case ErrorReply(status=status, message=message):
-                return Failure(self._driver.classify(status, message), str(error), message)
+                return Failure(self.driver.classify(status, message), str(error), message)
             case Unsupported():
                 return Failure(Fault.UNSUPPORTED, str(error))
             case Unreachable() | Silent():
@@ -228,3 +234,5 @@ def _refuse_garbage(request: Request, reply: Reply, usage: Usage) -> None:
         raise Failure(Fault.GARBAGE, "gave vectors of zeros")
     if request.route.answers_in_tokens and garbage.is_one_token_repeated(reply.body, usage):
         raise Failure(Fault.GARBAGE, KEPT_REPEATING)
+    if request.route.answers_in_tokens and garbage.was_given_up(reply.body):
+        raise Failure(Fault.UNEXPLAINED, "gave up on the answer")

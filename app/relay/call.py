@@ -60,7 +60,7 @@ class Call:
     """It is part of a request that is under way, so the queue's limit and timeout do not apply."""
     overflow: Literal["warn", "refuse", "pass"] | None = None
     """For a prompt that fits nowhere. `pass` gives the client the backend's own refusal."""
-    digest: str | None = None
+    build: str | None = None
     """Only backends that have this build of the model."""
     choose_request: Callable[[Lease], Request] | None = None
     """For a request whose content depends on the backend that it gets."""

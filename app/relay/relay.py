@@ -116,7 +116,9 @@ class CallRun:
         if not (runner and lease.backend.server.can_render):
             return False
         room = runner.certain_context(request.options) - transcript.tokens
-        return is_sure_to_continue(request, transcript) and plainly_fits(request, room)
+        return is_sure_to_continue(request, transcript, lease.backend.server) and plainly_fits(
+            request, room
+        )
 
     def stop(self, lease: Lease, is_too_slow: bool = False) -> None:
         if lease.is_hedge and self._hedge:
@@ -209,6 +211,7 @@ class CallRun:
         retries.attempts += 1
         request = call.choose_request(lease) if call.choose_request else call.request
         self._request = request.for_model(target.model)
+        call.trace.fields_ignored(attempt.driver.ignored(request))
         if target.may_cut:
             self._request = replace(self._request, may_be_cut=True)
             call.trace.degraded(TRUNCATED)

@@ -8,7 +8,9 @@ from app.fleet.catalog import Catalog, Plan
 from app.protocol import continuation
 from app.protocol.errors import REPEATED_ITSELF, ApiError
 from app.protocol.faults import Fault
+from app.protocol.requests import has_grammar
 from app.protocol.servers import ServerKind
+from app.protocol.translation import rerank
 from app.relay.call import Call
 from app.relay.delivery import Delivery
 from app.relay.outcomes import Failure, Reply, Why
@@ -98,9 +100,9 @@ class RetryPolicy:
         self._preemptions = self._refusals = 0
         self._too_long: Failure | None = None
         self._was_crowded = False
-        if call.digest:
+        if call.build:
             del self.targets[1:]
-            self.targets[0].constraints = self.targets[0].constraints._replace(digest=call.digest)
+            self.targets[0].constraints = self.targets[0].constraints._replace(build=call.build)
         self._is_retry_unbudgeted = True
         self._was_interrupted = self._is_out_of_attempts = False
         self._failure: Failure | None = None
@@ -216,6 +218,8 @@ class RetryPolicy:
             )
         if failure.fault is Fault.BROKEN:
             self._broke_at = now
+            # A schema can kill Ollama itself, and would go on to kill every other.
+            target.crashes += not self._delivery.has_begun and has_grammar(self._call.request)
         if self._delivery.has_begun:
             self._prepare_to_continue(target, lease, settings)
         limit = self._call.attempts or settings.attempts
@@ -241,6 +245,8 @@ class RetryPolicy:
         is_wrong_place = failure.fault in (Fault.MISSING, Fault.UNSUPPORTED)
         if is_wrong_place and (unavailable := catalog.holders_out(plan)):
             raise unavailable
+        if is_wrong_place and self._call.request.route.reranks:
+            raise ApiError(400, f"no backend can rerank with this model; {rerank.ADVICE}")
         if failure.reply and failure.fault in _PASSED_ON:
             return failure.reply
         if failure.fault is Fault.UNSUPPORTED:
@@ -307,7 +313,7 @@ class RetryPolicy:
         if lease.runner is None:
             raise self._gave_up("a cloud model's answer cannot be continued")
         request, transcript = self._call.request, self._delivery.transcript
-        if reason := continuation.not_resumable_reason(request, transcript):
+        if reason := continuation.not_resumable_reason(request, transcript, lease.backend.server):
             raise self._gave_up(reason)
         if transcript.pieces and lease.backend.server.kind is ServerKind.OPENAI:
             raise self._gave_up("an OpenAI-compatible server's answer cannot be continued")
@@ -318,7 +324,7 @@ class RetryPolicy:
     def _keep_to_build(self, target: TargetState, lease: Lease) -> None:
         """A thought alone can start again on any build of the model."""
         if lease.runner and self._delivery.transcript.pieces:
-            target.constraints = target.constraints._replace(digest=lease.build)
+            target.constraints = target.constraints._replace(build=lease.build)
         self.targets = [target]
 
     def _gave_up(self, why: str) -> ApiError:

@@ -109,6 +109,11 @@ class Stream:
                 else:
                     self._transcript.read(frame)
                     valid.append(frame)
+            if not (chunk or self._transcript.finished) and (
+                end := self._transcript.codec.missing_end()
+            ):
+                self._transcript.read(end)
+                valid.append(end)
             if len(splitter.unfinished) > MAX_FRAME:
                 raise UpstreamError(f"sent a line of over {MAX_FRAME >> 20} MiB")
             self._reservation.grow_to(len(splitter.unfinished) - UNCOUNTED)

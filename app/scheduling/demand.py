@@ -1,5 +1,6 @@
 """What a call asks of the scheduler."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
@@ -21,8 +22,10 @@ class Constraints(NamedTuple):
     """None for a call that any backend can take."""
     labels: frozenset[str] = frozenset()
     backend: str | None = None
-    digest: str | None = None
-    """Set when continuing an answer, which needs the very same weights."""
+    build: str | None = None
+    """Set for the rest of an answer, a hedge, or a piece of a call."""
+    pin: Container[str] | None = None
+    """For vectors: the builds that may give them."""
     tried: frozenset[str] = frozenset()
     """Used only if there is no other."""
     barred: frozenset[str] = frozenset()

@@ -1,7 +1,7 @@
 """Which backends there are, and which models each may serve."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from app.protocol.inventory import Listing
 from app.protocol.missed import Missed, MissedChanges
@@ -26,6 +26,8 @@ class BackendPool:
         """Hedges, and low-priority work."""
         self.has_other_kinds = False
         """Some backend has been seen that is not Ollama."""
+        self.generations: set[str] = set()
+        self.on_replaced: Callable[[Runner, str], None] = lambda runner, old_build: None
         self._allow_cloud = False
         self._fleet_speeds: defaultdict[str, SpeedStats] = defaultdict(SpeedStats)
 
@@ -72,7 +74,12 @@ class BackendPool:
             for model, info in backend.installed.items()
             if backend.may_serve(model) and (self._allow_cloud or not info.is_remote)
         }
+        changed = filter(None, map(backend.runners.get, (*backend.changes, *missed)))
+        builds = {runner: runner.build for runner in changed}
         self._set_runners(backend, servable)
+        for runner, build in builds.items():
+            if runner.build != build or runner.model not in servable:
+                self.on_replaced(runner, build)
         for model, runner in backend.runners.items():
             runner.is_stale = model in missed and missed[model].replaces(runner.info.digest)
 

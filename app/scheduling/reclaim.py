@@ -72,8 +72,8 @@ def stragglers(
         is_waiting = lease.queued_upstream and not lease.first_byte_at
         if demand.streams and not (strategy.moves_streams or is_waiting):
             continue
-        if lease.chunks_received or not demand.generates:
-            wanted = wanted._replace(digest=lease.build)
+        if lease.chunks_received or not demand.streams:
+            wanted = wanted._replace(build=lease.build)
         others = (e for e in pool.candidates(wanted, now) if e.backend in spare and e is not slow)
         helpers = [each for each in others if _can_help(each, lease, now)]
         fast = min(helpers, key=lambda each: forecast.run_time(each, demand, 0), default=None)
@@ -87,7 +87,7 @@ def has_paused_streams(model: str, pool: BackendPool, queues: Mapping[str, Model
     leases = [lease for each in pool.holders.get(model, ()) for lease in each.leases]
     waiting = [each.demand.constraints for each in leases if not each.first_byte_at]
     waiting += [wanted for wanted, _ in queues.get(model, ModelQueue()).lanes]
-    return any(e.is_stopping for e in leases) or any(e.digest and e.preempted_on for e in waiting)
+    return any(e.is_stopping for e in leases) or any(e.build and e.preempted_on for e in waiting)
 
 
 def _wait(runner: Runner, now: float) -> float:

@@ -4,7 +4,7 @@ Every method is synchronous. Choosing and counting are one step, and giving back
 `await`, so a cancellation can split neither. Each serves the calls that its change lets through.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
 from typing import Protocol
@@ -58,6 +58,10 @@ class Scheduler:
 
     def subscribe(self, observer: Observer) -> None:
         self._observer = observer
+
+    def on_build_replaced(self, listener: Callable[[Runner, str], None]) -> None:
+        """It hears the old build when a change that the operator made replaces or removes one."""
+        self.pool.on_replaced = listener
 
     def wake(self, now: float) -> None:
         self._dispatch_each(self.queues, now)
@@ -291,7 +295,7 @@ class Scheduler:
     def _grant(self, runner: Runner, demand: Demand, why: str, now: float) -> Lease:
         backend, slots = runner.backend, runner.slots
         lease = Lease(demand, now, now, backend=backend, runner=runner, why=why, limit=slots.count)
-        lease.load_elsewhere, lease.build = backend.load_elsewhere, runner.build
+        lease.load_elsewhere, lease.build = backend.load_elsewhere, runner.steady_build
         if runner.in_flight >= slots.count:
             lease.why, lease.queued_upstream = "sent-ahead", True
             lease.probed_slot_count = slots.count

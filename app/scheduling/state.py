@@ -119,6 +119,8 @@ class Backend:
         for model in self.loaded.keys() - listing.keys():
             if runner := self.runners.get(model):
                 runner.reset()
+        if most := self.server.max_models:
+            self.memory.max_resident_bytes, self.memory.min_overflow_bytes = most, most + 1
         arrived, self.loaded = listing.keys() - self.loaded.keys(), listing
         busy = {lease.demand.constraints.model or "" for lease in self.leases}
         is_loading = any(lease.is_cold and not lease.first_byte_at for lease in self.leases)
@@ -179,8 +181,12 @@ class Runner:
 
     @property
     def build(self) -> str:
+        return f"{self.info.digest} on {self.backend.server.generation}"
+
+    @property
+    def steady_build(self) -> str:
         """Empty while it is being changed, since a request might then get either version."""
-        return "" if self.backend.changes.get(self.model) == "under way" else self.info.digest
+        return "" if self.backend.changes.get(self.model) == "under way" else self.build
 
     @property
     def has_room(self) -> bool:
@@ -214,7 +220,12 @@ class Runner:
 
     @property
     def _is_admitting(self) -> bool:
-        limit = self.backend.health.slow_start_limit
+        limit, most = self.backend.health.slow_start_limit, self.backend.server.max_models
+        if (
+            most
+            and sum(bool(e.in_flight) for e in self.backend.runners.values() if e != self) >= most
+        ):
+            return False
         return not self.slots.is_being_tested and (
             limit is None or sum(bool(lease.runner) for lease in self.backend.leases) < limit
         )

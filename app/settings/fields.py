@@ -73,7 +73,7 @@ def _check_model_or_pattern(name: str) -> str:
 
 def _check_extra_route(path: str) -> str:
     if not re.fullmatch(r"(/[\w-][\w.-]*)+", path, re.ASCII):
-        raise ValueError(f"{path!r} is not a path, such as /v1/rerank")
+        raise ValueError(f"{path!r} is not a path, such as /completion")
     route = find_route(path)
     is_inference = not route or route.kind in (Kind.GENERATE, Kind.EMBED) or route in COUNTING
     if path.startswith(OWN_PATHS) or not is_inference:

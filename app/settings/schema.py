@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -55,6 +56,9 @@ from app.settings.pipelines import PipelineSettings
 
 Strategy = Literal["least-inflight", "fastest", "weighted"]
 OverflowPolicy = Literal["warn", "refuse"]
+Capability = Annotated[
+    Literal["completion", "tools", "vision", "thinking", "embedding", "rerank"], AnyCase
+]
 _VARIABLE_MISSPELT = re.compile(r"\$[A-Z_][A-Z0-9_]*|%[A-Z_][A-Z0-9_]*%")
 _THIS_MACHINE = re.compile(r"//(127\.0\.0\.1|0\.0\.0\.0):")
 
@@ -72,6 +76,7 @@ class BackendSettings(Section):
     models: Words = ("*",)
     headers: Headers = Field(default_factory=dict, repr=False)
     discover: bool = False
+    capabilities: Annotated[tuple[Capability, ...], BeforeValidator(as_list)] = ()
     max_context: Count | None = None
     keep_loaded: Annotated[tuple[Model, ...], BeforeValidator(as_list)] = ()
     ca: Annotated[File, AfterValidator(check_certificate)] | None = None
@@ -92,6 +97,12 @@ class BackendSettings(Section):
     def machine(self) -> str:
         """Where it is, whatever it is called. A Host header can pick among servers at one URL."""
         return f"{self.url.url} {self.headers.get('host', '')}".strip()
+
+    @property
+    def without_v1(self) -> Self:
+        if not self.url.path.endswith("/v1"):
+            return self
+        return self.model_copy(update={"url": replace(self.url, path=self.url.path[:-3])})
 
     @cached_property
     def renamed_keys(self) -> set[str]:

@@ -16,6 +16,7 @@ class Trace:
     __slots__ = (
         *("_attempts", "_defaults", "_fallback", "_first_token_seconds", "backend", "context"),
         *("_charge", "asked_model", "is_inference", "model", "queue_seconds", "why"),
+        "_ignored",
     )
 
     def __init__(self, context: RequestContext, charge: Charge | None = None):
@@ -26,6 +27,7 @@ class Trace:
         self.queue_seconds = 0.0
         self._fallback = ""
         self._defaults: tuple[str, ...] = ()
+        self._ignored: Sequence[str] = ()
         self._first_token_seconds: float | None = None
         self._attempts: tuple[AttemptResult, ...] = ()
 
@@ -36,7 +38,8 @@ class Trace:
 
     @property
     def degradations(self) -> tuple[str, ...]:
-        return (*self._defaults, self._fallback) if self._fallback else self._defaults
+        ways = (*self._defaults, self._fallback) if self._fallback else self._defaults
+        return (*ways, *(f"ignored={each}" for each in self._ignored)) if self._ignored else ways
 
     def accepted_as_inference(self) -> None:
         self.is_inference = True
@@ -56,6 +59,10 @@ class Trace:
 
     def degraded(self, *ways: str) -> None:
         self._defaults = tuple(dict.fromkeys((*self._defaults, *ways)))
+
+    def fields_ignored(self, names: Sequence[str]) -> None:
+        """By the latest backend."""
+        self._ignored = names
 
     def not_degraded(self, way: str) -> None:
         self._defaults = tuple(each for each in self._defaults if each != way)

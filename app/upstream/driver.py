@@ -18,7 +18,7 @@ from app.protocol.routes import Route
 from app.protocol.servers import ServerInfo, ServerKind
 from app.runtime.tasks import patient_timeout
 from app.scheduling.state import Backend
-from app.settings import SettingsRef
+from app.settings import BackendSettings, SettingsRef
 from app.upstream.client import Client
 from app.upstream.errors import ErrorReply, OtherKind, Silent, UpstreamError
 from app.upstream.responses import Response
@@ -30,7 +30,8 @@ MAX_LINE = 2**16
 
 _PROBE_HEADERS = {"user-agent": f"corral/{__version__}"}
 _HINTS = {
-    401: "; give its credentials in its address or its `headers`",
+    401: "; give its credentials in its address, or its --api-key as"
+    " `headers: {Authorization: Bearer KEY}`",
     403: "; if it listens on loopback behind a tunnel, give it `headers: {Host: localhost}`",
     404: "; is this the server's port and path?",
     503: "; it may still be loading its model",
@@ -51,13 +52,14 @@ class Driver(ABC):
         backend: Backend,
         client: Client,
         settings: SettingsRef,
-        cannot_think: set[tuple[str, str]],
+        cannot_think: set[str],
     ):
         self._backend = backend
         self._client = client
         self._settings = settings
         self._cannot_think = cannot_think
         self._last_listed: object = None
+        self.is_under_v1 = backend.server.is_under_v1
 
     @abstractmethod
     async def describe(self) -> ServerInfo:
@@ -76,6 +78,10 @@ class Driver(ABC):
 
     @abstractmethod
     def classify(self, status: int, message: str) -> Fault: ...
+
+    def ignored(self, request: Request) -> list[str]:
+        """The fields that ask for something, and will have no effect on this server."""
+        return []
 
     async def render_prompt(self, request: Request) -> Rendered | None:
         """The prompt that the model would read, if the server can say."""
@@ -107,7 +113,7 @@ class Driver(ABC):
             raise ErrorReply(500, str(error)) from None
 
     def _if_changed(self, source: object, read: Callable[[], Listing]) -> Listing | None:
-        if (latest := (source, self._backend.settings.rename)) == self._last_listed:
+        if (latest := (source, self._backend.settings)) == self._last_listed:
             return None
         listing, self._last_listed = self._renamed(read()), latest
         return listing
@@ -123,14 +129,14 @@ class Driver(ABC):
 
     def _pass_on(self, request: Request) -> Awaitable[Response]:
         method, connect = request.route.methods[0], self._settings.current.timeouts.connect
-        target, body = self._target(request.target), request.body()
+        target, body = request.target, request.body()
         request.release()
-        return self._client.request(
-            self._backend.settings, method, target, request.headers, body, connect
-        )
+        return self._client.request(self._place, method, target, request.headers, body, connect)
 
-    def _target(self, path: str) -> str:
-        return path
+    @property
+    def _place(self) -> BackendSettings:
+        """People write the address that their OpenAI client had, which ends in `/v1`."""
+        return self._backend.settings if self.is_under_v1 else self._backend.settings.without_v1
 
     async def _ask(self, route: Route, model: str, limit: int, **fields: object) -> bytes:
         request = Request.of(route, {"model": model} | fields, {})
@@ -138,11 +144,10 @@ class Driver(ABC):
         return await body_of(self.send(request), limit)
 
     async def _get(self, path: str, timeouts: int = _LISTING_TIMEOUTS) -> bytes:
-        backend, timeout = self._backend.settings, self._settings.current.health.timeout * timeouts
-        target = self._target(path)
+        backend, timeout = self._place, self._settings.current.health.timeout * timeouts
         try:
             async with patient_timeout(timeout):
-                sending = self._client.request(backend, "GET", target, _PROBE_HEADERS, b"", timeout)
+                sending = self._client.request(backend, "GET", path, _PROBE_HEADERS, b"", timeout)
                 with await sending as response:
                     body = await response.read_up_to(MAX_LISTING)
         except TimeoutError:

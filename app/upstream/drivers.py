@@ -1,5 +1,7 @@
 """Gives each backend the driver that knows how to talk to it."""
 
+from typing import TypeVar
+
 from app.protocol.servers import ServerInfo
 from app.scheduling.state import Backend
 from app.settings import SettingsRef
@@ -7,39 +9,48 @@ from app.upstream.client import Client
 from app.upstream.driver import Driver
 from app.upstream.errors import OtherKind
 from app.upstream.llama_cpp import LlamaCppDriver
+from app.upstream.llama_router import LlamaRouterDriver
 from app.upstream.ollama import OllamaDriver
 from app.upstream.openai import OpenAIDriver
 
-# In the order in which they are tried, since the first two also speak OpenAI's API.
-_BY_KIND = {driver.kind: driver for driver in (OllamaDriver, LlamaCppDriver, OpenAIDriver)}
+# In the order in which they are tried, since the others also speak OpenAI's API.
+_DRIVERS = (OllamaDriver, LlamaCppDriver, LlamaRouterDriver, OpenAIDriver)
+_BY_KIND = {driver.kind: driver for driver in reversed(_DRIVERS)}
+D = TypeVar("D", bound=Driver)
 
 
 class Drivers:
     def __init__(self, client: Client, settings: SettingsRef):
         self._client = client
         self._settings = settings
-        self._cannot_think: set[tuple[str, str]] = set()
-        """The digests that have refused to think, each with its server's version."""
+        self._cannot_think: set[str] = set()
+        """The builds that have refused to think."""
 
     def of(self, backend: Backend) -> Driver:
-        return _BY_KIND[backend.server.kind](
-            backend, self._client, self._settings, self._cannot_think
-        )
+        server = backend.server
+        return self._make(LlamaRouterDriver if server.is_router else _BY_KIND[server.kind], backend)
 
     def ollama(self, backend: Backend) -> OllamaDriver:
-        return OllamaDriver(backend, self._client, self._settings, self._cannot_think)
+        return self._make(OllamaDriver, backend)
 
     def llama_cpp(self, backend: Backend) -> LlamaCppDriver:
-        return LlamaCppDriver(backend, self._client, self._settings, self._cannot_think)
+        return self._make(LlamaCppDriver, backend)
 
     async def identify(self, backend: Backend) -> tuple[Driver, ServerInfo]:
         """Raises UpstreamError. If it is of no kind, that is the error of the likeliest."""
-        errors = []
-        for kind, make in _BY_KIND.items():
-            if backend.settings.kind in ("auto", kind):
-                driver = make(backend, self._client, self._settings, self._cannot_think)
+        errors, settings = [], backend.settings
+        guesses: list[tuple[type[Driver], bool]] = [(each, False) for each in _DRIVERS]
+        if settings.without_v1 is not settings:
+            guesses.insert(0, (OllamaDriver, True))
+        for make, is_under_v1 in guesses:
+            if settings.kind in ("auto", make.kind):
+                driver = self._make(make, backend)
+                driver.is_under_v1 = is_under_v1
                 try:
                     return driver, await driver.describe()
                 except OtherKind as error:
                     errors.append(error)
         raise next((each for each in errors if each.needs_credentials), errors[0])
+
+    def _make(self, kind: type[D], backend: Backend) -> D:
+        return kind(backend, self._client, self._settings, self._cannot_think)

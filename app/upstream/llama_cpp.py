@@ -1,16 +1,16 @@
 """The driver for llama.cpp's server, which has one model, and can save a slot's cache to disk."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Any
 
 from app.protocol import routes
 from app.protocol.inventory import Listing, ModelInfo
-from app.protocol.names import parse_name
 from app.protocol.replies import InvalidReply, read_line
 from app.protocol.requests import Request, as_native, native_request
 from app.protocol.resume_prompts import NotResumable, Rendered, images_in
 from app.protocol.servers import ServerInfo, ServerKind
-from app.protocol.translation import models, requests
+from app.protocol.translation import models, requests, rerank
 from app.protocol.translation.requests import Abilities, Unsupported
 from app.upstream.driver import MAX_LINE, MAX_LISTING, body_of
 from app.upstream.errors import OtherKind, Silent
@@ -28,7 +28,7 @@ class LlamaCppDriver(OpenAIDriver):
 
     async def describe(self) -> ServerInfo:
         try:
-            props = models.read_props(await self._get("/props", timeouts=1))
+            props = models.read_as(models.Props, await self._get("/props", timeouts=1))
         except InvalidReply:
             raise OtherKind("does not answer as llama.cpp's server does with one model") from None
         started_as = (props.media_marker, props.model_path, self._backend.health.up_since)
@@ -45,7 +45,7 @@ class LlamaCppDriver(OpenAIDriver):
         )
 
     async def installed_models(self) -> Listing | None:
-        return self._if_changed(self._info, lambda: {parse_name(self._info.name).key: self._info})
+        return self._if_changed(self._info, lambda: self._listing([self._info]))
 
     async def render_prompt(self, request: Request) -> Rendered | None:
         if (info := self._model_of(request)) is None:
@@ -64,7 +64,8 @@ class LlamaCppDriver(OpenAIDriver):
         native = native_request(as_native(request, self._backend.server), request)
         if images_in({**native.json()}) or not (rendered := await self.render_prompt(native)):
             return None
-        counting = self._post("/tokenize", {"content": rendered.prompt, "add_special": True})
+        body = {"content": rendered.prompt, "add_special": True}
+        counting = self._post("/tokenize", body, info=self._model_of(request))
         return len(read_line(await body_of(counting, 10 * request.size + MAX_LISTING))["tokens"])
 
     @staticmethod
@@ -75,15 +76,27 @@ class LlamaCppDriver(OpenAIDriver):
         """Returns how many tokens it held."""
         return (await self._act_on_slot(slot, "save", filename=file)).get("n_saved")
 
-    async def restore_slot(self, slot: int, file: str) -> None:
-        await self._act_on_slot(slot, "restore", filename=file)
+    async def restore_slot(self, slot: int, file: str) -> object:
+        """Returns how many tokens it holds."""
+        return (await self._act_on_slot(slot, "restore", filename=file)).get("n_restored")
 
-    async def erase_slot(self, slot: int) -> None:
-        await self._act_on_slot(slot, "erase")
+    async def erase_slot(self, slot: int) -> object:
+        """Returns how many tokens it held."""
+        return (await self._act_on_slot(slot, "erase")).get("n_erased")
+
+    async def empties_idle_slots(self) -> bool:
+        """By default it does, at each new request. No route says so, so this tries two slots."""
+        for slot in (1, 0):
+            trial = {"prompt": "1", "n_predict": 1, "id_slot": slot}
+            await body_of(self._post("/completion", trial), MAX_LISTING)
+        return await self.erase_slot(1) == 0
 
     def _abilities(self, info: ModelInfo) -> Abilities:
-        lacks = frozenset({"tools", "vision"}.difference(info.entry["capabilities"]))
-        return Abilities(True, lacks)
+        lacks = frozenset({"tools", "vision"}.difference(info.capabilities))
+        return Abilities(requests.LLAMA_CPP, info.context_length, lacks)
+
+    def _known_purposes(self, info: ModelInfo) -> Sequence[str]:
+        return info.capabilities
 
     def _prepared(self, request: Request) -> Request:
         """It needs no asking for counts, since its last chunk always has `timings`."""
@@ -100,8 +113,10 @@ class LlamaCppDriver(OpenAIDriver):
     async def _inspect(self, props: models.Props) -> None:
         if not (listed := await self._list()):
             raise OtherKind("lists no model")
-        embeds, self._saves_slots = await self._has("/v1/embeddings"), await self._has("/slots/0")
-        self._info = models.llama_cpp_model(listed[0], props, embeds)
+        self._saves_slots, purpose = await self._has("/slots/0"), ""
+        if await self._has("/v1/embeddings"):
+            purpose = "rerank" if await self._has(rerank.PATH) else "embedding"
+        self._info = models.llama_cpp_model(listed[0], props, purpose)
 
     async def _has(self, path: str) -> bool:
         """No route lists its flags. An empty request gets 400 if it is served, and else 501."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from app.protocol import faults, routes
+from app.protocol import faults, routes, v1_fields
 from app.protocol.changes import Change
 from app.protocol.codecs.responses import ResponsesCodec
 from app.protocol.codecs.responses_requests import KEEPS_NO_HISTORY
@@ -21,10 +21,12 @@ from app.protocol.requests import Request, as_native, native_request
 from app.protocol.resume_prompts import Rendered
 from app.protocol.servers import ServerInfo, ServerKind
 from app.protocol.translation.requests import Unsupported
+from app.protocol.wire import encode
 from app.upstream.driver import MAX_LINE, MAX_LISTING, Driver, body_of, raise_for_status
 from app.upstream.errors import ErrorReply, OtherKind, UpstreamError
-from app.upstream.responses import Response
-from app.upstream.uncut import CannotThink, send_uncut
+from app.upstream.responses import JsonResponse, Response
+from app.upstream.translated import CannotThink, native_body, send_translated
+from app.upstream.uncut import send_uncut
 
 
 class _Rendering(msgspec.Struct):
@@ -36,9 +38,10 @@ class OllamaDriver(Driver):
 
     async def describe(self) -> ServerInfo:
         try:
-            return ServerInfo(self.kind, read_version(await self._get("/api/version", timeouts=1)))
+            version = read_version(await self._get("/api/version", timeouts=1))
         except InvalidReply:
             raise OtherKind("does not answer as Ollama does; is this the right port?") from None
+        return ServerInfo(self.kind, version, is_under_v1=self.is_under_v1)
 
     async def installed_models(self) -> Listing | None:
         body = await self._get("/api/tags")
@@ -49,26 +52,31 @@ class OllamaDriver(Driver):
 
     def send(self, request: Request) -> Awaitable[Response]:
         runner = self._backend.runners.get(parse_name(request.model).key if request.model else "")
+        if request.route is routes.OPENAI_MODEL and runner and "/" in request.model:
+            return _as_listed(runner.info.as_openai() | {"id": request.model})
         if runner is None or request.is_lookup:
             return self._send(request)
         if request.route.codec is ResponsesCodec and request.json().get("previous_response_id"):
             raise Unsupported(KEEPS_NO_HISTORY)
-        asked = request.options.num_ctx
-        if asked and (allowed := runner.heeds(request.options).num_ctx or asked) < asked:
-            options = {**request.json().as_sent["options"], "num_ctx": allowed}
-            request = request.overriding({"options": options})
-        if request.may_be_cut or plainly_fits(request, runner.certain_context(request.options)):
+        request = v1_fields.for_ollama(request, self._backend.server)
+        fits = request.may_be_cut or plainly_fits(request, runner.certain_context(request.options))
+        if fits and not v1_fields.needs_translation(request):
             return self._send(request)
-        return self._send_uncut(request.asking_for_counts(), runner.info.digest)
+        return self._send_rewritten(request.asking_for_counts(), runner.build, fits)
 
-    async def _send_uncut(self, request: Request, digest: str) -> Response:
-        server = self._backend.server
-        if (digest, server.version) not in self._cannot_think:
-            try:
-                return await send_uncut(request, server, self._send, may_think=True)
-            except CannotThink:
-                self._cannot_think.add((digest, server.version))
-        return await send_uncut(request, server, self._send, may_think=False)
+    def ignored(self, request: Request) -> list[str]:
+        return v1_fields.ignored_by_ollama(request)
+
+    async def _send_rewritten(self, request: Request, build: str, fits: bool) -> Response:
+        server, may_think = self._backend.server, build not in self._cannot_think
+        try:
+            if not fits:
+                return await send_uncut(request, server, self._send, may_think)
+            body = native_body(request, server, may_think)
+            return await send_translated(request, body, self._send)
+        except CannotThink:
+            self._cannot_think.add(build)
+        return await self._send_rewritten(request, build, fits)
 
     async def would_cut(self, request: Request, context: int) -> Overflow | None:
         """It sees only dropped messages, and not one long message. But it takes no slot."""
@@ -81,6 +89,9 @@ class OllamaDriver(Driver):
 
     def _send(self, request: Request) -> Awaitable[Response]:
         settings = self._backend.settings
+        if (most := settings.max_context) and (request.options.num_ctx or 0) > most:
+            options = {**request.json().as_sent.get("options", {}), "num_ctx": most}
+            request = request.overriding({"options": options})
         sets_stay = request.keep_alive is not None and not request.unloads
         if (
             sets_stay
@@ -105,12 +116,15 @@ class OllamaDriver(Driver):
 
     async def token_limit(self, model: str) -> int | None:
         """The `num_predict` of the Modelfile, which applies when a request has none."""
-        try:
-            shown = msgspec.json.decode(await self._ask(routes.SHOW, model, MAX_LISTING))
-            found = re.search(r"^num_predict +(\d+)", shown["parameters"], re.M)
-        except (ErrorReply, ValueError, RecursionError, LookupError, TypeError):
-            return None
+        found = re.search(r"^num_predict +(\d+)", await self.shown(model, "parameters"), re.M)
         return int(found[1]) or None if found else None
+
+    async def shown(self, model: str, field: str) -> str:
+        """One text of `/api/show`. Empty if the server does not give it."""
+        try:
+            return str(msgspec.json.decode(await self._ask(routes.SHOW, model, MAX_LISTING))[field])
+        except (ErrorReply, ValueError, RecursionError, LookupError, TypeError):
+            return ""
 
     async def keep_loaded(self, model: str) -> None:
         try:
@@ -155,8 +169,13 @@ class OllamaDriver(Driver):
     def _send_once(
         self, method: str, path: str, headers: dict[str, str], body: bytes | AsyncIterator[bytes]
     ) -> Awaitable[Response]:
-        backend, connect = self._backend.settings, self._settings.current.timeouts.connect
+        backend, connect = self._place, self._settings.current.timeouts.connect
         return self._client.request(backend, method, path, headers, body, connect, only_once=True)
+
+
+async def _as_listed(entry: dict[str, Any]) -> Response:
+    """Ollama's own route for one model takes no name that has a slash."""
+    return JsonResponse(encode(entry))
 
 
 async def _lines(response: Response) -> AsyncIterator[dict[str, Any]]:

@@ -1,6 +1,6 @@
 """The driver for any server that speaks OpenAI's API. It translates Ollama's own routes."""
 
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Iterable, Sequence
 from time import monotonic
 from typing import Any
 
@@ -15,14 +15,13 @@ from app.protocol.replies import InvalidReply, error_object, error_text
 from app.protocol.requests import Request
 from app.protocol.routes import Kind, Route
 from app.protocol.servers import ServerInfo, ServerKind
-from app.protocol.translation import models, replies, requests
+from app.protocol.translation import models, replies, requests, rerank
 from app.protocol.translation.requests import Abilities, Unsupported
 from app.protocol.wire import encode
 from app.upstream.driver import MAX_LINE, Driver
 from app.upstream.errors import OtherKind
 from app.upstream.responses import JsonResponse, Response, TranslatedStream
-
-_MAX_VECTORS = 256 * 2**20
+from app.upstream.translated import native_body, read_whole, send_translated
 
 
 class OpenAIDriver(Driver):
@@ -32,12 +31,14 @@ class OpenAIDriver(Driver):
 
     async def describe(self) -> ServerInfo:
         self._listed = await self._list()
+        if any(each.owned_by == requests.LLAMA_CPP for each in self._listed):
+            await self._check_key()
         return ServerInfo(self.kind)
 
     async def installed_models(self) -> Listing | None:
         url = self._backend.settings.url.url
         infos = (models.openai_model(each, url) for each in self._listed)
-        return self._if_changed(self._listed, lambda: {parse_name(i.name).key: i for i in infos})
+        return self._if_changed(self._listed, lambda: self._listing(infos))
 
     async def loaded_models(self) -> Listing:
         return models.as_loaded(self._backend.listed)
@@ -52,18 +53,65 @@ class OpenAIDriver(Driver):
             raise Unsupported("is not an Ollama server, and cannot unload its model")
         if route in (routes.CHAT, routes.GENERATE):
             return await self._generate(request, info)
+        if route.reranks:
+            return await self._rerank(request, info)
+        if route.kind is Kind.EMBED and "rerank" in self._known_purposes(info):
+            raise Unsupported("runs this model as a reranker, whose vectors mean nothing")
         if route.is_native and route.kind is Kind.EMBED:
             return await self._embed(request, info)
-        request = self._prepared(request).for_model(info.served_as)
-        request.headers = {"content-type": "application/json"} | request.headers
-        response = await self._pass_on(request)
-        return await _not_found(response, route) if response.status in (404, 405) else response
+        return await self._in_its_dialect(request, info)
+
+    def ignored(self, request: Request) -> list[str]:
+        return rerank.ignored(request.json()) if request.route.reranks else []
 
     def classify(self, status: int, message: str) -> Fault:
         return faults.classify_openai(status, message)
 
     def _abilities(self, info: ModelInfo) -> Abilities:
-        return Abilities()
+        return Abilities(info.served_by, info.context_length)
+
+    def _known_purposes(self, info: ModelInfo) -> Sequence[str]:
+        """Its capabilities, unless they are only a guess from its name."""
+        return ()
+
+    def _listing(self, infos: Iterable[ModelInfo]) -> Listing:
+        declared = self._backend.settings.capabilities
+        return {parse_name(each.name).key: models.as_declared(each, declared) for each in infos}
+
+    async def _check_key(self) -> None:
+        """llama.cpp lists its models to anyone, even if it needs a key for all else."""
+        try:
+            await self._get("/props", timeouts=1)
+        except OtherKind as error:
+            if error.needs_credentials:
+                raise
+
+    async def _in_its_dialect(self, request: Request, info: ModelInfo) -> Response:
+        passed = self._prepared(request).for_model(info.served_as)
+        if request.defaults:
+            options = requests.sampling(request.defaults["options"], self._abilities(info))
+            passed = passed.overriding({k: v for k, v in options.items() if k not in passed.json()})
+        passed.headers = {"content-type": "application/json"} | passed.headers
+        if (response := await self._pass_on(passed)).status not in (404, 405):
+            return response
+        with response:
+            body = await response.read_up_to(MAX_LINE)
+        if request.defaults:  # as for Ollama, where an alias's options make any dialect work
+            counted = request.asking_for_counts()
+            native = native_body(counted, self._backend.server, may_think=False)
+            return await send_translated(counted, native, self.send)
+        return _error(request.route, response.status, body)
+
+    async def _rerank(self, request: Request, info: ModelInfo) -> Response:
+        body = rerank.request(fields := request.json())
+        if "rerank" not in (self._known_purposes(info) or ["rerank"]):
+            raise Unsupported("does not run this model as a reranker")
+        if not body["documents"]:
+            return JsonResponse(rerank.reply(b"[]", fields))
+        reply = await read_whole(response := await self._post(rerank.PATH, body, request, info))
+        if response.status != 200:
+            return _error(request.route, response.status, reply)
+        return JsonResponse(rerank.reply(reply, fields))
 
     def _prepared(self, request: Request) -> Request:
         """One that is passed on in its own dialect."""
@@ -95,8 +143,7 @@ class OpenAIDriver(Driver):
         response = await self._post("/v1/embeddings", body, request, info)
         if response.status != 200:
             return await _native_error(response)
-        with response:
-            vectors = await response.read_up_to(_MAX_VECTORS)
+        vectors = await read_whole(response)
         return JsonResponse(replies.embedded(vectors, fields, is_legacy, monotonic() - began))
 
     def _post(
@@ -111,8 +158,8 @@ class OpenAIDriver(Driver):
         data = encode(body | {"model": info.served_as} if info else body)
         if request:
             request.release()
-        backend, connect = self._backend.settings, self._settings.current.timeouts.connect
-        return self._client.request(backend, "POST", self._target(path), headers, data, connect)
+        backend, connect = self._place, self._settings.current.timeouts.connect
+        return self._client.request(backend, "POST", path, headers, data, connect)
 
     async def _list(self) -> list[models.Listed]:
         try:
@@ -120,10 +167,6 @@ class OpenAIDriver(Driver):
         except InvalidReply:
             problem = "does not list models as OpenAI does; is this the right port?"
             raise OtherKind(problem) from None
-
-    def _target(self, path: str) -> str:
-        """Such servers' addresses are usually written with the /v1."""
-        return path.removeprefix("/v1") if self._backend.settings.url.path.endswith("/v1") else path
 
 
 async def _native_error(response: Response) -> Response:
@@ -134,9 +177,7 @@ async def _native_error(response: Response) -> Response:
     return JsonResponse(encode({"error": message}), response.status)
 
 
-async def _not_found(response: Response, route: Route) -> Response:
-    """A web framework's own reply for a route that it lacks is in no client's dialect."""
-    with response:
-        body = await response.read_up_to(MAX_LINE)
-    error = error_object(body) or route.codec.error(ApiError(response.status, error_text(body)), "")
-    return JsonResponse(encode(error), response.status)
+def _error(route: Route, status: int, body: bytes) -> Response:
+    """A web framework's own reply, as for a route that it lacks, is in no client's dialect."""
+    error = error_object(body) or route.codec.error(ApiError(status, error_text(body)), "")
+    return JsonResponse(encode(error), status)

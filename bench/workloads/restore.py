@@ -8,7 +8,7 @@ from bench.balancers import tool
 from bench.harness import Bench, scratch
 from bench.traffic import Timed, client, post, said
 from simulator.processes import CorralProcess
-from simulator.real import RealLlamaCpp, model_store
+from simulator.real import RealLlamaCpp, model_store, one_slot
 
 _WORDS = ("road", "blue", "city", "light", "tree", "river", "house", "dog", "runs", "sleeps")
 _SET_UPS = {"real restore": [], "real restore, no flash attention": ["--flash-attn", "off"]}
@@ -18,7 +18,7 @@ async def _turns(opening: str, flags: list[str]) -> dict[str, list[Timed]]:
     """A cold turn is one whose file has been deleted."""
     async with scratch() as (folder, stack):
         binary, store = tool("llama-server"), model_store(tool("ollama"))
-        server = RealLlamaCpp(binary, store, "smol", "--slot-save-path", folder, *flags)
+        server = RealLlamaCpp(binary, *one_slot(store, "smol"), "--slot-save-path", folder, *flags)
         stack.callback(server.start().kill)
         stack.callback((corral := CorralProcess(folder, {"backends": [server.url]})).kill)
         session = await stack.enter_async_context(client(corral.url))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from simulation import requests
 from simulation.checks.evidence import CORRAL_AWAY, has_some_garbage, steady_holders
 from simulation.checks.findings import Finding
-from simulation.history import MALFORMED, History, Outcome
+from simulation.history import MALFORMED, History, Outcome, version
 from simulator import language
 
 
@@ -33,7 +33,7 @@ def _flaw(outcome: Outcome, history: History) -> str:
         is_cut_short = not (answer.error or ask.is_embedding or answer.is_complete)
         return "the answer is silently cut" if is_cut_short else ""
     if ask.is_embedding and outcome.succeeded:
-        right = [*map(language.embed, requests.texts(ask))]
+        right = [language.embed(e)[: 1 if ask.reranks else None] for e in requests.texts(ask)]
         return "" if [each[:-1] for each in outcome.vectors] == right else "the vectors are wrong"
     if ask.is_embedding or ask.is_lookup or has_some_garbage(history, outcome):
         return ""
@@ -56,11 +56,14 @@ def _flaw(outcome: Outcome, history: History) -> str:
 
 
 def one_current_build(history: History) -> Iterator[Finding]:
+    for since, builds in history.vector_builds:
+        if len(builds) > 1:
+            yield Finding(2, "a model's vectors came from several builds", None, f"From {since}")
     for outcome in history.outcomes:
         if len(outcome.builds) > 1:
             yield Finding(2, "one answer has several builds", outcome, str(outcome.builds))
         for build in outcome.builds:
-            if history.outdated.get(build, outcome.end) < outcome.start:
+            if history.outdated.get(version(build), outcome.end) < outcome.start:
                 span = (outcome.start, outcome.end)
                 if any(steady_holders(history, outcome, history.model_of[build], *span)):
                     yield Finding(2, "an old version answered, beside a current one", outcome)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from simulation import requests
-from simulation.history import History, Outcome, Period, Visit
+from simulation.history import History, Outcome, Period, Visit, version
 from simulation.scenes import MACHINE_FAULTS, Ask
 from simulation.setup import MachinePlan
 
@@ -50,7 +50,9 @@ def steady_holders(
         is_out = faults(history, name, start - memory, end) or (
             history.during(start, end, "drain", subject=name)
         )
-        is_current = build and history.outdated.get(build, end + 1) > end
+        is_current = build and history.outdated.get(version(build), end + 1) > end
+        if ask.model == "embed" and not history.gives_vectors(build or "", start, end):
+            continue
         fits = ask.is_lookup or history.context_for(outcome, name) >= needs
         if build and is_current and fits and not is_out and ask.backend in (None, name):
             yield from [(machine, build)] * _understands(machine, ask)

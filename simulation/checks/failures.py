@@ -17,6 +17,7 @@ _NOT_CONTINUED = {
     "kept repeating one token": "a cut stream kept repeating one token",
     "retries.resume": "a stream was cut, with retries.resume off",
     "OpenAI-compatible server's answer": "an OpenAI-compatible server's stream was cut",
+    "with `new_field`": "a cut stream had a field that only its server knows",
     "after its thought": "a cut stream's template could not follow its thought",
 }
 

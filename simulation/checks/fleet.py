@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from simulation.checks.evidence import faults
 from simulation.checks.findings import Finding
-from simulation.history import History
+from simulation.history import History, version
 
 _BLAME = re.compile(r"(gpu-\d) (is down|is ejected|answers probes, but no request|gives garbage)")
 _REMEMBERED_FOR = 60.0
@@ -15,12 +15,11 @@ def last_word(history: History) -> Iterator[Finding]:
     changed = {each.subject for each in history.periods if each.what == "change"}
     for name, machine in history.machines.items():
         first, *_, last = [held for _, whose, held in history.holdings if whose == name] * 2
-        wanted = {model: build for model, build in first.items() if model not in changed}
-        for model, build in (
-            wanted | history.wanted if machine.kind == "ollama" else first
-        ).items():
-            if last.get(model) != build:
-                detail = f"{name} has {last.get(model)} of {model}, not {build}"
+        had = {model: version(build) for model, build in first.items()}
+        wanted = {model: each for model, each in had.items() if model not in changed}
+        for model, each in (wanted | history.wanted if machine.kind == "ollama" else had).items():
+            if version(last.get(model)) != each:
+                detail = f"{name} has {last.get(model)} of {model}, not {each}"
                 yield Finding(7, "a backend does not have the operator's last word", None, detail)
 
 

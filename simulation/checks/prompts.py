@@ -26,7 +26,9 @@ def cut_only_if_it_fits_nowhere(history: History) -> Iterator[Finding]:
             continue
         ask, tokens = outcome.ask, outcome.prompt_tokens
         asked = [each.machine for each in history.visits_of[ask.id]]
-        asked += [name for name, each in history.machines.items() if each.kind == "llama.cpp"]
+        asked += [
+            name for name, each in history.machines.items() if each.kind in ("llama.cpp", "router")
+        ]
         if not any(history.context_for(outcome, each) < tokens for each in asked):
             yield Finding(1, "a prompt was called too long, and no server had said so", outcome)
         alias = ALIASES.get(ask.model, {})

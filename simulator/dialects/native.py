@@ -9,7 +9,7 @@ import msgspec
 
 from simulator.language import Token, render, tokenize
 from simulator.spec import Spec
-from simulator.wire import dump
+from simulator.wire import dump, wrapped_refusal
 
 ARGUMENTS = {"city": "Oslo"}
 
@@ -64,9 +64,19 @@ class Chat:
         tools = [
             (each.get("function") or each).get("name", "") for each in self.body.get("tools") or ()
         ]
-        return render(
-            messages, tools, "think" in self.model and self.may_think(), "open" in self.model
-        )
+        if self.spec.uses_llama_server:
+            self._check(messages)
+        elif "jinja" in self.model:
+            return " ".join(str(each.get("content")) for each in messages)
+        is_open = "open" in self.model or "jinja" in self.model
+        return render(messages, tools, "think" in self.model and self.may_think(), is_open)
+
+    def _check(self, messages: list[dict[str, Any]]) -> None:
+        if "jinja" in self.model and any(each.get("role") == "system" for each in messages[1:]):
+            cause = "Error: Jinja Exception: System message must be at the beginning."
+            raise wrapped_refusal(f"Unable to generate parser for this template.\n{cause}")
+        if "text" in self.model and any(each.get("images") for each in messages):
+            raise wrapped_refusal("Multimodal data provided, but model does not support it.")
 
     def prompt_within(self, context: int) -> str:
         """Without as many of the oldest messages as it takes, but never without the last."""

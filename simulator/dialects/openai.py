@@ -11,6 +11,7 @@ from simulator.wire import data
 class OpenAIChat(Chat):
     content_type = "text/event-stream"
     streams_by_default = False
+    _has_spoken = False
 
     def may_think(self) -> bool:
         return self.body.get("reasoning_effort") != "none"
@@ -39,7 +40,11 @@ class OpenAIChat(Chat):
         return self._envelope("chat.completion", choice) | self._counts(result)
 
     def _chunk(self, result: Result, reason: str | None) -> dict[str, Any]:
-        choice = {"index": 0, "delta": _message(result), "finish_reason": reason}
+        delta = _message(result)
+        if self.spec.uses_llama_server and self._has_spoken:  # it gives the role only once
+            delta = {} if reason else {k: v for k, v in delta.items() if k != "role"}
+        self._has_spoken = True
+        choice = {"index": 0, "delta": delta, "finish_reason": reason}
         return self._envelope("chat.completion.chunk", choice)
 
     def _envelope(self, kind: str, choice: dict[str, Any]) -> dict[str, Any]:

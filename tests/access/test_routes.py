@@ -23,6 +23,7 @@ OWN = {
     "/corral/status": ANY_CLIENT,
     "/corral/reload": ADMIN,
     "/corral/sync": ADMIN,
+    "/corral/pin": ADMIN,
     "/corral/usage": ANY_CLIENT,
     "/corral/quotas": ANY_CLIENT,
     "/corral/keys": ADMIN,

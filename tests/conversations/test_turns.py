@@ -7,6 +7,8 @@ from aiohttp import web
 from simulator.answers import CHATTING, body_for
 from simulator.inference import Sabotage
 from simulator.language import answer_to
+from simulator.other_servers import SimulatedLlamaCpp
+from simulator.spec import NEW
 from tests.support.processes import run_corral
 from tests.support.waiting import eventually
 
@@ -224,3 +226,19 @@ async def test_ids_sent_as_latin_1_stay_apart(corral):
         await reader.readline()
         writer.close()
         assert (await stored(corral, name)).json["turns"] == 1
+
+
+@pytest.mark.virtual
+async def test_restores_that_save_no_reading_are_given_up(fleet):
+    box = await fleet.other(SimulatedLlamaCpp, "m", version=NEW)
+
+    async def restore_in_vain(request):
+        is_restore = request.query.get("action") == "restore"
+        return web.json_response({"n_restored": 500}) if is_restore else None
+
+    box.intercept = restore_in_vain
+    corral = await fleet.corral(box)
+    for turn in range(12):
+        await corral.chat(f"turn {turn}", headers={"X-Corral-Conversation": "abc"[turn % 3]})
+    assert sum("restore" in each.path for each in box.log) == 2
+    assert "hybrid" in (await corral.status())["warnings"][0]

@@ -1,9 +1,11 @@
+from zlib import crc32
+
 import pytest
 
-from simulator.spec import NEW, OLD
+from simulator.spec import MIDDLE, NEW, OLD
 
 
 @pytest.fixture
-def versions():
-    """A test whose outcome depends on the generation asks for `each_generation` instead."""
-    return [NEW, OLD]
+def versions(request):
+    """Any one. A test whose outcome depends on it asks for `each_generation` instead."""
+    return [(OLD, MIDDLE, NEW)[crc32(request.node.name.encode()) % 3]]

@@ -131,5 +131,7 @@ async def test_claude_codes_wish_for_thought_is_not_forced_on_a_model_without_it
     a = await fleet.backend()
     corral = await fleet.corral(a, aliases={"claude-*": {"target": "m", "options": {"num_ctx": 9}}})
     wishes = {"thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}}
-    await corral.chat(path="/v1/messages?beta=true", model="claude-opus", max_tokens=9, **wishes)
-    assert "think" not in a.bodies()[0]
+    reply = await corral.chat(
+        path="/v1/messages?beta=true", model="claude-opus", max_tokens=9, **wishes
+    )
+    assert (reply.answer.is_complete, "think" in a.bodies()[-1]) == (True, False)

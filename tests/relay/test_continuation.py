@@ -9,7 +9,7 @@ from simulator.answers import CHATTING, GENERATING, Answer
 from simulator.dialects import BY_PATH
 from simulator.inference import Sabotage
 from simulator.language import CALL_A_TOOL, answer_to
-from simulator.spec import NEW, OLD
+from simulator.spec import MIDDLE, NEW, OLD
 from simulator.wire import Refusal
 from tests.support.fleet import each_generation, line, open_stream
 
@@ -48,11 +48,11 @@ def say(backend, *frames):
 @pytest.mark.parametrize(
     ("how", "versions"),
     [
-        ("cut", [OLD, NEW]),
+        ("cut", [MIDDLE]),
         ("crash", [OLD]),
         ("crash", [NEW]),
         ("end", [OLD]),
-        ("stall", [NEW, OLD]),
+        ("stall", [NEW]),
     ],
 )
 async def test_a_cut_stream_goes_on_elsewhere_as_if_nothing_had_happened(fleet, path, how):

@@ -121,6 +121,7 @@ async def test_a_split_call_whose_build_has_gone_is_answered_whole_by_another(fl
     a, b = await fleet.pair("embed", prompt_tokens_per_second=200, signs=True)
     other = await fleet.backend("embed", weights="other", signs=True)
     corral = await serve(fleet, a, b, other, queue={"outage_grace": 0})
+    await corral.post("/corral/pin", {"model": "embed", "backends": ["a", "c"]})
     split = start(corral.post("/api/embed", MANY))
     await asyncio.sleep(2)
     await asyncio.gather(a.kill(), b.kill())
@@ -209,7 +210,7 @@ async def test_a_backend_that_missed_a_change_gets_no_hedge(fleet):
 
 
 async def test_a_hedge_on_llama_cpp_is_given_a_slot_of_its_own(fleet):
-    slow = await fleet.backend(tokens_per_second=5)
+    slow = await fleet.other(SimulatedLlamaCpp, "m", tokens_per_second=5)
     fast = await fleet.other(SimulatedLlamaCpp, "m", slots=2, tokens_per_second=200)
     corral = await serve(fleet, slow.entry(slots=1, weight=10), fast.entry())
     await corral.chat(headers=on("b") | {"X-Corral-Conversation": "kept"})

@@ -118,7 +118,7 @@ async def test_by_default_it_is_cut_on_the_largest_context_and_says_so(fleet, pa
     metrics = (await corral.get("/metrics", key)).body.decode()
     assert 'corral_truncated_total{client="ana",model="m:latest"} 1.0' in metrics
     assert 'corral_problem{backend="",kind="truncated"} 1.0' in metrics
-    assert "prompts for m:latest are being cut" in caplog.text
+    await eventually(lambda: "prompts for m:latest are being cut" in caplog.text)
 
 
 @pytest.mark.parametrize("path", ["/api/chat", "/v1/chat/completions", "/v1/messages"])

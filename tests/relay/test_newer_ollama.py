@@ -38,7 +38,7 @@ async def test_old_backends_that_lack_a_route_cost_no_attempt_and_are_asked_once
     corral = await fleet.corral(*old, await fleet.backend(), retries={"attempts": 1})
     for _ in range(12):
         assert (await corral.chat(path="/v1/messages")).backend == "d"
-    assert [len(each.log) for each in old] == [1, 1, 1]
+    assert [len(each.bodies("/v1/messages")) for each in old] == [1, 1, 1]
     assert {reply.backend for reply in await corral.chats(8)} == {*"abcd"}
     assert await corral.metric("corral_failed_attempts_total") == 0
 
@@ -75,7 +75,7 @@ async def test_a_new_route_is_routed_by_its_model_and_passed_as_it_is(fleet, pat
 async def test_an_unknown_route_stays_closed_and_the_log_says_how_to_open_it(fleet, caplog):
     a = await fleet.backend()
     corral = await fleet.corral(a)
-    assert ((await corral.post("/v1/rerank", {"model": "m"})).status, a.log) == (404, [])
+    assert ((await corral.post("/v1/next", {"model": "m"})).status, a.log) == (404, [])
     corral.core.reporter.flush()
     assert "extra_routes" in caplog.records[-1].requests[-1]["error"]
 

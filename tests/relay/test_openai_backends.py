@@ -9,6 +9,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
 from app.protocol.translation.replies import StreamTranslator, joined
+from simulator.other_servers import SimulatedOpenAI
 from tests.support.fleet import open_stream
 from tests.support.processes import run_corral
 
@@ -28,17 +29,21 @@ def call_piece(**function):
 class OpenAIServer:
     def __init__(self, backend):
         self.entry, self.asked, self.error = backend.entry, [], None
+        self.listed = {"id": "Org/Big-7B", "max_model_len": 8192}
         self.chunks = [chunk(content="Hel"), chunk(content="lo"), chunk("stop"), COUNTS, "[DONE]"]
         backend.intercept = self._answer
 
     async def _answer(self, request):
         if request.path == "/v1/models":
-            return web.json_response({"data": [{"id": "Org/Big-7B", "max_model_len": 8192}]})
-        if request.path not in ("/v1/chat/completions", "/v1/embeddings"):
+            return web.json_response({"data": [self.listed]})
+        if request.path not in ("/v1/chat/completions", "/v1/completions", "/v1/embeddings"):
             return web.json_response({"detail": "Not Found"}, status=404)
         self.asked.append(body := await request.json())
         if self.error:
-            return web.json_response({"error": {"message": self.error[1]}}, status=self.error[0])
+            said = {"message": self.error[1]}
+            is_flat = self.listed.get("owned_by") == "sglang"
+            error = said | {"object": "error"} if is_flat else {"error": said}
+            return web.json_response(error, status=self.error[0])
         if "input" in body:
             data = [
                 {"index": 1, "embedding": [0, 1, 0]},
@@ -135,7 +140,7 @@ async def test_embeddings_keep_their_order_and_can_be_shortened(alone):
     [
         ({"suffix": "end"}, "suffix"),
         ({"template": "{{ .Prompt }}"}, "template"),
-        ({"options": {"top_k": 3}}, "top_k"),
+        ({"options": {"typical_p": 0.5}}, "typical_p"),
     ],
 )
 async def test_what_it_cannot_honour_goes_elsewhere_or_is_named(
@@ -287,3 +292,117 @@ async def test_a_vector_with_no_numbers_is_asked_for_elsewhere(fleet, path, empt
     corral = await fleet.corral(a, b.entry(tier=1))
     a.answer_with(answer, path)
     assert (await corral.post(path, {"model": "embed", "input": "x"})).backend == "b"
+
+
+@pytest.mark.parametrize(("owner", "limit"), [("vllm", None), ("sglang", 8192 - 2 - 8)])
+async def test_raw_text_has_no_limit_of_sixteen_tokens(fleet, server, owner, limit):
+    server.listed["owned_by"] = owner
+    corral = await fleet.corral(server.entry())
+    await corral.chat("hi", "/api/generate", model="Org/Big-7B", raw=True)
+    assert server.asked[0]["max_tokens"] == limit
+
+
+@pytest.mark.parametrize(
+    ("owner", "penalty"),
+    [
+        ("vllm", "repetition_penalty"),
+        ("sglang", "repetition_penalty"),
+        ("llamacpp", "repeat_penalty"),
+    ],
+)
+async def test_sampling_options_go_by_the_servers_own_names(fleet, server, owner, penalty):
+    server.listed["owned_by"] = owner
+    corral = await fleet.corral(server.entry())
+    await corral.chat(model="Org/Big-7B", options={"top_k": 3, "min_p": 0.1, "repeat_penalty": 1.2})
+    assert server.asked[0].items() >= {"top_k": 3, "min_p": 0.1, penalty: 1.2}.items()
+
+
+async def test_a_server_of_no_known_make_is_not_sent_options_that_it_may_drop(fleet, server):
+    server.listed = {"id": "m"}
+    reply = await (await fleet.corral(server.entry())).chat(options={"top_k": 3})
+    assert (reply.status, "top_k" in reply.json["error"], server.asked) == (400, True, [])
+
+
+@pytest.mark.parametrize("path", ["/api/chat", "/v1/chat/completions"])
+@pytest.mark.parametrize(
+    ("owner", "message"),
+    [
+        ("vllm", '"auto" tool choice requires --enable-auto-tool-choice and --tool-call-parser'),
+        ("vllm", "Org/Big-7B is not a multimodal model"),
+        ("vllm", "'max_tokens' or 'max_completion_tokens' is too large: 32000."),
+        ("sglang", "Requested token count exceeds the model's maximum context length of 8192"),
+        (
+            "sglang",
+            "The input (900 tokens) is longer than the model's context length (512 tokens).",
+        ),
+    ],
+)
+async def test_what_only_this_server_refuses_is_tried_on_another(
+    fleet, server, owner, message, path
+):
+    server.listed["owned_by"], server.error = owner, (400, message)
+    ollama = await fleet.backend()
+    corral = await fleet.corral(server.entry(rename={"Org/Big-7B": "m"}), ollama.entry(tier=2))
+    assert ((await corral.chat(path=path)).backend, len(server.asked)) == ("b", 1)
+
+
+async def test_a_stream_that_is_passed_on_needs_no_done_and_may_not_be_aborted(alone, server):
+    server.chunks = [chunk(content="Hello"), chunk("stop")]
+    answer = (await alone.chat(path="/v1/chat/completions")).answer
+    assert (answer.text, answer.is_complete) == ("Hello", True)
+    server.chunks = [chunk(content="Hel"), chunk("abort"), "[DONE]"]
+    assert "abort" in (await alone.chat(path="/v1/chat/completions")).answer.error
+
+
+async def test_a_whole_reply_that_was_aborted_is_asked_for_elsewhere(fleet):
+    a, b = await fleet.other(SimulatedOpenAI), await fleet.backend()
+    corral = await fleet.corral(a, b.entry(tier=1))
+
+    async def abort(_):
+        return web.json_response({"choices": [{"message": {}, "finish_reason": "abort"}]})
+
+    a.answer_with(abort)
+    assert (await corral.chat(path="/v1/chat/completions", stream=False)).backend == "b"
+
+
+@pytest.mark.parametrize("how", ["listed", "set"])
+async def test_vision_is_found_or_can_be_set(fleet, server, how):
+    if how == "listed":
+        server.listed["architecture"] = {"input_modalities": ["text", "image"]}
+    corral = await fleet.corral(server.entry(capabilities=["vision"] * (how == "set")))
+    shown = (await corral.post("/api/show", {"model": "Org/Big-7B"})).json
+    assert shown["capabilities"] == ["completion", "tools", "vision"]
+
+
+@pytest.mark.parametrize("said", [{"max_model_len": 777}, {"meta": {"n_ctx": 777}}])
+async def test_its_context_stays_in_the_list_of_models(fleet, server, said):
+    server.listed = {"id": "m"} | said
+    (model,) = (await (await fleet.corral(server.entry())).get("/v1/models")).json["data"]
+    assert model["max_model_len"] == 777
+
+
+@pytest.mark.parametrize("own", ["/models/big.gguf", "big.gguf", r"C:\my models\big.gguf", "a@q4"])
+@pytest.mark.parametrize("is_renamed", [False, True])
+async def test_a_client_keeps_the_name_that_it_used_there_or_none(fleet, server, own, is_renamed):
+    server.listed["id"] = own
+    corral = await fleet.corral(server.entry(rename={own: "m"} if is_renamed else {}))
+    for name in (own, None):
+        assert (await corral.chat(path="/v1/chat/completions", model=name)).answer.text == "Hello"
+    assert [each["model"] for each in server.asked] == [own, own]
+    assert (await corral.chat(path="/v1/chat/completions", model="another")).status == 404
+
+
+async def test_a_servers_own_name_gives_no_right_to_the_model(fleet, server):
+    clients = [{"name": "ana", "key": "k", "models": ["Org/*"]}]
+    corral = await fleet.corral(server.entry(rename={"Org/Big-7B": "m"}), clients=clients)
+    assert (await corral.chat(model="Org/Big-7B", headers={"X-Api-Key": "k"})).status == 403
+
+
+async def test_an_aliass_options_do_not_hide_what_the_server_can_do(fleet, server):
+    aliases = {"long": {"target": "Org/Big-7B", "options": {"num_ctx": 8192, "top_k": 5}}}
+    corral = await fleet.corral(server.entry(), aliases=aliases)
+    own = {"n": 2, "tool_choice": "required", "tools": TOOLS, "guided_regex": "a+"}
+    reply = await corral.chat(path="/v1/chat/completions", model="long", **own)
+    assert server.asked[0].items() >= (own | {"top_k": 5}).items()
+    assert "x-corral-degraded" not in reply.headers
+    assert (await corral.chat(path="/v1/messages", model="long")).answer.text == "Hello"

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from app.fleet.problems import find_problems
+from app.fleet.problems import fleet_problems
 from app.protocol.replies import Usage
 from app.protocol.servers import ServerInfo
 from tests.support.scheduling import Desk, turns
@@ -97,13 +97,13 @@ def test_fastest_measures_the_others_before_it_settles_on_a_slow_one():
 
 def test_status_says_when_fastest_would_do_clearly_better():
     desk = Desk(routing={"hedge": False}, a=ONE, b=ONE)
-    assert find_problems(desk.scheduler, bool, desk.now) == []
+    assert [*fleet_problems(desk.scheduler, desk.now)] == []
     for _ in range(6):
         pair = [desk.ask(), desk.ask()]
         desk.wait(20)
         for asked in pair:
             desk.finish(asked, 20 if asked.on == "a" else 1)
-    (problem,) = find_problems(desk.scheduler, bool, desk.now)
+    (problem,) = [*fleet_problems(desk.scheduler, desk.now)]
     assert "`--strategy fastest` would have saved about" in problem.text
 
 

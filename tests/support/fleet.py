@@ -117,6 +117,7 @@ class Fleet:
 
     async def other(self, server, *models, **spec):
         """`server` is a class from simulator/other_servers.py."""
+        spec.setdefault("version", NEW)  # which has timings
         return await self.backend(*models, kind=type("Other", (server, Backend), {}), **spec)
 
     async def pair(self, *models, **spec):

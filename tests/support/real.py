@@ -6,7 +6,7 @@ import shutil
 import pytest
 from huggingface_hub.errors import LocalEntryNotFoundError
 
-from simulator.real import LIBRARY, RealLlamaCpp, RealOllama, model_store
+from simulator.real import LIBRARY, RealLlamaCpp, RealOllama, model_store, one_slot
 from tests.support.processes import program, run
 
 
@@ -61,17 +61,28 @@ def own_real(tmp_path):
 
 
 @pytest.fixture
-def llama_cpp():
-    """Starts a server with one slot and no cache in RAM."""
-    binary, store, started = program("llama-server"), model_store(ollama_with_models()), []
+def plain_llama_cpp():
+    """Starts a server with its default flags, but for those given."""
+    binary, started = program("llama-server"), []
 
-    async def start(model="smol", *flags):
-        started.append(server := RealLlamaCpp(binary, store, model, *flags))
+    async def start(*flags):
+        started.append(server := RealLlamaCpp(binary, *flags))
         return await asyncio.to_thread(server.start)
 
     yield start
     for server in started:
         server.kill()
+
+
+@pytest.fixture
+def models_folder():
+    return model_store(ollama_with_models())
+
+
+@pytest.fixture
+def llama_cpp(plain_llama_cpp, models_folder):
+    """Starts a server with one slot and no cache in RAM."""
+    return lambda model="smol", *flags: plain_llama_cpp(*one_slot(models_folder, model), *flags)
 
 
 async def ollama_cli(url, *arguments):

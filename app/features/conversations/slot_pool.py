@@ -22,6 +22,12 @@ from app.telemetry.problems import Problems
 from app.upstream.errors import UpstreamError
 from app.upstream.llama_cpp import LlamaCppDriver
 
+_EMPTIES_SLOTS = "it empties its idle slots; start it with --no-cache-idle-slots"
+_READS_AGAIN = (
+    "it reads a restored one again, as it does for hybrid and sliding-window models; try --swa-full"
+)
+_FAILED_RESTORES = 2
+"""In a row. One may just be a spoiled file."""
 _TOKENS_UNREAD = 2
 """The slot has not yet read the very end of its own answer."""
 
@@ -56,6 +62,10 @@ class SlotPool:
         self._server = ServerInfo()
         self._up_since = backend.health.up_since
         self._problems = Problems()
+        self._checked: ServerInfo | None = None
+        self._failed_restores = 0
+        self.obstacle = ""
+        """Why choosing slots and saving them would only slow this server, if it would."""
 
     @property
     def size(self) -> int:
@@ -65,14 +75,25 @@ class SlotPool:
         is_current = self._server == self.backend.server and not self._has_been_down
         return {slot.held.conversation for slot in self._slots if slot.held and is_current}
 
+    async def is_of_use(self) -> bool:
+        if self._checked != self.backend.server:
+            async with self._disk:
+                if self._checked != (server := self.backend.server):
+                    self._checked, self._failed_restores, self.obstacle = server, 0, ""
+                    with self._only_costing_time():
+                        if self.size > 1 and await self._driver.empties_idle_slots():
+                            self.obstacle = _EMPTIES_SLOTS
+        return not self.obstacle
+
     @asynccontextmanager
     async def holding(
         self, conversation: Identity | None, mark: int, usage: Callable[[], Usage | None]
     ) -> AsyncIterator[int]:
         """The number of a slot that has been made ready for a request."""
         async with self._taking(conversation) as slot:
+            restored = None
             with self._only_costing_time():
-                await self._prepare(slot, conversation)
+                restored = await self._prepare(slot, conversation)
             if not slot.holds(conversation):
                 slot.clear()
             if conversation:
@@ -82,6 +103,13 @@ class SlotPool:
             if conversation and (counts := usage()):
                 slot.held = Snapshot(conversation, time.time(), mark, self._server.weights)
                 slot.is_unsaved, slot.tokens = True, counts.prompt_tokens + counts.answer_tokens
+                if isinstance(restored, int) and counts.cached_tokens is not None:
+                    self._judge_restore(has_helped=counts.cached_tokens >= restored / 4)
+
+    def _judge_restore(self, has_helped: bool) -> None:
+        self._failed_restores = 0 if has_helped else self._failed_restores + 1
+        if self._failed_restores >= _FAILED_RESTORES:
+            self.obstacle = _READS_AGAIN
 
     async def save_all(self) -> None:
         """Empties the idle slots, for a stop, or for a request that may overwrite any of them."""
@@ -124,12 +152,13 @@ class SlotPool:
             finally:
                 slot.is_busy = False
 
-    async def _prepare(self, slot: _Slot, conversation: Identity | None) -> None:
+    async def _prepare(self, slot: _Slot, conversation: Identity | None) -> object:
+        """Returns how many tokens it restored, if any."""
         if not (conversation or slot.held):
-            return
+            return None
         await self._notice_restart()
         if slot.holds(conversation):
-            return
+            return None
         async with self._disk:  # or one file could be saved and restored at once
             with self._only_costing_time():
                 if slot.held and slot.is_unsaved:
@@ -137,7 +166,8 @@ class SlotPool:
             slot.clear()
             number = self.files.number_of(conversation) if conversation else None
             if number is not None and self.files.by_number[number].weights == self._server.weights:
-                await self._driver.restore_slot(slot.number, self.files.name(number))
+                return await self._driver.restore_slot(slot.number, self.files.name(number))
+        return None
 
     async def _notice_restart(self) -> None:
         """Probes may have missed it, and saving an empty slot would spoil a good file."""

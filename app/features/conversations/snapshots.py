@@ -8,6 +8,7 @@ from functools import partial
 from app.features.conversations.slot_pool import SlotPool
 from app.features.conversations.snapshot_files import Identity, SnapshotFiles, load_files
 from app.features.conversations.store import Head, Store, StoreError
+from app.fleet.problems import Problem
 from app.protocol.replies import Usage
 from app.protocol.requests import Request
 from app.relay.call import ChooseSlot
@@ -59,7 +60,7 @@ class Snapshots(Service):
     def is_in_a_slot(self, head: Head) -> bool | None:
         """None unless its last turn ran on a server whose slots are known."""
         pool = self._pools.get(head.backend)
-        return Identity.of(head) in pool.in_slots() if pool else None
+        return Identity.of(head) in pool.in_slots() if pool and not pool.obstacle else None
 
     def saved_on(self, head: Head) -> str | None:
         saved = [
@@ -69,6 +70,12 @@ class Snapshots(Service):
             if snapshot.conversation == Identity.of(head) and snapshot.weights
         ]
         return max(saved)[1] if saved else None
+
+    def problems(self) -> Iterator[Problem]:
+        for name, pool in self._pools.items():
+            if pool.obstacle and name in self._scheduler.pool.backends:
+                text = f"conversations' caches are not saved on {name}, since {pool.obstacle}"
+                yield Problem("snapshots", name, text)
 
     def some_were_deleted(self) -> None:
         self._may_have_deleted = True
@@ -99,7 +106,7 @@ class Snapshots(Service):
         backend = lease.backend
         is_wanted = conversation and self._settings.current.conversations.snapshots
         pool = self._pool_of(backend) if is_wanted or backend.name in self._pools else None
-        if pool is None or lease.runner is None or not request.prompt.size:
+        if not (pool and lease.runner and request.prompt.size and await pool.is_of_use()):
             yield None
         elif not LlamaCppDriver.can_choose_slot(request):
             await pool.save_all()
@@ -130,7 +137,8 @@ class Snapshots(Service):
 
     def _tell_scheduler(self) -> None:
         for backend in self._backends_with_files():
-            saved = self._files[backend.name].by_number.values()
+            pool = self._pools.get(backend.name)
+            saved = () if pool and pool.obstacle else self._files[backend.name].by_number.values()
             for runner in backend.runners.values():
                 marks = [each.mark for each in saved if each.weights == runner.info.digest]
                 self._scheduler.estimates.caches_saved(runner, marks)

@@ -67,29 +67,29 @@ class SplitEmbeddings(Link):
         runners = _of_the_commonest_build(self._scheduler.pool.candidates(wanted, monotonic()))
         if len(runners) < 2:
             return False
-        model, build = runners[0].model, runners[0].build
+        model, build = runners[0].model, runners[0].steady_build
         call.trace.model_resolved(model)
         self._metrics.split_calls(model).inc()
         with self._buffers.reserve() as reservation:
             pieces = Pieces(texts, runners, partial(self._calls_for, model))
             split = _Split(
-                self.next, self._scheduler, replace(call, digest=build), pieces, reservation
+                self.next, self._scheduler, replace(call, build=build), pieces, reservation
             )
             try:
                 reply = await split.run(_WORKERS_A_SLOT * sum(e.slots.count for e in runners))
             except ApiError as error:
                 call.trace.work_discarded()
-                if error.status < 404 or self._catalog.is_available(wanted._replace(digest=build)):
+                if error.status < 404 or self._catalog.is_available(wanted._replace(build=build)):
                     raise
                 return False
             await _deliver(reply, split.first_backend, call, sink)
         return True
 
     def _calls_for(self, model: str) -> int:
-        """The large ones under way, and the others that wait. Only pieces ask for a digest."""
+        """The large ones under way, and the others that wait. Only pieces ask for a build."""
         queue = self._scheduler.queues.get(model)
         lanes = (
-            (each for each in queue.lanes.values() if not each.constraints.digest) if queue else ()
+            (each for each in queue.lanes.values() if not each.constraints.build) if queue else ()
         )
         return self._under_way[model] + sum(len(each.tickets) for each in lanes)
 
@@ -196,8 +196,8 @@ async def _deliver(reply: Collector, backend: str, call: Call, sink: Sink) -> No
 
 def _of_the_commonest_build(runners: list[Runner]) -> list[Runner]:
     """Another build gives other vectors."""
-    commonest = Counter(each.build for each in runners if each.build).most_common(1)
-    return [each for build, _ in commonest for each in runners if each.build == build]
+    commonest = Counter(each.steady_build for each in runners if each.steady_build).most_common(1)
+    return [each for build, _ in commonest for each in runners if each.steady_build == build]
 
 
 def _texts_if_many(request: Request) -> list[str]:

@@ -17,7 +17,14 @@ def to_native(fields: Fields) -> dict[str, Any]:
         "messages": messages,
         "tools": [*map(_tool, fields.get("tools", ()))] or None,
         "think": think,
+        "format": output_schema(fields),
     }
+
+
+def output_schema(fields: Fields) -> object:
+    config = fields.get("output_config")
+    wish = (isinstance(config, dict) and config.get("format")) or fields.get("output_format")
+    return wish.get("schema") if isinstance(wish, dict) else None
 
 
 def effort(fields: Fields) -> str | None:

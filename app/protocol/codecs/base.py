@@ -83,6 +83,10 @@ class Codec(ABC):
         except (AttributeError, LookupError, TypeError):
             raise InvalidReply from None
 
+    def missing_end(self) -> bytes:
+        """The last frame, if the answer is complete without it and the server sent none."""
+        return b""
+
     def decode_tokens(self, frames: bytes) -> list[tuple[str, str]]:
         """The text and the thought of each frame, at a tenth of the cost of `decode`.
 
@@ -207,7 +211,7 @@ def call_id(call: Mapping[str, Any]) -> str:
 
 def think_for(effort: object) -> object:
     """OpenAI's reasoning effort as Ollama's `think`."""
-    levels = {"none": False, "minimal": "low", "xhigh": "high", "": None}
+    levels = {"none": False, "minimal": "low", "xhigh": "max", "ultra": "max", "": None}
     return levels.get(str(effort or ""), effort)
 
 

@@ -39,3 +39,7 @@ class NativeOpaqueCodec(OpaqueCodec):
 
 class TranscriptionCodec(OpaqueCodec):
     has_last_frame = True
+
+
+class RerankCodec(OpaqueCodec):
+    pass

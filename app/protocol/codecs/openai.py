@@ -22,6 +22,8 @@ from app.protocol.codecs.native import native_message
 from app.protocol.replies import ReportedError, Usage, read_line, v1_usage
 from app.protocol.wire import encode
 
+GAVE_UP = ("abort", "error")
+"""Finish reasons with which vLLM and SGLang end an answer that is not whole."""
 _SAME_NAME = ("temperature", "top_p", "seed", "stop", "frequency_penalty", "presence_penalty")
 _IMAGE_TYPES = {"/9j/": "jpeg", "R0lG": "gif", "UklG": "webp"}
 """By how their Base64 begins."""
@@ -68,6 +70,7 @@ class OpenAICodec(ChatCodec):
         """The answer's ID, model and time, which every chunk repeats."""
         self._wants_usage = False
         self._tool_calls = 0
+        self._has_finished = False
         self._calls_read: list[dict[str, Any]] = []
         """Most servers send a tool call in pieces, so they are given out only at the finish."""
 
@@ -163,6 +166,9 @@ class OpenAICodec(ChatCodec):
         answer = {"object": self._reply_kind, "choices": [self._choice("message", event)]}
         return encode(self._envelope | answer | {"usage": _counts(event.usage)})
 
+    def missing_end(self) -> bytes:
+        return b"data: [DONE]\n\n" * self._has_finished
+
     def decode_tokens(self, frames: bytes) -> list[tuple[str, str]]:
         lines = frames.removeprefix(b"data:").replace(b"\ndata:", b"")
         choices = [each.choices[0] for each in _decode_tokens(lines)]
@@ -184,8 +190,11 @@ class OpenAICodec(ChatCodec):
         # This is all that is left of an error that Ollama swallowed.
         if chunk.get("model") == "" and chunk.get("system_fingerprint") == "fp_ollama":
             raise ReportedError("model runner has unexpectedly stopped")
-        self._envelope = chunk
-        return self._event(chunk)
+        self._envelope, event = chunk, self._event(chunk)
+        if event.finish_reason in GAVE_UP:
+            raise ReportedError(f"the server ended the answer with `{event.finish_reason}`")
+        self._has_finished |= bool(event.finish_reason)
+        return event
 
     def _event(self, value: dict[str, Any]) -> Event:
         choice = (value.get("choices") or [{}])[0]

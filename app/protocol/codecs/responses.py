@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from types import MappingProxyType
 from typing import Any, Self
 
-from app.protocol.codecs import responses_requests
+from app.protocol.codecs import responses_requests, responses_tools
 from app.protocol.codecs.base import (
     Event,
     Fields,
@@ -37,6 +37,7 @@ class ResponsesCodec(TextCodec):
 
     def __init__(self) -> None:
         self._response: dict[str, Any] = {}
+        self._request: Fields = {}
         self._sequence = 0
         self._items: list[Item] = []
         """Those that are done, which the last event repeats."""
@@ -59,6 +60,7 @@ class ResponsesCodec(TextCodec):
         return responses_requests.to_native(fields)
 
     def answering(self, fields: Fields, model: str = "", request_id: str = "") -> Self:
+        self._request = fields
         self._response = self._response or {
             "id": f"resp_{request_id}",
             "object": "response",
@@ -114,14 +116,14 @@ class ResponsesCodec(TextCodec):
                 yield self._about_item(added, content_index=0, part=_part(""))
             yield self._about_item(_TEXT, content_index=0, delta=event.text, logprobs=[])
         for call in event.tool_calls:
-            item = {
-                "type": "function_call",
-                "call_id": call_id(call),
-                "name": call["function"]["name"],
-            }
-            yield from self._open_item("fc", item | {"arguments": ""})
-            arguments = json.dumps(call["function"].get("arguments") or {})
-            yield self._about_item("response.function_call_arguments.delta", delta=arguments)
+            item = responses_tools.call_item(self._request, call["function"]["name"])
+            item["call_id"], arguments = call_id(call), call["function"].get("arguments") or {}
+            if item["type"] == "function_call":
+                yield from self._open_item("fc", item | {"arguments": ""})
+                delta = json.dumps(arguments)
+                yield self._about_item("response.function_call_arguments.delta", delta=delta)
+            else:
+                yield from self._open_item("ts", item | {"arguments": arguments})
             yield from self._close_item()
         if event.is_last:
             yield from self._close_item()
@@ -148,7 +150,7 @@ class ResponsesCodec(TextCodec):
                 "response.output_text.done", content_index=0, text=text, logprobs=[]
             )
             yield self._about_item("response.content_part.done", content_index=0, part=_part(text))
-        else:
+        elif item["type"] == "function_call":
             item["arguments"] = text
             yield self._about_item("response.function_call_arguments.done", arguments=text)
         yield {"type": _DONE, "output_index": len(self._items), "item": item}

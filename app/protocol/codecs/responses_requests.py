@@ -1,9 +1,9 @@
 """A request to `/v1/responses`, as Ollama hands it to `/api/chat`."""
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
+from app.protocol.codecs import responses_tools
 from app.protocol.codecs.base import Fields, Message, think_for
 from app.protocol.errors import ApiError
 
@@ -19,9 +19,9 @@ def to_native(fields: Fields) -> dict[str, Any]:
     wish = fields.get("text", {}).get("format", {})
     return {
         "messages": messages,
-        "tools": [*_tools(fields.get("tools", []))] or None,
+        "tools": [*responses_tools.to_native(fields.get("tools", []))] or None,
         "format": wish.get("schema") if wish.get("type") == "json_schema" else None,
-        "think": think_for(fields.get("reasoning", {}).get("effort")),
+        "think": fields.get("think", think_for(fields.get("reasoning", {}).get("effort"))),
     }
 
 
@@ -37,17 +37,21 @@ def _messages(items: list[dict[str, Any]]) -> list[Message]:
             case "message":
                 messages.append({"role": item["role"]} | _content(item["content"]))
             case "function_call":
-                if not messages or messages[-1]["role"] != "assistant":
-                    messages.append({"role": "assistant", "content": ""})
-                function = {
-                    "name": item["name"],
-                    "arguments": json.loads(item.get("arguments") or "{}"),
-                }
-                call = {"id": item.get("call_id", ""), "function": function}
-                messages[-1].setdefault("tool_calls", []).append(call)
+                name = responses_tools.qualified(item.get("namespace", ""), item["name"])
+                _add_call(messages, item, name, json.loads(item.get("arguments") or "{}"))
             case "function_call_output":
-                result = _content(item.get("output", ""))
-                messages.append({"role": "tool", "tool_call_id": item.get("call_id", "")} | result)
+                messages.append(_result(item) | _content(item.get("output", "")))
+            case "tool_search_call":
+                _add_call(messages, item, responses_tools.SEARCH, item.get("arguments", {}))
+            case "tool_search_output":
+                found = responses_tools.search_result(item.get("tools", []))
+                named = {"tool_name": responses_tools.SEARCH, "content": found}
+                messages.append(_result(item) | named)
+            case "compaction":
+                _add_summary(messages, json.loads(item["encrypted_content"]))
+            case "compaction_trigger":
+                advice = "use /v1/responses/compact, or a model with its `num_ctx` in its Modelfile"
+                raise ApiError(400, f"Corral cannot translate a `compaction_trigger`; {advice}")
             case "web_search_call":
                 continue
             case _:
@@ -55,6 +59,27 @@ def _messages(items: list[dict[str, Any]]) -> list[Message]:
         if messages[-1]["role"] == "assistant":
             messages[-1], thought = messages[-1] | thought, {}
     return messages
+
+
+def _add_call(messages: list[Message], item: Fields, name: str, arguments: object) -> None:
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": ""})
+    call = {"id": item.get("call_id", ""), "function": {"name": name, "arguments": arguments}}
+    messages[-1].setdefault("tool_calls", []).append(call)
+
+
+def _result(item: Fields) -> Message:
+    return {"role": "tool", "tool_call_id": item.get("call_id", "")}
+
+
+def _add_summary(messages: list[Message], compacted: Fields) -> None:
+    """Ollama's is plain JSON, which the model reads as the result of a tool."""
+    if (compacted["type"], compacted["version"]) != ("ollama_compaction", 1):
+        raise ValueError
+    call = {"call_id": "call_ollama_compaction"}
+    _add_call(messages, call, "ollama_compaction_summary", {"version": 1})
+    messages.append(_result(call) | {"content": compacted["summary"]})
+    messages += compacted.get("retained") or ()
 
 
 def _content(parts: Any) -> Message:
@@ -65,16 +90,3 @@ def _content(parts: Any) -> Message:
     ]
     text = "".join(each["text"] for each in parts if each["type"] != "input_image")
     return {"content": text} | ({"images": images} if images else {})
-
-
-def _tools(tools: list[dict[str, Any]], prefix: str = "") -> Iterator[dict[str, Any]]:
-    for tool in tools:
-        name = prefix + tool.get("name", "").removeprefix(prefix)
-        if tool["type"] == "namespace":
-            yield from _tools(tool.get("tools", []), f"{name}.")
-        else:
-            described = {
-                "description": tool.get("description", ""),
-                "parameters": tool.get("parameters", {}),
-            }
-            yield {"type": tool["type"], "function": {"name": name} | described}

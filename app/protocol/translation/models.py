@@ -1,23 +1,26 @@
 """Other servers' models, with the fields that Ollama's clients expect of a model."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from hashlib import sha256
 from pathlib import PureWindowsPath
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
 from app.protocol.inventory import ModelInfo
 from app.protocol.names import usable_name
 from app.protocol.replies import InvalidReply
+from app.protocol.translation.requests import LLAMA_CPP, SGLANG, VLLM
 
+T = TypeVar("T")
 _STARTED = datetime.now(UTC).isoformat()
 """These servers do not say when a model was made, and some say that it was just now."""
 _NEVER = "2999-01-01T00:00:00Z"
 _EMBEDS = re.compile(r"embed|minilm|\b(bge|e5|gte)-", re.IGNORECASE)
+_RERANKS = re.compile(r"rerank|cross-encoder", re.IGNORECASE)
 _THINKS = re.compile(r"enable_thinking|<think>|reasoning_effort|reasoning_content")
 _QUANTIZATION = re.compile(r"\b(I?Q\d\w*|B?F16|F32|MXFP4)\b", re.IGNORECASE)
 
@@ -29,13 +32,33 @@ class Facts(msgspec.Struct):
     n_embd: int = 0
     n_params: int = 0
     size: int = 0
+    n_ctx: int | None = None
+
+
+class Status(msgspec.Struct):
+    """Of one of the models of llama.cpp's router."""
+
+    value: str = "loaded"
+    args: list[str] = []
+    """Its server's command line."""
+
+    def flag(self, *names: str) -> str | None:
+        pairs = zip(self.args, [*self.args[1:], ""], strict=False)
+        return next((value for name, value in pairs if name in names), None)
 
 
 class Listed(msgspec.Struct):
     id: str
+    owned_by: str | None = None
     meta: Facts | None = None
     max_model_len: int | None = None
     """vLLM's name for the context."""
+    status: Status | str | None = None
+    architecture: Any = None
+
+    @property
+    def state(self) -> Status:
+        return self.status if isinstance(self.status, Status) else Status()
 
 
 class _Listing(msgspec.Struct):
@@ -61,34 +84,52 @@ class Props(msgspec.Struct):
     default_generation_settings: _Defaults = msgspec.field(default_factory=_Defaults)
 
 
+class RouterProps(msgspec.Struct):
+    role: Literal["router"]
+    max_instances: int = 0
+    models_autoload: bool = True
+    build_info: str = ""
+
+
 def read_models(body: bytes) -> list[Listed]:
-    try:
-        return msgspec.json.decode(body, type=_Listing).data
-    except (ValueError, RecursionError):
-        raise InvalidReply from None
+    return read_as(_Listing, body).data
 
 
-def read_props(body: bytes) -> Props:
+def read_as(kind: type[T], body: bytes) -> T:
     try:
-        return msgspec.json.decode(body, type=Props)
+        return msgspec.json.decode(body, type=kind)
     except (ValueError, RecursionError):
         raise InvalidReply from None
 
 
 def openai_model(listed: Listed, url: str) -> ModelInfo:
     """Nothing shows that two such servers have the same weights, so each has its own digest."""
-    capabilities = ["embedding"] if _EMBEDS.search(listed.id) else ["completion", "tools"]
-    return _model(listed, f"{url} {listed.id}", listed.max_model_len, capabilities)
+    sole = _sole_purpose(listed)
+    sees = isinstance(listed.architecture, dict) and "image" in str(
+        listed.architecture.get("input_modalities")
+    )
+    capabilities = [sole] if sole else ["completion", "tools", *["vision"] * sees]
+    context = listed.max_model_len or (listed.meta or Facts()).n_ctx
+    return _model(listed, f"{url} {listed.id}", context, capabilities)
 
 
-def llama_cpp_model(listed: Listed, props: Props, embeds: bool) -> ModelInfo:
+def llama_cpp_model(listed: Listed, props: Props, sole_purpose: str) -> ModelInfo:
     file = PureWindowsPath(props.model_path).name  # which takes either kind of slash
-    capabilities = ["embedding"] if embeds else [*_capabilities(props)]
+    capabilities = [sole_purpose] if sole_purpose else [*_capabilities(props)]
     context = props.default_generation_settings.n_ctx
-    info = _model(listed, f"{file} {listed.meta}", context, capabilities)
+    # Saved caches carry the digest, so this text must not change.
+    facts = re.sub(r", n_ctx=\w+", "", str(listed.meta))
+    info = _model(listed, f"{file} {facts}", context, capabilities)
     quantization = found[1].upper() if (found := _QUANTIZATION.search(file)) else ""
     info.details.update(format="gguf", quantization_level=quantization)
-    return info
+    return replace(info, served_by=LLAMA_CPP)
+
+
+def as_declared(info: ModelInfo, declared: Sequence[str]) -> ModelInfo:
+    """With the `capabilities` of the backend's settings."""
+    own = [] if {*declared} & {"embedding", "rerank", "completion"} else info.capabilities
+    is_adding = "completion" in (both := [*dict.fromkeys([*own, *declared])])
+    return replace(info, entry=info.entry | {"capabilities": both if is_adding or not own else own})
 
 
 def as_loaded(listing: Mapping[str, ModelInfo]) -> dict[str, ModelInfo]:
@@ -129,9 +170,23 @@ def _model(
     }
     entry = {"modified_at": _STARTED, "size": facts.size, "digest": digest, "details": details}
     entry["capabilities"] = capabilities
+    server = listed.owned_by or ""
+    server = VLLM if listed.max_model_len and server not in (LLAMA_CPP, SGLANG) else server
     # With the oldest stamp, so that Ollama's entry is the one listed where they share a name.
-    info = ModelInfo("", digest, max(facts.size, 1), 0, context, False, entry, listed.id)
+    info = ModelInfo("", digest, max(facts.size, 1), 0, context, False, entry, listed.id, server)
     return info.renamed(usable_name(listed.id))
+
+
+def _sole_purpose(listed: Listed) -> str:
+    """Empty for a model that chats. Only a router says how each was started."""
+    if args := listed.state.args:
+        is_reranker = {"--rerank", "--reranking"} & {*args}
+        return (
+            "rerank"
+            if is_reranker
+            else "embedding" * bool({"--embedding", "--embeddings"} & {*args})
+        )
+    return "rerank" if _RERANKS.search(listed.id) else "embedding" * bool(_EMBEDS.search(listed.id))
 
 
 def _capabilities(props: Props) -> Iterator[str]:

@@ -13,7 +13,6 @@ from app.protocol.replies import InvalidReply, ReportedError, Usage, native_coun
 from app.protocol.wire import encode
 
 _MAX_FRAME = 16 * 2**20
-_FAILED = ("abort", "error")
 
 
 class StreamTranslator:
@@ -34,8 +33,6 @@ class StreamTranslator:
         events = []
         for frame in self._splitter.feed(chunk) if chunk else self._splitter.finish():
             event = self._decoder.decode(frame)
-            if event.finish_reason in _FAILED:
-                raise ReportedError(f"the server ended the answer with `{event.finish_reason}`")
             if event.finish_reason not in ("", "length") and event.is_opaque:
                 raise ReportedError("error parsing tool call: its arguments are not valid JSON")
             if event.text or event.thinking or event.tool_calls or event.is_opaque:

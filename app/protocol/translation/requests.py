@@ -15,9 +15,14 @@ from app.protocol.resume_prompts import images_in
 
 CHAT_PATH, COMPLETIONS_PATH = "/v1/chat/completions", "/v1/completions"
 
+LLAMA_CPP, VLLM, SGLANG = "llamacpp", "vllm", "sglang"
+"""As each names itself in `/v1/models`."""
 _OPENAI_OPTIONS = ("temperature", "top_p", "seed", "stop", "frequency_penalty", "presence_penalty")
-_LLAMA_CPP_OPTIONS = ("top_k", "min_p", "typical_p", "repeat_penalty", "repeat_last_n")
+_OTHER_OPTIONS = ("top_k", "min_p", "typical_p", "repeat_penalty", "repeat_last_n")
 """The rest of Ollama's options only say how to load a model, or are ignored by Ollama too."""
+_VLLM_NAMES = {"top_k": "top_k", "min_p": "min_p", "repeat_penalty": "repetition_penalty"}
+_NAMES_ON = {LLAMA_CPP: {e: e for e in _OTHER_OPTIONS}, VLLM: _VLLM_NAMES, SGLANG: _VLLM_NAMES}
+_SPECIAL_TOKENS = 8
 _ONLY_OLLAMA = ("template", "context", "suffix", "logprobs", "_debug_render_only", "width")
 _STRUCTS = ("tool_calls", "function")
 _SCHEMA_KEYS = ("type", "description", "required", "properties", "items", "enum")
@@ -30,21 +35,27 @@ class Unsupported(Exception):
 class Abilities(NamedTuple):
     """What one model on one server can honour."""
 
-    is_llama_cpp: bool = False
+    server: str = ""
+    context: int | None = None
     lacks: frozenset[str] = frozenset()
     """The capabilities, as Ollama names them, that it is known not to have."""
+
+    @property
+    def is_llama_cpp(self) -> bool:
+        return self.server == LLAMA_CPP
 
 
 def generation(fields: Fields, is_chat: bool, abilities: Abilities) -> tuple[str, dict[str, Any]]:
     """The path and body. It always streams, which gives timings where the server gives none."""
     for name in filter(fields.get, _ONLY_OLLAMA):
         raise Unsupported(f"cannot honour `{name}`, which needs Ollama")
-    body = _options(NativeCodec.options(fields), abilities) | _format(fields, abilities)
+    body = sampling(NativeCodec.options(fields), abilities) | _format(fields, abilities)
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     if not is_chat and fields.get("raw"):
         if fields.get("images"):
             raise Unsupported("cannot take images with `raw`")
-        return COMPLETIONS_PATH, body | {"prompt": fields.get("prompt")}
+        lifted = {} if "max_tokens" in body else _no_limit(str(fields.get("prompt")), abilities)
+        return COMPLETIONS_PATH, body | lifted | {"prompt": fields.get("prompt")}
 
     messages = (NativeCodec if is_chat else GenerateCodec).messages(fields)
     tools = fields.get("tools") if is_chat else None
@@ -68,17 +79,32 @@ def embedding(fields: Fields, is_legacy: bool, abilities: Abilities) -> dict[str
     return {"input": fields.get("prompt"), "embd_normalize": -1}
 
 
-def _options(options: Fields, abilities: Abilities) -> dict[str, Any]:
-    limit = options.get("num_predict")
-    names = (*_OPENAI_OPTIONS, *_LLAMA_CPP_OPTIONS)
-    body = {name: options[name] for name in names if options.get(name) is not None}
-    for name in () if abilities.is_llama_cpp else sorted(body.keys() & _LLAMA_CPP_OPTIONS):
-        raise Unsupported(f"cannot honour the option `{name}`, which OpenAI's API lacks")
+def sampling(options: Fields, abilities: Abilities) -> dict[str, Any]:
+    """Ollama's options, as fields."""
+    limit, names = options.get("num_predict"), _NAMES_ON.get(abilities.server, {})
+    body = {name: options[name] for name in _OPENAI_OPTIONS if options.get(name) is not None}
+    for name in (each for each in _OTHER_OPTIONS if options.get(each) is not None):
+        if name not in names:
+            raise Unsupported(f"cannot honour the option `{name}`, which OpenAI's API lacks")
+        body[names[name]] = options[name]
+    if body.get("top_k") == 0 and not abilities.is_llama_cpp:  # which means no limit
+        body["top_k"] = -1
     if body.get("seed") == -1:  # Ollama's word for a random one
         del body["seed"]
     if isinstance(limit, int | float) and 1 <= limit < 2**31:
         body["max_tokens"] = int(limit)
     return body
+
+
+def _no_limit(prompt: str, abilities: Abilities) -> dict[str, Any]:
+    """OpenAI's completions stop after 16 tokens, unless they are told otherwise."""
+    if abilities.server != SGLANG:
+        return {"max_tokens": None}
+    # It takes only a number, and one that the context can hold. No token is shorter than a byte.
+    room = (abilities.context or 0) - len(prompt.encode(errors="replace")) - _SPECIAL_TOKENS
+    if room < 1:
+        raise Unsupported("needs `num_predict` for a `raw` prompt of this length")
+    return {"max_tokens": room}
 
 
 def _format(fields: Fields, abilities: Abilities) -> dict[str, Any]:

@@ -65,6 +65,7 @@ class Health:
         )
         backend.server, backend.last_response_at = server, now
         self._pool.has_other_kinds |= not server.is_ollama
+        self._pool.generations.add(server.generation)
         if has_restarted:
             backend.reset()
 

@@ -22,8 +22,12 @@ def is_available(backend: Backend, wanted: Constraints) -> bool:
 
 def is_suitable(runner: Runner, wanted: Constraints) -> bool:
     """A call that needs one build is never sent where that is being changed."""
-    has_build = wanted.digest is None or runner.build == wanted.digest != ""
-    return has_build and suits(runner.backend, wanted)
+    has_build = wanted.build is None or runner.steady_build == wanted.build != ""
+    return (
+        has_build
+        and (wanted.pin is None or runner.build in wanted.pin)
+        and suits(runner.backend, wanted)
+    )
 
 
 class Preference(NamedTuple):
@@ -58,7 +62,7 @@ PREFERENCES = (
 
 def candidates(runners: list[Runner], wanted: Constraints, now: float) -> list[Runner]:
     runners = [each for each in runners if is_available(each.backend, wanted)]
-    if wanted.labels or wanted.backend or wanted.barred or wanted.digest is not None:
+    if wanted.labels or wanted.backend or wanted.barred or wanted.pin or wanted.build is not None:
         runners = [each for each in runners if is_suitable(each, wanted)]
     for passes, applies in PREFERENCES if len(runners) > 1 else ():
         if applies(wanted):
