@@ -131,7 +131,7 @@ class SimulatedRouter(SimulatedLlamaCpp):
     """llama.cpp's router. It evicts the model that was asked longest ago, even in mid-answer."""
 
     async def start(self, tls: SSLContext | None = None) -> None:
-        self._running: dict[str, set[web.BaseRequest]] = {}
+        self._running: dict[str, dict[int, web.BaseRequest]] = {}
         await super().start(tls)
 
     async def route(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -145,16 +145,16 @@ class SimulatedRouter(SimulatedLlamaCpp):
             return json_reply({"success": True})
         if model not in self._running and len(self._running) >= self.spec.max_loaded:
             self._unload(next(iter(self._running)))
-        requests = self._running[model] = self._running.pop(model, set())
-        requests.add(request)
+        requests = self._running[model] = self._running.pop(model, {})
+        requests[id(request)] = request
         try:
             return await super().route(request)
         finally:
-            requests.discard(request)
+            del requests[id(request)]
 
     def _unload(self, model: str) -> None:
         self.inference.machine.runners.pop(model, None)
-        for request in self._running.pop(model, ()):
+        for request in self._running.pop(model, {}).values():
             cut(request)
 
     def _listed(self, model: str) -> dict[str, Any]:

@@ -376,7 +376,7 @@ async def test_a_prompt_that_could_not_be_cut_is_not_counted_as_cut(fleet):
     ("path", "fields"),
     [
         ("/v1/messages", {"output_config": {"format": {"type": "json_schema"}}}),
-        ("/v1/responses", {"tools": [{"type": "namespace", "name": "docs", "tools": []}]}),
+        ("/v1/responses", {"tools": [{"type": "custom", "name": "docs"}]}),
         ("/v1/chat/completions", {"response_format": {"type": "text", "schema": {"const": None}}}),
         ("/v1/chat/completions", {"new_in_ollama": 1}),
     ],
