@@ -16,7 +16,8 @@ from replay.engine import Balancer, Call
 from replay.traffic import Ask
 from simulator.timing import Hardware, Job, Model, TimedMachine
 
-_TICK, _PROBE = 0.1, 2.0
+_TICK, _PROBE = 0.3, 2.0
+"""Corral really ticks three times as often, which would triple the time that a replay takes."""
 _SERVER = ServerInfo(version="0.33.0")
 """It does not say how much of a prompt was cached."""
 _LONGEST_CONTINUED = 10_000
@@ -27,7 +28,11 @@ class Corral(Balancer):
     """It is given only the machines' names, as it would be their URLs."""
 
     def __init__(
-        self, fleet: Sequence[Hardware], asks: Sequence[Ask], strategy: str, has_timings: bool = True
+        self,
+        fleet: Sequence[Hardware],
+        asks: Sequence[Ask],
+        strategy: str,
+        has_timings: bool = True,
     ):
         super().__init__(fleet, asks)
         self._has_timings = has_timings
@@ -38,9 +43,13 @@ class Corral(Balancer):
         self._listed: dict[str, object] = {}
         self._next_probe = self.now
         self._named = {f"machine-{number}": each for number, each in enumerate(self.machines)}
-        settings = Settings.model_validate({"backends": [*self._named], "routing": {"strategy": strategy}})
+        settings = Settings.model_validate(
+            {"backends": [*self._named], "routing": {"strategy": strategy}}
+        )
         scheduler.configure([*settings.backends], settings, self.now)
-        scheduler.estimates.on_slot_test = lambda runner: self._due.append(partial(self._test, runner))
+        scheduler.estimates.on_slot_test = lambda runner: self._due.append(
+            partial(self._test, runner)
+        )
         self._backends = dict(zip(self.machines, scheduler.pool.backends.values(), strict=True))
         self._machines = {backend: machine for machine, backend in self._backends.items()}
         for machine, backend in self._backends.items():
@@ -64,7 +73,10 @@ class Corral(Balancer):
         self._deliver(job)
         lease, usage = self._leases.pop(job), Usage(job.prompt.tokens, job.answer_tokens)
         if self._has_timings:
-            usage.total_seconds, usage.load_seconds = self.now - job.sent, job.loaded - job.sent + 1e-3
+            usage.total_seconds, usage.load_seconds = (
+                self.now - job.sent,
+                job.loaded - job.sent + 1e-3,
+            )
             usage.prompt_seconds = job.spoke - job.began - job.per_token
             usage.answer_seconds = self.now - job.spoke + job.per_token
         self.scheduler.release(lease, self.now, usage)
@@ -84,27 +96,33 @@ class Corral(Balancer):
 
     def can_stop(self, lease: Lease) -> bool:
         ask = self.jobs[self._job_of(lease)][0].ask
-        return not lease.first_byte_at or (ask.kind != "agent" and ask.text.tokens < _LONGEST_CONTINUED)
+        return not lease.first_byte_at or (
+            ask.kind != "agent" and ask.text.tokens < _LONGEST_CONTINUED
+        )
 
-    def stop(self, lease: Lease, is_too_slow: bool = False) -> None:
-        self._due.append(partial(self._move, lease, is_too_slow))
+    def stop(self, lease: Lease, faster: Runner | None = None) -> None:
+        self._due.append(partial(self._move, lease, faster))
 
     def hedge(self, lease: Lease) -> None:
         raise AssertionError("every call here is a stream, and those are never raced")
 
-    def _move(self, lease: Lease, is_too_slow: bool) -> None:
+    def _move(self, lease: Lease, faster: Runner | None) -> None:
         del self._leases[job := self._job_of(lease)]
         call, machine = self.jobs.pop(job)
         call.written += job.written
         machine.cancel(job, self.now)
         self.scheduler.release(lease, self.now)
         wanted = lease.demand.constraints
-        if is_too_slow:
+        if faster:
             self.scheduler.estimates.was_too_slow(lease, self.now)
-            wanted = wanted._replace(tried=wanted.tried | {lease.backend.name})
+            wanted = wanted._replace(
+                tried=frozenset(self.scheduler.pool.backends) - {faster.backend.name}
+            )
         self._submit(call, wanted, first_queued_at=call.arrived)
 
-    def _submit(self, call: Call, wanted: Constraints, first_queued_at: float | None = None) -> None:
+    def _submit(
+        self, call: Call, wanted: Constraints, first_queued_at: float | None = None
+    ) -> None:
         ask = call.ask
         demand = Demand(wanted, ask.session, prompt=ask.prompt, streams=True)
         demand.first_queued_at, demand.is_partial = first_queued_at, bool(call.written)
@@ -152,5 +170,6 @@ class Corral(Balancer):
 def _listing(models: Sequence[Model], machine: TimedMachine) -> Listing:
     entry = {"size_vram": int(machine.hardware.name != "CPU")}
     return {
-        e.name: ModelInfo(e.name, e.name, int(e.gigabytes * 1e9), 0, None, False, entry) for e in models
+        e.name: ModelInfo(e.name, e.name, int(e.gigabytes * 1e9), 0, None, False, entry)
+        for e in models
     }

@@ -36,7 +36,10 @@ def measure(
     folder: Path, names: Sequence[str], is_varied: bool, number: int, seed: int
 ) -> dict[str, Figures]:
     random = Random(seed * 100 + number)
-    asks, fleet = ROWS[number].draw(Traces(folder, random)), fleet_of(ROWS[number], random, is_varied)
+    asks, fleet = (
+        ROWS[number].draw(Traces(folder, random)),
+        fleet_of(ROWS[number], random, is_varied),
+    )
     figures = {}
     for name in names:
         calls = BALANCERS[name](fleet, asks).run()

@@ -26,7 +26,9 @@ class Row(NamedTuple):
 
     @property
     def machines(self) -> str:
-        return ", ".join(e.name + f" \N{MULTIPLICATION SIGN} {e.slots}" * (e.slots > 1) for e in self.fleet)
+        return ", ".join(
+            e.name + f" \N{MULTIPLICATION SIGN} {e.slots}" * (e.slots > 1) for e in self.fleet
+        )
 
 
 def _slots(hardware: Hardware, slots: int) -> Hardware:
@@ -41,7 +43,9 @@ def _mixed(traces: Traces) -> list[Ask]:
 ROWS = (
     Row("Azure chats, 1.2%", (LARGE, SMALL, MAC, CPU), lambda t: t.chats(0.012, CHAT)),
     Row("Azure chats, 5%", (LARGE, SMALL, MAC, CPU), lambda t: t.chats(0.05, CHAT)),
-    Row("Azure chats, 12%", (_slots(LARGE, 4), _slots(SMALL, 2), MAC), lambda t: t.chats(0.12, CHAT)),
+    Row(
+        "Azure chats, 12%", (_slots(LARGE, 4), _slots(SMALL, 2), MAC), lambda t: t.chats(0.12, CHAT)
+    ),
     Row("Kimi chats, 11%", [MEDIUM] * 4, lambda t: t.conversations(0.11, 2, CHAT)),
     Row("Kimi chats, 6%", (_slots(LARGE, 2), SMALL, MAC), lambda t: t.conversations(0.06, 2, CHAT)),
     Row("Eight agents", [MEDIUM] * 3, lambda t: t.agents(8, 4, CHAT)),
@@ -59,6 +63,8 @@ def fleet_of(row: Row, random: Random, is_varied: bool) -> list[Hardware]:
         return speed * random.uniform(0.7, 1.4) if is_varied else speed
 
     return [
-        each._replace(writes=varied(each.writes), reads=varied(each.reads), loads=varied(each.loads))
+        each._replace(
+            writes=varied(each.writes), reads=varied(each.reads), loads=varied(each.loads)
+        )
         for each in random.sample(row.fleet, len(row.fleet))
     ]

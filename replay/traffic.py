@@ -43,11 +43,14 @@ class Traces:
         self._random = random
 
     def chats(self, share: float, model: Model, kind: str = "chat") -> list[Ask]:
-        """Azure's chats, or its code completions. No request has anything in common with another."""
+        """Azure's chats, or its code completions. No two requests share any text."""
         rows = _read(self._folder, "azure-conv.csv" if kind == "chat" else "azure-code.csv")
         chosen = [each for each in rows if self._random.random() < share]
         first = _seconds(rows[0])
-        return [_single(_seconds(e) - first, f"{kind} {n}", kind, model, e) for n, e in enumerate(chosen)]
+        return [
+            _single(_seconds(e) - first, f"{kind} {n}", kind, model, e)
+            for n, e in enumerate(chosen)
+        ]
 
     def conversations(self, share: float, divisor: int, model: Model) -> list[Ask]:
         sessions = defaultdict(list)
@@ -57,7 +60,9 @@ class Traces:
         for name, rows in sessions.items():
             if self._random.random() < share:
                 texts = [Text(e["input_length"] // divisor, (*e["hash_ids"],)) for e in rows]
-                for row, text, prompt in zip(rows, texts, _dialogue(texts, _KIMI_BLOCK // divisor), strict=True):
+                for row, text, prompt in zip(
+                    rows, texts, _dialogue(texts, _KIMI_BLOCK // divisor), strict=True
+                ):
                     at, tokens = row["timestamp"] / 1000, max(row["output_length"], 1)
                     asks.append(Ask(at, "chat", name, model, text, tokens, prompt))
         return asks
@@ -92,7 +97,9 @@ class Traces:
         for name, model, rank in zip(names, [*models] * _CLIENTS_A_MODEL, ranks, strict=True):
             own = requests / rank / sum(1 / each for each in ranks)
             for at in _arrivals(clients[name], own, random):
-                asks.append(_single(at - start, f"{name} {at}", "chat", model, random.choice(lengths)))
+                asks.append(
+                    _single(at - start, f"{name} {at}", "chat", model, random.choice(lengths))
+                )
         return asks
 
 
@@ -119,13 +126,18 @@ def _dialogue(texts: Sequence[Text], system_tokens: int) -> Iterator[Prompt]:
     for number, text in enumerate(texts):
         # A turn's last block is partial, and so differs from the next turn's.
         earlier = (e for e in texts[:number] if e.blocks[:-1] == text.blocks[: len(e.blocks) - 1])
-        ends = sorted({len(each.blocks) - 1 for each in (*earlier, text)} - {0, bool(system_tokens)})
+        ends = sorted(
+            {len(each.blocks) - 1 for each in (*earlier, text)} - {0, bool(system_tokens)}
+        )
         messages = [_message("system", text.blocks[0], system_tokens)] if system_tokens else []
         sizes = {len(e.blocks) - 1: e.tokens for e in texts[: number + 1][::-1]}
         so_far = system_tokens
         for end in ends:
             tokens, so_far = sizes[end] - so_far, sizes[end]
-            messages += [_message("user", text.blocks[end - 1], tokens), _message("assistant", "", 0)]
+            messages += [
+                _message("user", text.blocks[end - 1], tokens),
+                _message("assistant", "", 0),
+            ]
         if not ends:
             messages += [_message("user", text.blocks[-1], text.tokens - so_far), {}]
         yield fingerprint({"messages": messages[:-1]}, is_streamed=True)

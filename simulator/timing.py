@@ -1,4 +1,4 @@
-"""A model of how long an Ollama machine takes, with contention, expiry and caches counted in tokens.
+"""How long an Ollama machine takes, with contention, expiry and caches counted in tokens.
 
 It has no HTTP and no clock of its own, so that hours of traffic replay in a second.
 """
@@ -48,7 +48,9 @@ class Text(NamedTuple):
 
     def shared_with(self, other: "Text") -> int:
         mine, theirs = self.blocks, other.blocks
-        count = bisect_left(range(min(len(mine), len(theirs))), True, key=lambda n: mine[n] != theirs[n])
+        count = bisect_left(
+            range(min(len(mine), len(theirs))), True, key=lambda n: mine[n] != theirs[n]
+        )
         return count and min(self.tokens * count // len(mine), other.tokens)
 
     def beginning(self, tokens: int) -> "Text":
@@ -136,7 +138,9 @@ class TimedMachine:
     def victims(self, model: Model) -> list[Process]:
         """Those that must go for it to load: idle ones first, the least recently used first."""
         kept = sorted(self.processes.values(), key=lambda each: (bool(each.running), each.used))
-        count = next(n for n in range(len(kept) + 1) if self.fits(model, *(e.model for e in kept[n:])))
+        count = next(
+            n for n in range(len(kept) + 1) if self.fits(model, *(e.model for e in kept[n:]))
+        )
         return kept[:count]
 
     def send(self, job: Job) -> None:
@@ -218,7 +222,10 @@ class TimedMachine:
 
     def _share_out(self) -> None:
         """Busy models take turns on the processor. In each, one prompt is read at a time."""
-        busy, self.next_event = sum(bool(e.running) for e in self.processes.values()), self.loaded_at
+        busy, self.next_event = (
+            sum(bool(e.running) for e in self.processes.values()),
+            self.loaded_at,
+        )
         for process in self.processes.values():
             if not process.running:
                 self.next_event = min(self.next_event, process.used + self.hardware.keep_alive)

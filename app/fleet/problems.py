@@ -45,8 +45,7 @@ class ProblemLog(Service):
             self.update(self.find())
 
     def update(self, problems: Sequence[Problem]) -> None:
-        # The figures in the advice on a strategy change all the time.
-        current = {each.kind if each.kind == "strategy" else each: each for each in problems}
+        current = {each: each for each in problems}
         for subject in [each for each in self._known if each not in current]:
             self._known.ended(subject)
         for subject, problem in current.items():
@@ -63,9 +62,9 @@ def fleet_problems(scheduler: Scheduler, now: float) -> Iterator[Problem]:
         if is_empty and lacked_by(backend, scheduler.pool):
             text = f"{backend.name} has no models; run `corral sync --to {backend.name}`"
             yield Problem("empty", backend.name, text)
-    if lost := scheduler.picker.advisor.if_clear(now):
-        saving = f"about {lost[0]:.0f}s lately, {lost[1]:.0%} of the time that answers took"
-        yield Problem("strategy", "", f"`--strategy fastest` would have saved {saving}")
+    if scheduler.picker.advisor.is_clear(now):
+        cause = "requests often go to a free machine when a busy one would finish them sooner"
+        yield Problem("strategy", "", f"{cause}; try `--strategy fastest`")
 
 
 def _of_model(model: str, runners: Sequence[Runner]) -> Iterator[Problem]:

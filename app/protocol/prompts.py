@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from zlib import crc32
 
 _TURNS_KEPT = 32
+_LONG_SYSTEM_PROMPT = 1000
 
 
 class Prompt(NamedTuple):
@@ -18,6 +19,8 @@ class Prompt(NamedTuple):
     """The model has spoken in it before, so another turn is likely."""
     is_streamed: bool = False
     """Someone is watching the answer, unlike a chat application's request for a title."""
+    system_hash: int = 0
+    """The prefix that other conversations may share, if it is long enough to matter."""
 
 
 def fingerprint(fields: Mapping[str, Any], is_streamed: bool = False) -> Prompt:
@@ -28,19 +31,24 @@ def fingerprint(fields: Mapping[str, Any], is_streamed: bool = False) -> Prompt:
 
     prefix_hash, size = crc32(_bytes_of(preamble)), len(preamble)
     if tools := fields.get("tools"):  # a coding agent's are most of its prompt
-        size += len(str(tools))
+        described = str(tools)
+        prefix_hash, size = crc32(_bytes_of(described), prefix_hash), size + len(described)
     prefixes = []
-    is_dialogue = False
+    is_dialogue, system = False, (prefix_hash, size)
     for message in messages:
         role = message.get("role") if isinstance(message, dict) else None
         text = _text_of(message)
         prefix_hash, size = crc32(_bytes_of(f"{role}\0{text}\0"), prefix_hash), size + len(text)
         prefixes.append((prefix_hash, size))
         is_dialogue = is_dialogue or role == "assistant"
+        if len(prefixes) == 1 and role in ("system", "developer") and len(messages) > 1:
+            system = prefixes[0]
 
     # Clients edit or decorate the last message, so a dialogue is also known without it.
     prefix_hashes = tuple(dict(prefixes[-2 if is_dialogue else -1 :]))
-    return Prompt(size, dict(prefixes[-_TURNS_KEPT:]), prefix_hashes, is_dialogue, is_streamed)
+    kept, is_long = dict(prefixes[-_TURNS_KEPT:]), system[1] >= _LONG_SYSTEM_PROMPT
+    kept |= [system] * is_long
+    return Prompt(size, kept, prefix_hashes, is_dialogue, is_streamed, system[0] * is_long)
 
 
 def text_size(fields: Mapping[str, Any]) -> int:

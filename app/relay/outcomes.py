@@ -68,8 +68,10 @@ class Why(Enum):
 class Yielded(Exception):
     """Corral has stopped it, and nobody is to blame."""
 
-    def __init__(self, why: Why):
+    def __init__(self, why: Why, faster: str = ""):
         self.why = why
+        self.faster = faster
+        """The backend that it moves to."""
 
 
 Outcome = Reply | Failure | Yielded

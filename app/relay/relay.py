@@ -22,7 +22,7 @@ from app.relay.watchdog import Activity, Watchdog, log_ejection
 from app.runtime.budget import Budget
 from app.scheduling.health.blame import PendingFailure
 from app.scheduling.scheduler import Scheduler
-from app.scheduling.state import Lease
+from app.scheduling.state import Lease, Runner
 from app.settings import SettingsRef
 from app.telemetry.logs import log
 from app.telemetry.metrics import Metrics
@@ -94,7 +94,7 @@ class CallRun:
                     retries.after_failure(self._target, lease, outcome, settings, monotonic())
                 else:
                     self._note_yield(lease, outcome.why)
-                    retries.after_yield(self._target, lease, outcome.why, monotonic())
+                    retries.after_yield(self._target, lease, outcome, monotonic())
         finally:
             if self._pending:
                 for backend in self._scheduler.health.call_ended(
@@ -120,12 +120,14 @@ class CallRun:
             request, room
         )
 
-    def stop(self, lease: Lease, is_too_slow: bool = False) -> None:
+    def stop(self, lease: Lease, faster: Runner | None = None) -> None:
         if lease.is_hedge and self._hedge:
             self._drop_hedge()
         else:
-            why = Why.TOO_SLOW if is_too_slow else Why.PREEMPTED
-            self._attempts[lease].activity.scope.interrupt(Yielded(why))
+            yielded = (
+                Yielded(Why.TOO_SLOW, faster.backend.name) if faster else Yielded(Why.PREEMPTED)
+            )
+            self._attempts[lease].activity.scope.interrupt(yielded)
 
     def hedge(self, lease: Lease) -> None:
         attempt = self._new_attempt(lease, Delivery(Trace(self._call.trace.context), Collector()))

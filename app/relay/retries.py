@@ -13,7 +13,7 @@ from app.protocol.servers import ServerKind
 from app.protocol.translation import rerank
 from app.relay.call import Call
 from app.relay.delivery import Delivery
-from app.relay.outcomes import Failure, Reply, Why
+from app.relay.outcomes import Failure, Reply, Why, Yielded
 from app.relay.overflow import ContextSearch
 from app.runtime.budget import Budget
 from app.scheduling.demand import Constraints, Demand
@@ -143,8 +143,10 @@ class RetryPolicy:
             return 0
         return max((backend.out_since + grace for backend in absent), default=0)
 
-    def after_yield(self, target: TargetState, lease: Lease, why: Why, now: float) -> None:
-        if why is Why.FALLBACK_DUE:  # the target remains, last, in case the fallbacks fail
+    def after_yield(self, target: TargetState, lease: Lease, yielded: Yielded, now: float) -> None:
+        if (
+            why := yielded.why
+        ) is Why.FALLBACK_DUE:  # the target remains, last, in case the fallbacks fail
             turn = self.targets.index(target) + 1
             self.targets = self.targets[turn:] + self.targets[:turn]
             self.waited += now - lease.granted
@@ -153,8 +155,8 @@ class RetryPolicy:
         self.may_wait_out_outage, self.why = True, "moved" if why is Why.TOO_SLOW else "resumed"
         self._preemptions += not lease.queued_upstream  # one that had not begun has lost nothing
         target.constraints = target.constraints._replace(preempted_on=lease.backend.name)
-        if why is Why.TOO_SLOW:
-            target.avoid(lease.backend.name)
+        for name in self._catalog.pool.backends.keys() - {yielded.faster} if yielded.faster else ():
+            target.avoid(name)
         if self._delivery.has_begun:
             self._keep_to_build(target, lease)
 

@@ -7,16 +7,21 @@ more urgent call. A slot that no call wants may hedge, or take over, a slow atte
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from app.scheduling.demand import Priority
+from app.scheduling.demand import Demand, Priority
 from app.scheduling.estimates import forecast
+from app.scheduling.estimates.speed import context_slowness
 from app.scheduling.policy import swaps
 from app.scheduling.policy.picker import PATIENCE
+from app.scheduling.policy.seconds import Case
 from app.scheduling.policy.strategies import Strategy
 from app.scheduling.pool import BackendPool
 from app.scheduling.queue.lanes import ModelQueue
 from app.scheduling.state import Backend, Lease, Runner
 
 _MUCH_SOONER, _LEAST_GAIN = 2, 0.2
+"""A hedge or a move must divide the time by the first, and save the second in seconds."""
+_WORTH_RESCUING = 2.0
+"""The same, where it may take a slot that another call could have had."""
 _WAIT_FOR_UNKNOWN = 1.0
 """A backend of unknown speed gets at least this long before it is thought slow."""
 
@@ -76,9 +81,29 @@ def stragglers(
             wanted = wanted._replace(build=lease.build)
         others = (e for e in pool.candidates(wanted, now) if e.backend in spare and e is not slow)
         helpers = [each for each in others if _can_help(each, lease, now)]
-        fast = min(helpers, key=lambda each: forecast.run_time(each, demand, 0), default=None)
+        fast = min(helpers, key=lambda each: forecast.run_time(each, demand, 0, now), default=None)
         if fast and _is_much_sooner(lease, slow, fast, now) and _can_stop(lease, pool):
             spare.remove(fast.backend)
+            yield lease, fast
+
+
+def rescues(pool: BackendPool, now: float) -> Iterator[tuple[Lease, Runner]]:
+    """Silent streams, each with a runner, even a busy one, that would begin it sooner."""
+    leases = (lease for each in pool.backends.values() for lease in each.leases)
+    for lease in [each for each in leases if each.demand.streams and not each.first_byte_at]:
+        slow, wanted = lease.runner, lease.demand.constraints
+        if not slow or lease.was_hedged or lease.is_stopping or wanted.tried:
+            continue
+        if (here := _time_to_begin(lease, slow, now)) < _WORTH_RESCUING:
+            continue
+        others = (each for each in pool.candidates(wanted, now) if each is not slow)
+        there = {
+            each: _time_to_begin_on(each, lease.demand, now)
+            for each in others
+            if (each.speed.per_character.value or slow.is_on_cpu) and _may_relieve(each, lease, now)
+        }
+        fast = min(there, key=there.__getitem__, default=None)
+        if fast and here > _MUCH_SOONER * there[fast] + _WORTH_RESCUING and lease.can_stop():
             yield lease, fast
 
 
@@ -128,36 +153,66 @@ def _has_a_free_slot(backend: Backend) -> bool:
     return all(lease.runner and lease.runner.has_room for lease in backend.leases)
 
 
+def _time_to_begin(lease: Lease, runner: Runner, now: float) -> float:
+    """A load does not count, since hanging up abandons it, and it would then never be done."""
+    reading = forecast.per_character(runner, now) * forecast.unread(
+        lease.demand.prompt.size, lease.cached_size
+    )
+    if lease.queued_upstream:
+        return reading + forecast.time_to_a_slot(runner, now) - forecast.time_left(lease, now)
+    if lease.is_cold and runner.model not in runner.backend.loaded:
+        return reading
+    elapsed = now - lease.started - (forecast.load_time(runner) if lease.is_cold else 0)
+    return abs(reading - max(elapsed, 0))  # one that is overdue may well take as long again
+
+
+def _time_to_begin_on(runner: Runner, demand: Demand, now: float) -> float:
+    case = Case(demand, now)
+    reading = forecast.per_character(runner, now) * forecast.unread(
+        demand.prompt.size, case.cached_size(runner)
+    )
+    return (
+        _wait(runner, now) + (0 if case.is_warm(runner) else forecast.load_time(runner)) + reading
+    )
+
+
+def _may_relieve(runner: Runner, lease: Lease, now: float) -> bool:
+    return (
+        runner.backend.health.slow_start_limit is None
+        and runner.backend.settings.tier <= lease.backend.settings.tier
+        and not runner.is_penalized(lease.demand.constraints.options, now)
+    )
+
+
 def _can_help(runner: Runner, lease: Lease, now: float) -> bool:
     """Of a candidate: whether it would start at once, at a known speed, and slow nobody."""
-    backend, options = runner.backend, lease.demand.constraints.options
     return (
         runner.speed.is_known(lease.demand.generates)
         and runner.has_room
-        and len(backend.leases) == len(runner.leases)
-        and backend.health.slow_start_limit is None
-        and backend.settings.tier <= lease.backend.settings.tier
-        and runner.is_loaded_for(options)
-        and not runner.is_penalized(options, now)
+        and len(runner.backend.leases) == len(runner.leases)
+        and runner.is_loaded_for(lease.demand.constraints.options)
+        and _may_relieve(runner, lease, now)
     )
 
 
 def _is_much_sooner(lease: Lease, slow: Runner, fast: Runner, now: float) -> bool:
     demand, elapsed = lease.demand, now - lease.started
-    there = forecast.run_time(fast, demand, fast.caches.cached_size(demand.prompt))
+    there = forecast.run_time(fast, demand, fast.caches.cached_size(demand.prompt), now)
     if lease.chunks_received > 2:  # a stream shows its own speed, and would not start again
         per_token = (now - lease.first_byte_at) / (lease.chunks_received - 1)
         usual, received = forecast.answer_tokens(fast, demand), lease.chunks_received
         tokens = max(usual - received, received / 4)
         here = tokens * per_token
-        there += (tokens - usual) * fast.speed.per_token.value
+        there += (
+            (tokens - usual) * fast.speed.per_token.value * context_slowness(demand.prompt.size)
+        )
     elif not slow.speed.is_known(demand.generates):
         late = elapsed - (forecast.load_time(slow) if lease.is_cold else 0)
         return late > max(1.25 * there, _WAIT_FOR_UNKNOWN)
     elif lease.queued_upstream:
         here = forecast.time_to_a_slot(slow, now)
     else:
-        expected = forecast.run_time(slow, demand, lease.cached_size)
+        expected = forecast.run_time(slow, demand, lease.cached_size, now)
         # An answer that has outrun its forecast is a long one, on any machine.
         total = max(expected, 1.5 * elapsed)
         here, there = total - elapsed, there * total / (expected or total)

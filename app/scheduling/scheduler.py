@@ -6,7 +6,7 @@ Every method is synchronous. Choosing and counting are one step, and giving back
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import count
+from itertools import chain, count
 from typing import Protocol
 
 from app.protocol.inventory import Listing
@@ -15,6 +15,7 @@ from app.protocol.replies import Usage
 from app.runtime.budget import Budget
 from app.scheduling import reclaim
 from app.scheduling.demand import Constraints, Demand, Priority
+from app.scheduling.estimates import forecast
 from app.scheduling.estimates.learning import Estimates
 from app.scheduling.health.blame import Health, Timings
 from app.scheduling.policy.picker import Picker
@@ -72,7 +73,8 @@ class Scheduler:
         if self.pool.reclaimable:
             self._make_room(reclaim.outside_claims(self.pool, self._wanted_elsewhere, now), now)
         if self.routing.hedge and not (strategy := self.picker.strategy).keeps_shares:
-            for lease, runner in reclaim.stragglers(self.pool, self.queues, strategy, now):
+            slow = reclaim.stragglers(self.pool, self.queues, strategy, now)
+            for lease, runner in chain(slow, reclaim.rescues(self.pool, now)):
                 self._hedge(lease, runner, now)
 
     # What changed in the fleet
@@ -142,12 +144,13 @@ class Scheduler:
         if model not in self.queues:
             candidates = self.pool.candidates(wanted, now)
             choices = self.picker.choices(candidates, demand.priority, now)
-            pick = self.picker.pick(ticket, choices, 0, 0, now) if choices[0] else None
+            pick = self.picker.pick(ticket, choices, {}, now) if choices[0] else None
             if pick or (not candidates and demand.waits_until <= now):
                 ticket.answer(self._grant(pick.runner, demand, pick.why, now) if pick else None)
                 return
             self.queues[model] = ModelQueue()
         ticket.submitted, ticket.arrival = now, next(self._arrivals)
+        ticket.work = forecast.work(self.pool.holders.get(model, ()), demand)
         is_first = self.queues[model].add(ticket, now)
         self.queued += 1
         if is_first:
@@ -305,6 +308,8 @@ class Scheduler:
         if not runner.leases and not runner.is_loaded_for(demand.constraints.options):
             lease.is_cold = True
             self.swaps.load_began(runner, now)
+        if other := next(reversed(backend.leases), None):  # any earlier ones are marked already
+            other.was_alone = lease.was_alone = False
         backend.last_turn = next(self._turns)
         backend.leases[lease] = runner.leases[lease] = None
         if demand.priority is Priority.LOW or why == "hedge":
@@ -320,18 +325,18 @@ class Scheduler:
         for claim in claims:
             self._stop(reclaim.in_the_way(claim, self.pool, self.routing.preempt, now), now)
 
-    def _stop(self, leases: Iterable[Lease], now: float, is_too_slow: bool = False) -> None:
+    def _stop(self, leases: Iterable[Lease], now: float, faster: Runner | None = None) -> None:
         for lease in leases:
             if lease.owner and lease.runner and not lease.is_stopping:
                 lease.is_stopping, lease.runner.preempted_at = True, now
-                lease.owner.stop(lease, is_too_slow)
+                lease.owner.stop(lease, faster)
 
     def _hedge(self, lease: Lease, runner: Runner, now: float) -> None:
         """A stream cannot be raced, so it moves."""
         if lease.owner and self._hedges.spend(now):
             lease.was_hedged = True
             if lease.demand.streams:
-                self._stop([lease], now, is_too_slow=True)
+                self._stop([lease], now, faster=runner)
             else:
                 (hedge := self._grant(runner, lease.demand, "hedge", now)).is_hedge = True
                 hedge.owner, hedge.was_hedged = lease.owner, True

@@ -35,8 +35,8 @@ class LeaseOwner(Protocol):
     def can_stop(self, lease: "Lease") -> bool:
         """Whether it could start again, or go on, with no more than a delay for its client."""
 
-    def stop(self, lease: "Lease", is_too_slow: bool = False) -> None:
-        """Release the lease and, unless it is a hedge, queue again."""
+    def stop(self, lease: "Lease", faster: "Runner | None" = None) -> None:
+        """Release the lease and, unless it is a hedge, queue again, for `faster` if given."""
 
     def hedge(self, lease: "Lease") -> None:
         """Run the request on this lease as well, and keep the first answer."""

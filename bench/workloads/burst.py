@@ -7,7 +7,7 @@ from random import Random
 from time import monotonic
 
 from bench.balancers import CORRALS, PEERS, TUNED
-from bench.harness import Bench, in_front
+from bench.harness import Bench, serving
 from bench.traffic import chat, client, post, said
 from simulator.spec import Spec
 
@@ -60,7 +60,7 @@ async def run(bench: Bench) -> None:
         ("burst, random fleet", other_fleet, usual, False, 1.10, ()),
     ):
         for contender in bench.among(*CORRALS, *peers):
-            async with in_front(contender, specs) as balancer:
-                seconds = await finishing_time([balancer.url], lengths, is_v1)
+            async with serving(contender, specs) as url:
+                seconds = await finishing_time([url], lengths, is_v1)
             ratio, at_most = seconds / limit(specs, sum(lengths)), target * (contender in CORRALS)
             bench.report(name, contender, ratio, "x the limit", at_most)

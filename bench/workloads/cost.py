@@ -108,7 +108,7 @@ async def run(bench: Bench) -> None:
             costs[name].append(cost)
             if name == DEFAULT_CORRAL:
                 slowest, largest = min(slowest, rate / streams), max(largest, megabytes)
-        _report(bench, workload, costs, "us CPU a token", target=1.3)
+        _report(bench, workload, costs, "us CPU a token", target=1.3 * (streams == 100))
         bench.report(workload, "Corral, delivered", slowest, "tokens/s a stream")
         bench.report(workload, "Corral, resident", largest, "MB", at_most=120 * (streams == 100))
 

@@ -5,7 +5,7 @@ from functools import partial
 from random import Random
 from statistics import mean
 
-from bench.balancers import CORRALS, PEERS
+from bench.balancers import CORRALS, DEFAULT_CORRAL, PEERS
 from bench.harness import Bench
 from bench.traffic import chat, client, said
 from simulator.spec import Spec
@@ -46,6 +46,8 @@ async def run(bench: Bench) -> None:
         latencies = await bench.side_by_side([*CORRALS, *PEERS], [machine] * backends, work)
         for contender, latency in latencies.items():
             bench.report(name, contender, latency, "s mean latency")
+        ratio = latencies["Corral fastest"] / latencies[DEFAULT_CORRAL]
+        bench.report(name, "fastest over the default", ratio, "x", at_most=name == "models")
         for peer in bench.among(*PEERS):
             ratio = latencies[peer] / latencies["Corral fastest"]
             bench.report(name, f"{peer} over Corral fastest", ratio, "x", at_least=4)

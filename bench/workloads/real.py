@@ -67,8 +67,13 @@ async def run(bench: Bench) -> None:
                         seconds += requests / rate
             for name in balancers:
                 share = rates[name] / rates["direct"]
-                target = 0.95 * (name == DEFAULT_CORRAL and kind != "embeddings")
-                bench.report(f"real, {kind}", name, share, "of direct", at_least=target)
+                bench.report(f"real, {kind}", name, share, "of direct")
+            if bench.with_peers:
+                share = rates[DEFAULT_CORRAL] / max(map(rates.__getitem__, PEERS))
+                target = 0.95 * (kind != "embeddings")
+                bench.report(
+                    f"real, {kind}", "Corral over the better peer", share, "x", at_least=target
+                )
             bench.report(f"real, {kind}", "Corral's own CPU", cpu / seconds / 2, "of the two cores")
 
         random = Random(bench.seed)

@@ -17,7 +17,7 @@ EPOCH = 1_800_000_000.0
 _UPTIME = 1000.0
 _ONE_PASS = 1e-5
 """Each pass of the loop takes this long, so that no code can spin without time moving."""
-_USERS_OF_THE_CLOCK = ("app", "simulator", "simulation", "tests", "aiohttp", "time")
+_USERS_OF_THE_CLOCK = ("app", "simulator", "simulation", "bench", "tests", "aiohttp", "time")
 _real = {"monotonic": time.monotonic, "time": time.time, "time_ns": time.time_ns}
 
 

@@ -31,7 +31,7 @@ class Asked:
     def can_stop(self, lease):
         return self.is_stoppable
 
-    def stop(self, lease, is_too_slow=False):
+    def stop(self, lease, faster=None):
         self.is_told_to_stop = True
 
     def hedge(self, lease):

@@ -1,33 +1,57 @@
-"""When a call would finish on a runner. What was never measured there is borrowed or guessed."""
+"""How long a call would take on a runner. What was never measured there is borrowed or guessed."""
+
+from collections.abc import Iterable
 
 from app.scheduling.demand import Demand
-from app.scheduling.estimates.caches import LIVE_FOR
+from app.scheduling.estimates.caches import WORTH_KEEPING
+from app.scheduling.estimates.speed import context_slowness
 from app.scheduling.state import Lease, Runner
 
-_GUESSED_PER_TOKEN = 0.02
-_GUESSED_PER_CHARACTER = 0.0005
-_LEAST_PER_CHARACTER = 0.00001
-_GUESSED_ANSWER_TOKENS = 200
-_GUESSED_TOKENS_PER_CHARACTER = 0.3
-_GUESSED_LOAD_BYTES_PER_SECOND = 1e9
+_GUESSED_PER_TOKEN, _GUESSED_PER_CHARACTER, _GUESSED_LOAD_PER_BYTE = 0.02, 0.0005, 1e-9
+_GUESSED_ANSWER_TOKENS, _GUESSED_TOKENS_PER_CHARACTER = 200, 0.3
+"""These and the three above, a modest GPU's seconds, last only until a model's first answer."""
+_READ_IN_AN_ANSWER = 16_000
+"""The characters that a GPU reads in the time of a usual answer."""
+_UNMEASURED = 0.6
+"""It is taken to need this share of the fleet's usual time, so that it gets tried and measured."""
+_ON_CPU = 10
+"""But this many times that time, if it is seen to run on a CPU."""
+_MEASURED_FOR = 3600.0
+"""After this long unused, a slow backend counts as unmeasured, in case it has been mended."""
 
 
-def run_time(runner: Runner, demand: Demand, cached_size: int) -> float:
-    reading = reading_time(runner, demand.prompt.size - cached_size)
-    if not demand.generates:
-        return reading
-    fleet = runner.fleet_speed
-    per_token = runner.speed.per_token.value or fleet.per_token.value or _GUESSED_PER_TOKEN
-    return reading + per_token * answer_tokens(runner, demand)
+def per_token(runner: Runner, now: float) -> float:
+    own, usual = runner.speed.per_token.value, runner.fleet_speed.per_token.value
+    return _own_or_borrowed(runner, own, usual or _GUESSED_PER_TOKEN, now)
 
 
-def reading_time(runner: Runner, characters: int) -> float:
-    return _per_character(runner) * characters
+def per_character(runner: Runner, now: float) -> float:
+    own, usual = runner.speed.per_character.value, runner.fleet_speed.per_character.value
+    return _own_or_borrowed(runner, own, usual or _GUESSED_PER_CHARACTER, now)
+
+
+def run_time(runner: Runner, demand: Demand, cached_size: int, now: float) -> float:
+    size = demand.prompt.size
+    writing = per_token(runner, now) * answer_tokens(runner, demand) * context_slowness(size)
+    return per_character(runner, now) * unread(size, cached_size) + writing
+
+
+def unread(size: int, cached_size: int) -> float:
+    """In characters at the start of a context, which are the quickest to read."""
+    return (size - cached_size) * context_slowness((size + cached_size) / 2)
+
+
+def work(runners: Iterable[Runner], demand: Demand) -> float:
+    """For taking turns: 1 for an answer, and more for a long prompt that no runner has cached."""
+    if (size := demand.prompt.size) < WORTH_KEEPING:
+        return 1
+    cached = max((each.caches.cached_size(demand.prompt) for each in runners), default=0)
+    return 1 + (size - cached) / _READ_IN_AN_ANSWER
 
 
 def answer_tokens(runner: Runner, demand: Demand) -> float:
     usual = runner.fleet_speed.answer_tokens.value or _GUESSED_ANSWER_TOKENS
-    return min(usual, demand.max_tokens or usual)
+    return min(usual, demand.max_tokens or usual) * demand.generates
 
 
 def prompt_tokens(runner: Runner | None, characters: int) -> int:
@@ -48,7 +72,7 @@ def fits_beside_others(runner: Runner, demand: Demand) -> bool:
 
 def load_time(runner: Runner) -> float:
     measured = runner.speed.load.value or runner.fleet_speed.load.value
-    return measured or 1 + runner.info.size / _GUESSED_LOAD_BYTES_PER_SECOND
+    return measured or 1 + runner.info.size * _GUESSED_LOAD_PER_BYTE
 
 
 def time_to_a_slot(runner: Runner, now: float) -> float:
@@ -60,58 +84,24 @@ def time_to_a_slot(runner: Runner, now: float) -> float:
     return soonest + ahead / runner.slots.count
 
 
-def time_once_granted(runner: Runner, demand: Demand, now: float) -> float:
-    """From the grant to the last token, with the delay that it would cause to others."""
-    backend = runner.backend
-    if runner.is_loaded_for(demand.constraints.options):
-        cached_size = runner.caches.cached_size(demand.prompt)
-        seconds = run_time(runner, demand, cached_size)
-        if not cached_size:
-            seconds += cache_loss(runner, now)
-        if backend.in_flight > runner.in_flight:
-            seconds *= 2  # another model is competing for the same processor
-        first = next(iter(runner.leases), None)
-        if runner.has_room and first and first.is_cold and not first.first_byte_at:
-            seconds += max(load_time(runner) - (now - first.started), 0)  # it is still loading
-        return seconds
-
-    seconds = load_time(runner) + run_time(runner, demand, 0)
-    victim = backend.memory.victim(runner.model, runner.info.size)
-    replaced = backend.runners.get(victim or runner.model)
-    if replaced and (last_used := backend.memory.last_used(replaced.model)) is not None:
-        if replaced.leases:
-            seconds += max(time_left(lease, now) for lease in replaced.leases)
-        seconds += cache_loss(replaced, now)
-        if victim:
-            seconds += _eviction_cost(replaced, now - last_used)
-    return seconds
-
-
-def _eviction_cost(runner: Runner, idle_for: float) -> float:
-    wanted, copies = max(1 - idle_for / LIVE_FOR, 0), runner.backend.memory.copies[runner.model]
-    # The last copy will have to be loaded again, and will evict another model in its turn.
-    return wanted * load_time(runner) * (2 if copies <= 1 else 0.5 / copies)
-
-
 def time_left(lease: Lease, now: float) -> float:
-    if lease.runner is None or lease.is_stopping or lease.is_hedge:
+    """Work that has outrun its forecast is long, and will go on for a share of its age."""
+    if (runner := lease.runner) is None or lease.is_stopping or lease.is_hedge:
         return 0
-    expected = run_time(lease.runner, lease.demand, lease.cached_size)
-    if lease.is_cold:
-        expected += load_time(lease.runner)
+    if received := lease.chunks_received:
+        tokens = answer_tokens(runner, lease.demand)
+        tokens = min(
+            max(tokens - received, tokens / 2), (lease.demand.max_tokens or 1e9) - received
+        )
+        writing = tokens * per_token(runner, now) * context_slowness(lease.demand.prompt.size)
+        return max(writing, (now - lease.first_byte_at) / 8)
+    expected = run_time(runner, lease.demand, lease.cached_size, now)
+    expected += load_time(runner) if lease.is_cold else 0
     elapsed = 0 if lease.queued_upstream else now - lease.started
-    # An answer that has outrun its forecast is a long one, and will go on for a while.
     return max(expected - elapsed, elapsed / 4)
 
 
-def cache_loss(runner: Runner, now: float) -> float:
-    """The time that overwriting a cached prompt is expected to cost its next turn."""
-    if (displaced := runner.caches.displaced(now)) is None:
-        return 0
-    per_character = max(_per_character(runner), _LEAST_PER_CHARACTER)
-    return displaced.reuse_probability * displaced.size * per_character
-
-
-def _per_character(runner: Runner) -> float:
-    measured = runner.speed.per_character.value or runner.fleet_speed.per_character.value
-    return measured or _GUESSED_PER_CHARACTER
+def _own_or_borrowed(runner: Runner, own: float, usual: float, now: float) -> float:
+    if own and now < runner.speed.measured_at + _MEASURED_FOR:
+        return own
+    return usual * (_ON_CPU if runner.is_on_cpu else _UNMEASURED)

@@ -6,8 +6,11 @@ from app.protocol.prompts import Prompt
 from app.protocol.replies import Usage
 from app.protocol.requests import LoadOptions
 from app.scheduling.estimates.slots import Span
-from app.scheduling.estimates.speed import cached_size, learn_speed
+from app.scheduling.estimates.speed import learn_speed
 from app.scheduling.state import Lease, Runner
+
+_AS_LONG_AGAIN = 2
+"""Work that was stopped unfinished is taken to have been half done."""
 
 
 class Estimates:
@@ -27,7 +30,9 @@ class Estimates:
         )
         if lease.is_cold:
             runner.caches.clear()
-        lease.cached_size, lease.newer_caches = runner.caches.take(lease.demand.prompt)
+        runner.fleet_speed.was_called(now)
+        prompt = lease.demand.prompt
+        lease.cached_size, lease.ram_needed = runner.caches.take(prompt, runner.slots.count)
 
     def answered(
         self, lease: Lease, runner: Runner, usage: Usage, is_shared: bool, now: float
@@ -45,24 +50,23 @@ class Estimates:
                 usage.prompt_tokens, lease.demand.prompt.size
             )
         runner.loads += lease.is_cold
-        runner.cache_hits += bool(lease.cached_size)
         if lease.queued_upstream and runner.held_elsewhere and usage.answer_seconds:
             # Nobody here saw the other replica's request end, so go by the reply's timings.
             lease.started = now - usage.prompt_seconds - usage.answer_seconds - usage.load_seconds
         runner.slots.learn(lease, usage, now, is_shared)
-        learn_speed(runner.speed, runner.fleet_speed, lease, usage, now)
-        prompt, slots = lease.demand.prompt, runner.slots.count
-        if usage.cached_tokens is not None and not lease.is_cold:
-            found = cached_size(lease, usage)
-            runner.caches.correct(lease.cached_size, lease.newer_caches, found, prompt.size, slots)
-        runner.caches.leave(prompt, slots, now)
+        prompt = lease.demand.prompt
+        found = learn_speed(runner.speed, runner.fleet_speed, lease, usage, now)
+        if found is not None and not lease.is_cold:
+            runner.caches.correct(lease.cached_size, lease.ram_needed, found, prompt.size)
+        runner.cache_hits += bool(lease.cached_size) and found != 0
+        runner.caches.leave(prompt, runner.slots.count, now)
 
     def answered_elsewhere(
         self, runner: Runner, options: LoadOptions, prompt: Prompt, span: Span | None, now: float
     ) -> None:
         if runner.backend.memory.use(runner.model, runner.info.size, runner.heeds(options), now):
             runner.caches.clear()
-        runner.caches.take(prompt)
+        runner.caches.take(prompt, runner.slots.count)
         runner.caches.leave(prompt, runner.slots.count, now)
         if span:
             runner.slots.saw_span(span)
@@ -74,6 +78,10 @@ class Estimates:
         speed, generates = runner.speed, lease.demand.generates
         if lease.chunks_received > 1:
             speed.per_token.add(now - lease.first_byte_at, lease.chunks_received - 1)
+        elif lease.demand.streams and not (lease.first_byte_at or lease.is_cold):
+            unread = lease.demand.prompt.size - lease.cached_size
+            if (elapsed := now - lease.started) > unread * speed.per_character.value:
+                speed.per_character.add(_AS_LONG_AGAIN * elapsed, unread)
         elif winner and not speed.is_known(generates):
             work = winner.answer_tokens if generates else lease.demand.prompt.size
             (speed.per_token if generates else speed.per_character).add(now - lease.started, work)

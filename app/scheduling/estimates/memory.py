@@ -7,6 +7,7 @@ believed first and the listing corrects them.
 from collections import Counter
 from collections.abc import Collection, KeysView
 from dataclasses import dataclass
+from math import inf
 
 from app.protocol.inventory import Listing
 from app.protocol.requests import BRIEF_KEEP_ALIVE, LoadOptions
@@ -65,6 +66,9 @@ class LoadedModels:
         if model in self._models or self._size + size <= self.max_resident_bytes:
             return None
         return next(iter(self._models), None)
+
+    def is_known_to_overflow(self, size: int) -> bool:
+        return self._size + size >= (self.min_overflow_bytes or inf)
 
     def use(
         self, model: str, size: int, options: LoadOptions, now: float, evicts: bool = True

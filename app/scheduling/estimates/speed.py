@@ -1,6 +1,7 @@
 """How fast a model has been: on one backend, or over the whole fleet."""
 
 from dataclasses import dataclass, field
+from math import exp
 
 from app.protocol.replies import Usage
 from app.scheduling.estimates.timeline import Timeline
@@ -9,6 +10,16 @@ _DECAY = 0.85
 """The weight that older measurements keep at each new one."""
 _LONGEST_ROUND_TRIP = 0.1
 """More than this is a client that reads slowly."""
+_RATE_WINDOW = 300.0
+"""Seconds over which a model's popularity is averaged: Ollama's usual keep-alive."""
+_IN_A_CROWD = 0.1
+"""The weight of a speed that was measured while other requests ran there."""
+_TWICE_AS_SLOW_AT = 200_000
+"""Characters of context."""
+_TEMPLATE = 100
+"""Characters that every prompt costs. Otherwise a greeting would make reading seem very slow."""
+_MOSTLY, _TELLING_SECONDS = 0.6, 0.25
+"""A miss shows only if most of a prompt was expected, and reading it takes a noticeable time."""
 
 
 @dataclass(slots=True)
@@ -20,10 +31,11 @@ class Ewma:
     _total: float = 0
     _count: float = 0
 
-    def add(self, total: float, count: float = 1) -> None:
+    def add(self, total: float, count: float = 1, weight: float = 1) -> None:
         if total > 0 and count > 0:
-            self._total = self._total * _DECAY + total
-            self._count = self._count * _DECAY + count
+            kept = 1 - (1 - _DECAY) * weight
+            self._total = self._total * kept + total * weight
+            self._count = self._count * kept + count * weight
             self.value = self._total / self._count
 
 
@@ -37,52 +49,91 @@ class SpeedStats:
     slot_time: Ewma = field(default_factory=Ewma)
     answer_tokens: Ewma = field(default_factory=Ewma)
     tokens_per_character: Ewma = field(default_factory=Ewma)
+    sequels: float = 0.5
+    """The share of prompts that go on from an earlier one."""
     measured_at: float = 0
-    busy_seconds: float = 0
-    """Spent answering, since an unmeasured backend was last tried."""
+    _calls: float = 0
+    _called_at: float = 0
 
     def is_known(self, generates: bool) -> bool:
         return bool((self.per_token if generates else self.per_character).value)
 
+    def was_called(self, now: float) -> None:
+        self._calls, self._called_at = self.calls_a_minute(now) + 60 / _RATE_WINDOW, now
+
+    def calls_a_minute(self, now: float) -> float:
+        return self._calls * exp(min(self._called_at - now, 0) / _RATE_WINDOW)
+
+
+def context_slowness(size: float) -> float:
+    return 1 + max(size, 0) / _TWICE_AS_SLOW_AT
+
 
 def learn_speed(
     here: SpeedStats, fleet: SpeedStats, request: Timeline, usage: Usage, now: float
-) -> None:
-    prompt_seconds, answer_seconds = usage.prompt_seconds, usage.answer_seconds
-    is_preload = not request.demand.prompt.size and not usage.answer_tokens
+) -> int | None:
+    """Returns how much of the prompt was cached, if the reply shows that."""
+    size, both = request.demand.prompt.size, (here, fleet)
+    prompt_seconds, answer_seconds = _phases(request, usage, now)
     is_plain = not (request.is_cold or request.probed_slot_count or request.shares_backend)
-    if request.is_cold and (usage.load_seconds or is_preload):
-        for speed in () if request.shares_backend else (here, fleet):
-            speed.load.add(usage.load_seconds or now - request.granted)
+    if request.is_cold and (load := _load_time(request, usage, here, fleet, now)):
+        for speed in () if request.shares_backend else both:
+            speed.load.add(load)
     elif usage.load_seconds and not request.shares_backend:
         on_the_wire = min(max(now - request.granted - usage.total_seconds, 0), _LONGEST_ROUND_TRIP)
         here.overhead.add(usage.load_seconds + on_the_wire)
-    elif answer_seconds and is_plain:
+    elif usage.answer_seconds and is_plain:
         here.overhead.add(max(now - request.granted - prompt_seconds - answer_seconds, 1e-6))
+    if not (prompt_seconds or answer_seconds):
+        return None
 
-    if not answer_seconds:
-        if (request.is_cold and not usage.load_seconds) or request.queued_upstream or is_preload:
-            return  # with no timings in the reply, a load or a wait would pass for work
-        if not request.demand.generates:
-            prompt_seconds = now - max(request.started, request.granted + usage.load_seconds)
-        elif request.chunks_received > 1:
-            prompt_seconds = request.first_byte_at - request.started
-            answer_seconds = now - request.first_byte_at
-        else:
-            answer_seconds = now - request.started
-
-    here.measured_at = now
+    here.measured_at, cached = now, _cached_size(request, usage, prompt_seconds, here)
+    unread = size - (request.cached_size if cached is None else cached)
     fleet.answer_tokens.add(usage.answer_tokens)
-    fleet.busy_seconds += prompt_seconds + answer_seconds
-    unread = request.demand.prompt.size - cached_size(request, usage)
-    for speed in (here, fleet):
+    fleet.sequels += (request.demand.prompt.is_dialogue - fleet.sequels) * (1 - _DECAY) / 3
+    weight, slowness = 1 if request.was_alone else _IN_A_CROWD, context_slowness(size)
+    unread += _TEMPLATE * request.demand.generates
+    for speed in both:
         speed.slot_time.add(prompt_seconds + answer_seconds)
-        speed.per_token.add(answer_seconds, usage.answer_tokens)
-        speed.per_character.add(prompt_seconds, unread)
+        speed.per_token.add(answer_seconds / slowness, usage.answer_tokens, weight)
+        speed.per_character.add(
+            prompt_seconds / context_slowness(size - unread / 2), unread, weight
+        )
+    return cached
 
 
-def cached_size(request: Timeline, usage: Usage) -> int:
-    """In characters: what the reply says, or else what was expected."""
-    if usage.cached_tokens is None or not usage.prompt_tokens:
-        return request.cached_size
-    return request.demand.prompt.size * usage.cached_tokens // usage.prompt_tokens
+def _phases(request: Timeline, usage: Usage, now: float) -> tuple[float, float]:
+    """The seconds of reading and of writing. Zero where a load or a wait would pass for work."""
+    if usage.answer_seconds:
+        return usage.prompt_seconds, usage.answer_seconds
+    is_blurred = (request.is_cold and not usage.load_seconds) or request.queued_upstream
+    if request.chunks_received > 1:
+        reading = 0 if is_blurred else max(request.first_byte_at - request.started, 0)
+        return reading, now - request.first_byte_at
+    if is_blurred or not (request.demand.prompt.size or usage.answer_tokens):
+        return 0, 0
+    if request.demand.generates:
+        return 0, now - request.started
+    return now - max(request.started, request.granted + usage.load_seconds), 0
+
+
+def _load_time(
+    request: Timeline, usage: Usage, here: SpeedStats, fleet: SpeedStats, now: float
+) -> float:
+    size = request.demand.prompt.size
+    if usage.load_seconds or not (size or usage.answer_tokens):
+        return usage.load_seconds or now - request.granted
+    reading = (here.per_character.value or fleet.per_character.value) * size
+    waited = request.first_byte_at - request.granted if request.chunks_received > 1 else 0
+    return waited - reading if 0 < reading < waited / 2 else 0
+
+
+def _cached_size(request: Timeline, usage: Usage, seconds: float, here: SpeedStats) -> int | None:
+    """If the reply does not say: a prompt that took as long as a cold one was not cached."""
+    size, expected = request.demand.prompt.size, request.cached_size
+    if usage.cached_tokens is not None and usage.prompt_tokens:
+        return size * usage.cached_tokens // usage.prompt_tokens
+    cold = here.per_character.value * size * context_slowness(size / 2)
+    if expected > size * _MOSTLY and seconds > max(cold * _MOSTLY, _TELLING_SECONDS) and cold:
+        return 0
+    return None

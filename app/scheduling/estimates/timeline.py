@@ -19,9 +19,11 @@ class Timeline:
     """Its model has to be loaded first."""
     shares_backend: bool = False
     """Another model was busy there, so a load may have had to wait for room."""
+    was_alone: bool = True
+    """On its backend, all the while."""
     cached_size: int = 0
-    newer_caches: int = 0
-    """How many prompts the runner had cached since this one's last turn."""
+    ram_needed: int = 0
+    """For the runner to have kept that since the last turn."""
     first_byte_at: float = 0
     chunks_received: int = 0
     """Reads that brought a fresh token, rather than a backlog of them."""

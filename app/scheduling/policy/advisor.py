@@ -1,39 +1,36 @@
-"""Estimates how much sooner `fastest` would have answered the traffic that the default served."""
+"""Tells whether `fastest` would clearly have done better than the default."""
 
 from collections.abc import Sequence
+from math import exp
 
-from app.scheduling.policy.costs import Case, finish_times
+from app.scheduling.policy.seconds import Case, seconds
 from app.scheduling.state import Runner
 
-_HALF_LIFE = 600.0
+_WINDOW = 1800.0
+"""Seconds over which it averages."""
+_LEAST_CALLS, _LEAST_SPAN = 30, 300.0
+"""Less traffic than this, in calls or in seconds, proves nothing."""
 _WORTH_FORECASTING = 0.2
 """Seconds in a slot. For shorter answers the forecast would be a noticeable part of the cost."""
-_CLEAR_SECONDS, _CLEAR_SHARE = 10.0, 0.3
-_STILL_CLEAR_SHARE = 0.2
-"""Lower, so that the advice does not come and go."""
+_CLEAR, _STILL_CLEAR = 0.2, 0.15
+"""The share of time lost. The second is lower, so that the advice does not come and go."""
 
 
 class StrategyAdvisor:
     def __init__(self) -> None:
-        self._lost = self._total = self._updated = 0.0
-        self._is_large_share = False
+        self._lost = self._total = self._calls = self._updated = self._first = 0.0
+        self._is_clear = False
 
     def note(self, runners: Sequence[Runner], case: Case, chosen: Runner) -> None:
         if len(runners) > 1 and chosen.fleet_speed.slot_time.value > _WORTH_FORECASTING:
-            finishes = finish_times(runners, case)
-            if chosen in finishes:
-                self._decay(case.now)
-                self._lost += finishes[chosen] - min(finishes.values())
-                self._total += finishes[chosen]
-                share = _STILL_CLEAR_SHARE if self._is_large_share else _CLEAR_SHARE
-                self._is_large_share = self._lost > share * self._total
+            known = [chosen, *(each for each in runners if each.speed.measured_at)]
+            own, *others = (each.total for each in seconds(known, case))
+            kept, self._updated = exp((self._updated - case.now) / _WINDOW), case.now
+            self._first = self._first if self._calls * kept >= 1 else case.now
+            self._lost = self._lost * kept + own - min([own, *others])
+            self._total, self._calls = self._total * kept + own, self._calls * kept + 1
+            self._is_clear = self._lost > self._total * (_STILL_CLEAR if self._is_clear else _CLEAR)
 
-    def if_clear(self, now: float) -> tuple[float, float] | None:
-        """The seconds lost lately, and their share of all the time that answers took."""
-        lost = self._lost * 0.5 ** ((now - self._updated) / _HALF_LIFE)
-        is_clear = lost > _CLEAR_SECONDS and self._is_large_share
-        return (lost, self._lost / self._total) if is_clear else None
-
-    def _decay(self, now: float) -> None:
-        factor, self._updated = 0.5 ** ((now - self._updated) / _HALF_LIFE), now
-        self._lost, self._total = self._lost * factor, self._total * factor
+    def is_clear(self, now: float) -> bool:
+        has_seen_enough = self._calls * exp((self._updated - now) / _WINDOW) > _LEAST_CALLS
+        return self._is_clear and has_seen_enough and self._updated > self._first + _LEAST_SPAN

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from app.scheduling.demand import Priority
 from app.scheduling.estimates import forecast
 from app.scheduling.policy.advisor import StrategyAdvisor
-from app.scheduling.policy.costs import Case
+from app.scheduling.policy.seconds import Case
 from app.scheduling.policy.strategies import STRATEGIES
 from app.scheduling.policy.swaps import Swaps
 from app.scheduling.pool import BackendPool
@@ -59,15 +59,17 @@ class Picker:
         spares_probes = not self.strategy.may_wait and last.priority is not Priority.LOW
         if len(front) > 1 and not self.strategy.keeps_shares:
             first = overtaking.best_cached(front, choices_for)
+        planned: dict[Runner, float] = {}
         for position in dict.fromkeys((first, *range(len(front)))) if first else range(len(front)):
             ticket = front[position]
-            # Count the rest of the queue as waiting before the last call that is examined.
-            is_last = ticket is front[-1] and queued > len(front)
-            before = queued - 1 if is_last else position * (position != first)
+            if ticket is front[-1] and position not in (0, first):
+                # Count the rest of the queue as waiting before the last call that is examined.
+                for runner in planned:
+                    planned[runner] *= (queued - 1) / position
             choices = choices_for(ticket.demand.constraints)
             if spares_probes and ticket.demand.client != last.client:
                 choices = _without_slow_probes(choices, now)
-            if choices[0] and (pick := self.pick(ticket, choices, before, queued, now)):
+            if choices[0] and (pick := self.pick(ticket, choices, planned, now)):
                 if first and position == first:
                     overtaking.note_overtaking(ticket, front[:first])
                     return pick._replace(why="cached-first")
@@ -77,9 +79,9 @@ class Picker:
         return None
 
     def pick(
-        self, ticket: Ticket, choices: Choices, before: int, queued: int, now: float
+        self, ticket: Ticket, choices: Choices, planned: dict[Runner, float], now: float
     ) -> Pick | None:
-        """None if the strategy would rather wait."""
+        """None if the strategy would rather wait. The call then adds its work to `planned`."""
         (ready, candidates), strategy = choices, self.strategy
         if self._pool.has_other_kinds:
             ready = [each for each in ready if forecast.fits_beside_others(each, ticket.demand)]
@@ -87,22 +89,22 @@ class Picker:
             return None
         if ticket.passed_up_since is None:
             ticket.passed_up_since = now
-        case = Case(ticket.demand, before, now - ticket.passed_up_since, now)
+        case = Case(ticket.demand, now, planned, now - ticket.passed_up_since)
         tier = ready[0].backend.settings.tier
         in_reach = [each for each in candidates if each.backend.settings.tier <= tier]
         if strategy.keeps_shares:
             in_reach = [each for each in in_reach if each.backend.settings.tier == tier]
         runner, why = strategy.pick(in_reach if strategy.may_wait else ready, case)
         if runner not in ready and not self._may_go_ahead(runner, ticket.demand.priority, now):
+            work = forecast.run_time(runner, ticket.demand, case.cached_size(runner), now)
+            planned[runner] = planned.get(runner, 0) + work / runner.slots.count
             return None
         for sharer in in_reach if strategy.keeps_shares else ():
             sharer.credit += sharer.backend.settings.weight
             runner.credit -= sharer.backend.settings.weight
-        if not strategy.may_wait:
-            self.advisor.note(in_reach, case._replace(queued_before=queued), runner)
-        if why == "unmeasured":
-            runner.fleet_speed.busy_seconds = 0
-        elif runner.leases and self._swaps.waiting_rivals(runner):
+        if not strategy.may_wait and not ticket.submitted:  # a backlog needs slow machines too
+            self.advisor.note(in_reach, case, runner)
+        if runner.leases and self._swaps.waiting_rivals(runner):
             why = "same-model"
         return Pick(ticket, runner, why)
 

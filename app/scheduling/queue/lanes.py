@@ -28,13 +28,14 @@ class Ticket:
     """Called once, unless withdrawn: with a lease, or with None if no backend is left for it."""
     submitted: float = 0
     arrival: int = 0
-    place: tuple[int, float, int] | None = None
-    """Its round, seniority and arrival, while it is queued."""
+    work: float = 1
+    place: tuple[float, float, int] | None = None
+    """Its turn, seniority and arrival, while it is queued."""
     passed_up_since: float | None = None
     overtaken: float = 0
     """How much of its patience calls that had a cache ready have used, from 0 to 1."""
-    user_place: tuple[int, int] | None = None
-    """Its round among its client's users, and its arrival."""
+    user_place: tuple[float, int] | None = None
+    """Its turn among its client's users, and its arrival."""
 
 
 @dataclass(slots=True)
@@ -68,31 +69,35 @@ class Lane:
         return self.priority - levels, self.priority
 
 
-class _Rounds:
-    """Each client has one call in each round, so a long backlog delays others by one call."""
+class _Turns:
+    """Weighted fair queueing: a call's turn is when it would end, if all clients shared equally.
+
+    So a backlog delays another client by one call, and a light call passes a heavy one.
+    """
 
     def __init__(self) -> None:
-        self._current = 0
-        self._served: set[str] = set()
-        self._waiting: Counter[str] = Counter()
-        self._last: dict[str, int] = {}
+        self._clock = self._running = 0.0
+        self._served_until: dict[str, float] = {}
+        self._waiting: dict[str, tuple[int, float, float]] = {}
+        """Each client's calls, their work, and the last one's turn."""
 
-    def join(self, client: str) -> int:
-        earliest = self._current + (client in self._served)
-        latest = earliest + self._waiting[client]  # calls that were cancelled cost it nothing
-        self._waiting[client] += 1
-        self._last[client] = min(max(self._last.get(client, -1) + 1, earliest), latest)
-        return self._last[client]
+    def join(self, client: str, work: float) -> float:
+        calls, backlog, last = self._waiting.get(client, (0, 0, 0))
+        earliest = max(self._clock, self._served_until.get(client, 0))
+        turn = min(max(last, earliest), earliest + backlog) + work  # cancelled calls cost nothing
+        self._waiting[client] = calls + 1, backlog + work, turn
+        return turn
 
-    def leave(self, client: str, round_: int, was_served: bool) -> None:
-        self._waiting[client] -= 1
-        if not self._waiting[client]:
-            del self._waiting[client], self._last[client]
-        if was_served:
-            if round_ > self._current:
-                self._current = round_
-                self._served.clear()
-            self._served.add(client)
+    def leave(self, client: str, work: float, served_in: float | None) -> None:
+        if served_in is not None:
+            shared = min(self._clock + self._running, served_in - work / 2)
+            self._clock = max(self._clock, shared, served_in - work)
+            self._running = work / len(self._waiting)
+            self._served_until = {c: t for c, t in self._served_until.items() if t > self._clock}
+            self._served_until[client] = self._clock + work
+        calls, backlog, last = self._waiting.pop(client)
+        if calls > 1:
+            self._waiting[client] = calls - 1, backlog - work, last
 
 
 class _Users:
@@ -100,22 +105,24 @@ class _Users:
 
     def __init__(self) -> None:
         self.tickets: list[Ticket] = []
-        self._rounds = _Rounds()
+        self._turns = _Turns()
 
     def add(self, ticket: Ticket) -> None:
-        ticket.user_place = (self._rounds.join(ticket.demand.user), ticket.arrival)
+        ticket.user_place = (self._turns.join(ticket.demand.user, ticket.work), ticket.arrival)
         insort(self.tickets, ticket, key=_user_place)
 
     def remove(self, ticket: Ticket, was_served: bool) -> None:
         assert ticket.user_place
         del self.tickets[bisect_left(self.tickets, ticket.user_place, key=_user_place)]
-        self._rounds.leave(ticket.demand.user, ticket.user_place[0], was_served)
+        self._turns.leave(
+            ticket.demand.user, ticket.work, ticket.user_place[0] if was_served else None
+        )
 
 
 class ModelQueue:
     def __init__(self) -> None:
         self.lanes: dict[tuple[Constraints, Priority], Lane] = {}
-        self._rounds = {priority: _Rounds() for priority in Priority}
+        self._turns = {priority: _Turns() for priority in Priority}
 
     def __len__(self) -> int:
         return sum(len(lane.tickets) for lane in self.lanes.values())
@@ -128,7 +135,8 @@ class ModelQueue:
         """Returns whether it is the only one in its lane."""
         demand = ticket.demand
         if demand.first_queued_at is None:
-            ticket.place = (self._rounds[demand.priority].join(demand.client), 0, ticket.arrival)
+            turn = self._turns[demand.priority].join(demand.client, ticket.work)
+            ticket.place = (turn, 0, ticket.arrival)
         else:
             ticket.place = (-1, demand.first_queued_at, ticket.arrival)
         key = _lane_key(demand)
@@ -150,12 +158,12 @@ class ModelQueue:
             lane.users[demand.client].remove(ticket, served is not None)
             if not lane.users[demand.client].tickets:
                 del lane.users[demand.client]
-        # The round stays with the lane's first call, or a newcomer would join behind all that
+        # The turn stays with the lane's first call, or a newcomer would join behind all that
         # were passed over.
-        round_ = _place(lane.tickets[0])[0]
+        turn = None if served is None else _place(lane.tickets[0])[0]
         del lane.tickets[bisect_left(lane.tickets, ticket.place, key=_place)]
         if demand.first_queued_at is None:
-            self._rounds[demand.priority].leave(demand.client, round_, served is not None)
+            self._turns[demand.priority].leave(demand.client, ticket.work, turn)
         ticket.place = None
         if not lane.tickets:
             del self.lanes[key]
