@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run demo quick test lint simulate bench chaos pins
+.PHONY: run demo quick test lint simulate replay bench chaos pins
 
 run: .venv/.run
 	$(BIN)/corral serve $(BACKENDS) $(if $(CONFIG),--config $(CONFIG))
@@ -27,6 +27,9 @@ bench: .venv/.dev
 
 simulate: .venv/.dev
 	$(BIN)/python -m simulation $(ARGS)
+
+replay: .venv/.dev
+	$(BIN)/python -m replay $(TRACES) $(ARGS)
 
 chaos: .venv/.dev
 	$(BIN)/python -m bench.chaos $(ARGS)

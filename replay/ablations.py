@@ -26,7 +26,7 @@ def _always(value: object) -> object:
 ABLATIONS: dict[str, dict[str, object]] = {
     "Rescue": {"reclaim.rescues": _always(())},
     "Hedges and moves": {"reclaim.stragglers": _always(())},
-    "Turns weigh work": {"estimates.forecast.work": _always(1)},
+    "Turns weigh work": {"queue.lanes.Ticket.work": 1},
     "A cached call goes first": {"queue.overtaking.best_cached": _always(0)},
     "Reading again counts twice": {"policy.seconds._READING_AGAIN": 1},
     "Overwriting a cache costs": {"estimates.caches.PromptCaches.loss": _always(0)},
@@ -35,7 +35,6 @@ ABLATIONS: dict[str, dict[str, object]] = {
     "Slots slow each other": {"policy.seconds._crowding": _always(0)},
     "Models slow each other": {"policy.seconds._other_models": _always(0)},
     "Long contexts are slower": {"estimates.speed._TWICE_AS_SLOW_AT": inf},
-    "Speeds in a crowd weigh less": {"estimates.speed._IN_A_CROWD": 1},
     "Loads are shared": {"policy.seconds._SHARED_MINUTES": 0},
     "A first load is shared more": {"policy.seconds._TRIAL_MINUTES": 1},
     "Evicting costs": {"policy.seconds._eviction": _always(0)},
@@ -47,14 +46,13 @@ ABLATIONS: dict[str, dict[str, object]] = {
     "One co-load probe at a time": {"policy.swaps.Swaps._should_spare_a_probe": _always(False)},
     "No load for a short backlog": {"policy.swaps.Swaps._ends_before_a_load": _always(False)},
     "Sending ahead": {"state.Runner.useful_ahead": _always(0)},
-    "Slot probes spare chats": {"policy.picker._without_slow_probes": lambda choices, _: choices},
 }
 
 
 def ablate(
     folder: Path, seeds: Sequence[int], pool: Executor, names: Sequence[str]
 ) -> Iterator[str]:
-    """Rows of a table. The invented workloads are slow, and are run only if the traces need none."""
+    """Rows of a table. The invented workloads are slow, and run only if no trace decides."""
 
     def on_traces(name: str) -> dict[str, float]:
         return _merged(pool, partial(_on_traces, folder, seeds, name), range(len(ROWS)))

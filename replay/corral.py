@@ -42,6 +42,8 @@ class Corral(Balancer):
         """The scheduler may not be called from its own callbacks."""
         self._listed: dict[str, object] = {}
         self._next_probe = self.now
+        self.advised = 0
+        """The calls that came while status advised `fastest`."""
         self._named = {f"machine-{number}": each for number, each in enumerate(self.machines)}
         settings = Settings.model_validate(
             {"backends": [*self._named], "routing": {"strategy": strategy}}
@@ -61,6 +63,7 @@ class Corral(Balancer):
     def arrived(self, call: Call) -> None:
         if self.now > self._next_probe:  # probes go on while nothing happens
             self._probe()
+        self.advised += self.scheduler.picker.advisor.is_clear(self.now)
         self._submit(call, Constraints(call.ask.model.name))
         self._settle()
 

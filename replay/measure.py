@@ -30,6 +30,8 @@ class Figures(NamedTuple):
     """Mean seconds for a whole one."""
     worst_first_token: float
     chat_answer: float
+    advised: float
+    """The share of calls that came while status advised `fastest`."""
 
 
 def measure(
@@ -42,11 +44,12 @@ def measure(
     )
     figures = {}
     for name in names:
-        calls = BALANCERS[name](fleet, asks).run()
+        calls = (balancer := BALANCERS[name](fleet, asks)).run()
         chats = [each for each in calls if each.ask.kind == "chat"] or calls
         figures[name] = Figures(
             mean(each.ended - each.arrived for each in calls),
             max(each.first_token - each.arrived for each in calls),
             mean(each.ended - each.arrived for each in chats),
+            balancer.advised / len(calls) if isinstance(balancer, Corral) else 0,
         )
     return figures

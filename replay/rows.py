@@ -53,6 +53,12 @@ ROWS = (
     Row("Six models, like machines", [MEDIUM] * 3, lambda t: t.many_models(1000, 6, SIX)),
     Row("Six models", (LARGE, SMALL, MAC), lambda t: t.many_models(1000, 6, SIX)),
     Row("Agents, chats, completions", (LARGE, MEDIUM, SMALL, MAC), _mixed),
+    Row(
+        "Agents and chats, one model",
+        [MEDIUM] * 3,
+        lambda t: t.agents(12, 4, CHAT) + t.chats(0.04, CHAT),
+    ),
+    Row("Azure chats, 8%, like machines", [_slots(MEDIUM, 4)] * 2, lambda t: t.chats(0.08, CHAT)),
 )
 
 

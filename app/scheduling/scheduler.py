@@ -15,10 +15,9 @@ from app.protocol.replies import Usage
 from app.runtime.budget import Budget
 from app.scheduling import reclaim
 from app.scheduling.demand import Constraints, Demand, Priority
-from app.scheduling.estimates import forecast
 from app.scheduling.estimates.learning import Estimates
 from app.scheduling.health.blame import Health, Timings
-from app.scheduling.policy.picker import Picker
+from app.scheduling.policy.picker import Pick, Picker
 from app.scheduling.policy.swaps import Swaps
 from app.scheduling.pool import BackendPool
 from app.scheduling.queue.lanes import Lane, ModelQueue, Ticket, in_order
@@ -146,11 +145,10 @@ class Scheduler:
             choices = self.picker.choices(candidates, demand.priority, now)
             pick = self.picker.pick(ticket, choices, {}, now) if choices[0] else None
             if pick or (not candidates and demand.waits_until <= now):
-                ticket.answer(self._grant(pick.runner, demand, pick.why, now) if pick else None)
+                ticket.answer(self._grant_pick(pick, now) if pick else None)
                 return
             self.queues[model] = ModelQueue()
         ticket.submitted, ticket.arrival = now, next(self._arrivals)
-        ticket.work = forecast.work(self.pool.holders.get(model, ()), demand)
         is_first = self.queues[model].add(ticket, now)
         self.queued += 1
         if is_first:
@@ -233,6 +231,8 @@ class Scheduler:
         runner.penalties.succeeded(lease.demand.constraints.options, now)
         self.estimates.answered(lease, runner, usage, self._observer is not None, now)
         self._hedges.earn()
+        if any(lease.forecasts):
+            self.picker.advisor.note(lease, now)
         if runner.model in self.queues and runner.slots.begin_test():
             self.estimates.on_slot_test(runner)
         if self._observer:
@@ -280,7 +280,7 @@ class Scheduler:
         if (pick := self.picker.among(front, len(queue), choices_for, now)) is None:
             self._held_back.add(model)
             return False
-        lease = self._grant(pick.runner, pick.ticket.demand, pick.why, now)
+        lease = self._grant_pick(pick, now)
         lease.has_aged = lease.demand.priority is Priority.LOW and queue.has_aged(pick.ticket, now)
         self.withdraw(pick.ticket, served=now)
         pick.ticket.answer(lease)
@@ -295,6 +295,11 @@ class Scheduler:
             ticket.answer(None)
         return bool(expired)
 
+    def _grant_pick(self, pick: Pick, now: float) -> Lease:
+        lease = self._grant(pick.runner, pick.ticket.demand, pick.why, now)
+        lease.forecasts = pick.forecasts
+        return lease
+
     def _grant(self, runner: Runner, demand: Demand, why: str, now: float) -> Lease:
         backend, slots = runner.backend, runner.slots
         lease = Lease(demand, now, now, backend=backend, runner=runner, why=why, limit=slots.count)
@@ -308,8 +313,6 @@ class Scheduler:
         if not runner.leases and not runner.is_loaded_for(demand.constraints.options):
             lease.is_cold = True
             self.swaps.load_began(runner, now)
-        if other := next(reversed(backend.leases), None):  # any earlier ones are marked already
-            other.was_alone = lease.was_alone = False
         backend.last_turn = next(self._turns)
         backend.leases[lease] = runner.leases[lease] = None
         if demand.priority is Priority.LOW or why == "hedge":

@@ -1,17 +1,12 @@
 """How long a call would take on a runner. What was never measured there is borrowed or guessed."""
 
-from collections.abc import Iterable
-
 from app.scheduling.demand import Demand
-from app.scheduling.estimates.caches import WORTH_KEEPING
 from app.scheduling.estimates.speed import context_slowness
 from app.scheduling.state import Lease, Runner
 
 _GUESSED_PER_TOKEN, _GUESSED_PER_CHARACTER, _GUESSED_LOAD_PER_BYTE = 0.02, 0.0005, 1e-9
 _GUESSED_ANSWER_TOKENS, _GUESSED_TOKENS_PER_CHARACTER = 200, 0.3
 """These and the three above, a modest GPU's seconds, last only until a model's first answer."""
-_READ_IN_AN_ANSWER = 16_000
-"""The characters that a GPU reads in the time of a usual answer."""
 _UNMEASURED = 0.6
 """It is taken to need this share of the fleet's usual time, so that it gets tried and measured."""
 _ON_CPU = 10
@@ -39,14 +34,6 @@ def run_time(runner: Runner, demand: Demand, cached_size: int, now: float) -> fl
 def unread(size: int, cached_size: int) -> float:
     """In characters at the start of a context, which are the quickest to read."""
     return (size - cached_size) * context_slowness((size + cached_size) / 2)
-
-
-def work(runners: Iterable[Runner], demand: Demand) -> float:
-    """For taking turns: 1 for an answer, and more for a long prompt that no runner has cached."""
-    if (size := demand.prompt.size) < WORTH_KEEPING:
-        return 1
-    cached = max((each.caches.cached_size(demand.prompt) for each in runners), default=0)
-    return 1 + (size - cached) / _READ_IN_AN_ANSWER
 
 
 def answer_tokens(runner: Runner, demand: Demand) -> float:

@@ -69,11 +69,6 @@ class SlotLearner:
         self._misses = 0
         self._blind_probes = 0
 
-    @property
-    def probe_would_wait(self) -> bool:
-        """One has already, though not yet enough of them to be sure."""
-        return self._misses > 0 and self.source is SlotSource.LEARNING
-
     def wants_probe(self, running: Iterable[Timeline]) -> bool:
         """Not behind one that was seen to wait, so that the slot comes free for whoever is due."""
         return self.source is not SlotSource.LEARNED and not any(

@@ -12,10 +12,10 @@ _LONGEST_ROUND_TRIP = 0.1
 """More than this is a client that reads slowly."""
 _RATE_WINDOW = 300.0
 """Seconds over which a model's popularity is averaged: Ollama's usual keep-alive."""
-_IN_A_CROWD = 0.1
-"""The weight of a speed that was measured while other requests ran there."""
+_PROMPTS_AVERAGED = 20
+"""For the share of them that are sequels."""
 _TWICE_AS_SLOW_AT = 200_000
-"""Characters of context."""
+"""Characters of context. Without this, a machine that had a long prompt would seem slow."""
 _TEMPLATE = 100
 """Characters that every prompt costs. Otherwise a greeting would make reading seem very slow."""
 _MOSTLY, _TELLING_SECONDS = 0.6, 0.25
@@ -31,11 +31,10 @@ class Ewma:
     _total: float = 0
     _count: float = 0
 
-    def add(self, total: float, count: float = 1, weight: float = 1) -> None:
+    def add(self, total: float, count: float = 1) -> None:
         if total > 0 and count > 0:
-            kept = 1 - (1 - _DECAY) * weight
-            self._total = self._total * kept + total * weight
-            self._count = self._count * kept + count * weight
+            self._total = self._total * _DECAY + total
+            self._count = self._count * _DECAY + count
             self.value = self._total / self._count
 
 
@@ -90,15 +89,12 @@ def learn_speed(
     here.measured_at, cached = now, _cached_size(request, usage, prompt_seconds, here)
     unread = size - (request.cached_size if cached is None else cached)
     fleet.answer_tokens.add(usage.answer_tokens)
-    fleet.sequels += (request.demand.prompt.is_dialogue - fleet.sequels) * (1 - _DECAY) / 3
-    weight, slowness = 1 if request.was_alone else _IN_A_CROWD, context_slowness(size)
+    fleet.sequels += (request.demand.prompt.is_dialogue - fleet.sequels) / _PROMPTS_AVERAGED
     unread += _TEMPLATE * request.demand.generates
     for speed in both:
         speed.slot_time.add(prompt_seconds + answer_seconds)
-        speed.per_token.add(answer_seconds / slowness, usage.answer_tokens, weight)
-        speed.per_character.add(
-            prompt_seconds / context_slowness(size - unread / 2), unread, weight
-        )
+        speed.per_token.add(answer_seconds / context_slowness(size), usage.answer_tokens)
+        speed.per_character.add(prompt_seconds / context_slowness(size - unread / 2), unread)
     return cached
 
 

@@ -19,8 +19,6 @@ class Timeline:
     """Its model has to be loaded first."""
     shares_backend: bool = False
     """Another model was busy there, so a load may have had to wait for room."""
-    was_alone: bool = True
-    """On its backend, all the while."""
     cached_size: int = 0
     ram_needed: int = 0
     """For the runner to have kept that since the last turn."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from app.scheduling.demand import Priority
 from app.scheduling.estimates import forecast
-from app.scheduling.policy.advisor import StrategyAdvisor
+from app.scheduling.policy.advisor import StrategyAdvisor, compare
 from app.scheduling.policy.seconds import Case
 from app.scheduling.policy.strategies import STRATEGIES
 from app.scheduling.policy.swaps import Swaps
@@ -24,6 +24,7 @@ class Pick(NamedTuple):
     ticket: Ticket
     runner: Runner
     why: str
+    forecasts: tuple[float, float]
 
 
 class Picker:
@@ -55,8 +56,7 @@ class Picker:
         self, front: Sequence[Ticket], queued: int, choices_for: ChoicesFor, now: float
     ) -> Pick | None:
         """`front` is the first of the `queued` calls for one model, in order."""
-        first, last = 0, front[-1].demand
-        spares_probes = not self.strategy.may_wait and last.priority is not Priority.LOW
+        first = 0
         if len(front) > 1 and not self.strategy.keeps_shares:
             first = overtaking.best_cached(front, choices_for)
         planned: dict[Runner, float] = {}
@@ -67,8 +67,6 @@ class Picker:
                 for runner in planned:
                     planned[runner] *= (queued - 1) / position
             choices = choices_for(ticket.demand.constraints)
-            if spares_probes and ticket.demand.client != last.client:
-                choices = _without_slow_probes(choices, now)
             if choices[0] and (pick := self.pick(ticket, choices, planned, now)):
                 if first and position == first:
                     overtaking.note_overtaking(ticket, front[:first])
@@ -89,7 +87,9 @@ class Picker:
             return None
         if ticket.passed_up_since is None:
             ticket.passed_up_since = now
-        case = Case(ticket.demand, now, planned, now - ticket.passed_up_since)
+        case = Case(
+            ticket.demand, now, planned, now - ticket.passed_up_since, bool(ticket.submitted)
+        )
         tier = ready[0].backend.settings.tier
         in_reach = [each for each in candidates if each.backend.settings.tier <= tier]
         if strategy.keeps_shares:
@@ -102,11 +102,10 @@ class Picker:
         for sharer in in_reach if strategy.keeps_shares else ():
             sharer.credit += sharer.backend.settings.weight
             runner.credit -= sharer.backend.settings.weight
-        if not strategy.may_wait and not ticket.submitted:  # a backlog needs slow machines too
-            self.advisor.note(in_reach, case, runner)
         if runner.leases and self._swaps.waiting_rivals(runner):
             why = "same-model"
-        return Pick(ticket, runner, why)
+        forecasts = (0, 0) if strategy.may_wait else compare(in_reach, case, runner)
+        return Pick(ticket, runner, why, forecasts)
 
     def _may_go_ahead(self, runner: Runner, priority: Priority, now: float) -> bool:
         """Once requests are inside the server, their order is out of Corral's hands."""
@@ -121,13 +120,3 @@ class Picker:
 def _behind_a_hedge(runner: Runner) -> bool:
     """Another model's, for which it might have to wait."""
     return any(lease.is_hedge and lease.runner is not runner for lease in runner.backend.leases)
-
-
-def _without_slow_probes(choices: Choices, now: float) -> Choices:
-    """A slot probe that will probably wait longest is left to a call that is further back."""
-    ready, candidates = choices
-    if not any(each.slots.probe_would_wait for each in ready):
-        return choices
-    waits = {each: forecast.time_to_a_slot(each, now) for each in candidates}
-    soonest = min(waits.values())
-    return [e for e in ready if not e.slots.probe_would_wait or waits[e] <= soonest], candidates

@@ -31,6 +31,8 @@ class Case(NamedTuple):
     """The seconds of the calls ahead in the queue that are waiting for each runner."""
     passed_up_for: float = 0
     """How long it has already waited beside a ready runner."""
+    is_queued: bool = False
+    """Then a free slot will be filled by some call, whether by this one or not."""
 
     def is_warm(self, runner: Runner) -> bool:
         return runner.is_loaded_for(self.demand.constraints.options)
@@ -111,9 +113,8 @@ def _waiting(runner: Runner, case: Case, reading: float, writing: float) -> floa
         wait += case.passed_up_for * _IMPATIENCE
     elif (first := next(iter(runner.leases), None)) and first.is_cold and not first.first_byte_at:
         wait = max(forecast.load_time(runner) - (now - first.started), 0)
-    return (
-        wait + _crowding(runner, reading, writing) + _other_models(runner, reading + writing, now)
-    )
+    wait += 0 if case.is_queued else _crowding(runner, reading, writing)
+    return wait + _other_models(runner, reading + writing, now)
 
 
 def _crowding(runner: Runner, reading: float, writing: float) -> float:

@@ -17,6 +17,8 @@ Time alone would erase priorities when answers are long. Lanes age, not calls: a
 low calls earns one turn, and does not bury the others.
 """
 
+_READ_IN_AN_ANSWER = 16_000
+"""The characters that a GPU reads in the time of a usual answer."""
 _place, _user_place = attrgetter("place"), attrgetter("user_place")
 _NO_OPTIONS = LoadOptions()
 
@@ -28,7 +30,6 @@ class Ticket:
     """Called once, unless withdrawn: with a lease, or with None if no backend is left for it."""
     submitted: float = 0
     arrival: int = 0
-    work: float = 1
     place: tuple[float, float, int] | None = None
     """Its turn, seniority and arrival, while it is queued."""
     passed_up_since: float | None = None
@@ -36,6 +37,10 @@ class Ticket:
     """How much of its patience calls that had a cache ready have used, from 0 to 1."""
     user_place: tuple[float, int] | None = None
     """Its turn among its client's users, and its arrival."""
+
+    @property
+    def work(self) -> float:
+        return 1 + self.demand.prompt.size // _READ_IN_AN_ANSWER
 
 
 @dataclass(slots=True)
