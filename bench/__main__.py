@@ -19,7 +19,6 @@ WORKLOADS = (
     "heavy",
     "stalls",
     "real",
-    "timing",
     "restore",
     "copy",
     "usage",

@@ -1,14 +1,17 @@
 """`make replay TRACES=FOLDER`."""
 
 import argparse
+import asyncio
 import gc
 import sys
 from concurrent.futures import Executor, ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from bench.harness import Bench
 from replay import report
 from replay.ablations import ABLATIONS, ablate
+from replay.calibration import calibrate
 from replay.chart import draw
 from replay.measure import BALANCERS, measure
 from replay.rows import ROWS
@@ -25,9 +28,13 @@ def main() -> int:
     parser.add_argument(
         "--ablate", nargs="*", choices=ABLATIONS, metavar="HEURISTIC", help="or all"
     )
+    parser.add_argument("--real", action="store_true", help="check the machine model instead")
     arguments = parser.parse_args()
     with ProcessPoolExecutor(initializer=gc.set_threshold, initargs=(100_000,)) as pool:
         try:
+            if arguments.real:
+                asyncio.run(calibrate(arguments.traces, bench := Bench(arguments.seeds[0], False)))
+                return any(each.is_met is False for each in bench.figures)
             if arguments.ablate is None:
                 return _compare(arguments, pool)
             for row in ablate(arguments.traces, arguments.seeds, pool, arguments.ablate):

@@ -127,6 +127,9 @@ class History:
     """Each model's version after the last change, unless that change failed."""
     outdated: dict[str | None, float] = field(default_factory=dict)
     """When the operator was told that a version had been replaced."""
+    hooks: list[tuple[float, str, str]] = field(default_factory=list)
+    """When which machine was told to `wake` or to `sleep`."""
+    loaded_at_resume: list[tuple[float, str, bool]] = field(default_factory=list)
     log: list[tuple[float, str]] = field(default_factory=list)
     bugs: list[str] = field(default_factory=list)
     at_the_end: dict[str, bytes] = field(default_factory=dict)

@@ -23,6 +23,7 @@ _KINDS = {
     "router": SimulatedRouter,
     "openai": SimulatedOpenAI,
 }
+_STARTS_IN = 3.0
 _CHANGES = ("/api/pull", "/api/copy", "/api/delete", "/api/push")
 
 
@@ -32,6 +33,8 @@ class Machine:
         self.is_ollama = plan.kind == "ollama"
         self._history = history
         self._in_trouble = asyncio.Lock()
+        self._asleep: Period | None = None
+        self.can_wake = "wake" in plan.entry
         self.server = _KINDS[plan.kind](replace(plan.spec), host=plan.host)
         self.server.library.registry = registry
         self.server.watch = self._watch
@@ -43,12 +46,42 @@ class Machine:
         library = self.server.library
         return {name.removesuffix(":latest"): library.signature(name) for name in library.models}
 
+    @property
+    def has_models_loaded(self) -> bool:
+        return not self._asleep and bool(self.server.inference.machine.runners)
+
     def version_of(self, model: str) -> str | None:
         return version(self.builds.get(model))
+
+    async def sleep(self) -> None:
+        """Until it is woken. Nothing answers at its address meanwhile."""
+        async with self._in_trouble:
+            if not self._asleep:
+                self._history.periods.append(period := Period("asleep", self.name, monotonic()))
+                self._asleep = period
+                running_loop().network.unplug(self.server.host)
+                await self.server.kill()
+
+    async def wake(self) -> None:
+        await asyncio.sleep(_STARTS_IN)
+        async with self._in_trouble:
+            await self._get_up()
+
+    async def switch_off(self) -> None:
+        """As its owner would, of a machine that can be woken. It cuts what is running."""
+        self._history.periods.append(Period("unplugged", self.name, monotonic(), monotonic() + 1))
+        await self.sleep()
+
+    async def _get_up(self) -> None:
+        if period := self._asleep:
+            running_loop().network.restore(self.server.host)
+            await self.server.start()
+            period.end, self._asleep = monotonic(), None
 
     async def suffer(self, fault: str, seconds: float) -> None:
         async with self._in_trouble:
             self._history.periods.append(period := Period(fault, self.name, monotonic()))
+            await self._get_up()
             await self._suffer(fault, seconds)
             period.end = monotonic()
 

@@ -30,6 +30,7 @@ class Operator:
         self._history = history
         self._setup = history.setup
         self._one_at_a_time = asyncio.Lock()
+        self._pausing = {name: asyncio.Lock() for name in machines}
         self.keys = {name: f"secret-of-{name}" for name in self._setup.clients}
 
     async def send(self, line: str, body: object = None) -> Reply:
@@ -47,11 +48,29 @@ class Operator:
                 await asyncio.sleep(event.seconds)
                 async with self._one_at_a_time:
                     await self.send(f"POST /corral/backends/{event.machine}/undrain")
+        elif event.kind == "pause":
+            await self._pause(self._machines[event.machine], event.seconds)
         elif event.kind == "hold up Corral":
             await self._hold_up(event.seconds)
         else:
             async with self._one_at_a_time:
                 await self._act_alone(event)
+
+    async def _pause(self, machine: Machine, seconds: float) -> None:
+        """One with hours is left to them, since a resume would override those."""
+        name, path = machine.name, f"/corral/backends/{machine.name}"
+        if "hours" in self._history.machines[name].entry:
+            return
+        async with self._pausing[name]:
+            with self._noting("pause", name):
+                async with self._one_at_a_time:
+                    await self.send(f"POST {path}/pause")
+                with self._noting("surely paused", name):
+                    await asyncio.sleep(seconds)
+                    loaded = machine.is_ollama and machine.has_models_loaded
+                    self._history.loaded_at_resume.append((monotonic(), name, loaded))
+                async with self._one_at_a_time:
+                    await self.send(f"POST {path}/resume")
 
     async def _act_alone(self, event: Event) -> None:
         match event.kind:
@@ -94,12 +113,12 @@ class Operator:
                 history.outdated.setdefault(replaced, monotonic())
 
     def _has_unheard(self) -> bool:
-        """Corral replaces only versions that it has seen, and a restart makes it forget them."""
+        """Corral replaces only versions that it has seen, and a kill may lose the latest."""
         history, now = self._history, monotonic()
-        starts = [each.end for each in history.during(0, now, "restart", "kill Corral")]
+        starts = [each.end for each in history.during(0, now, "kill Corral")]
         return any(
-            history.during(start, start, *MACHINE_FAULTS, subject=name)
-            and history.during(now - NOTICED_WITHIN, now, *MACHINE_FAULTS, subject=name)
+            history.during(start, start, *MACHINE_FAULTS, "asleep", subject=name)
+            and history.during(now - NOTICED_WITHIN, now, *MACHINE_FAULTS, "asleep", subject=name)
             for start in starts[-1:]
             for name in self._machines
         )

@@ -2,6 +2,7 @@
 
 import asyncio
 import tempfile
+import time
 from collections import defaultdict
 from pathlib import Path
 from random import Random
@@ -10,14 +11,17 @@ from time import monotonic
 from simulation import requests
 from simulation.client import request
 from simulation.corral import ADDRESS, Corral
-from simulation.history import History, Outcome
+from simulation.history import History, Outcome, Period
+from simulation.hooks import serving_hooks
 from simulation.machines import Machine
 from simulation.operator import Operator
 from simulation.scenes import MACHINE_FAULTS, Ask, Event, Scene, draw_scenes
-from simulation.setup import CLIENTS, draw_setup
+from simulation.setup import CLIENTS, FIRST_MINUTE, draw_setup
 from simulator.virtual import loop
 
 _LONGEST_SCENE = 3600
+_HOURS_NOTICED_WITHIN = 7
+"""Even if Corral is held up."""
 _SETTLES_WITHIN = 700
 """A catch-up that has failed often pauses for ten minutes."""
 _OWN_ROUTES = ("/corral/status", "/metrics", "/corral/usage?by=user", "/corral/quotas")
@@ -49,21 +53,35 @@ class _Run:
         self._operator = Operator(self._corral, self._machines, registry, history)
         for machine in self._machines.values():
             await machine.server.start()
-        await self._corral.start()
-        await self._operator.add_keys()
-        for scene in scenes:
-            async with asyncio.timeout(_LONGEST_SCENE):
-                await self._play_scene(scene)
-            await asyncio.sleep(scene.pause)
-        await self._settle()
-        for path in _OWN_ROUTES:
-            history.at_the_end[path] = (await self._operator.send(f"GET {path}")).body
-        await self._corral.stop()
+        self._note_hours()
+        async with serving_hooks(self._machines, history):
+            await self._corral.start()
+            await self._operator.add_keys()
+            await self._play_scenes(scenes)
+            await self._settle()
+            for path in _OWN_ROUTES:
+                history.at_the_end[path] = (await self._operator.send(f"GET {path}")).body
+            await self._corral.stop()
         for machine in self._machines.values():
             await machine.server.kill()
         await asyncio.sleep(2)
         history.left_over = [repr(each) for each in asyncio.all_tasks() - {asyncio.current_task()}]
         history.left_over += map(repr, loop.running_loop().network.endpoints)
+
+    def _note_hours(self) -> None:
+        for machine in self._history.setup.machines:
+            if machine.closed_minute is not None:
+                start = monotonic() + FIRST_MINUTE + 60 * machine.closed_minute - time.time()
+                self._history.periods += [
+                    Period("pause", machine.name, start, start + 60 + _HOURS_NOTICED_WITHIN),
+                    Period("surely paused", machine.name, start, start + 60),
+                ]
+
+    async def _play_scenes(self, scenes: list[Scene]) -> None:
+        for scene in scenes:
+            async with asyncio.timeout(_LONGEST_SCENE):
+                await self._play_scene(scene)
+            await asyncio.sleep(scene.pause)
 
     async def _play_scene(self, scene: Scene) -> None:
         sessions, began = defaultdict(list), monotonic()
@@ -115,6 +133,14 @@ class _Run:
             await asyncio.gather(
                 *(m.suffer("killed", event.seconds) for m in self._machines.values())
             )
+        elif event.kind == "switch off":
+            await asyncio.gather(
+                *(
+                    m.switch_off()
+                    for m in self._machines.values()
+                    if m.can_wake and m.name >= event.machine
+                )
+            )
         elif event.kind in (*MACHINE_FAULTS, "slow"):
             await self._machines[event.machine].suffer(event.kind, event.seconds)
         else:
@@ -128,4 +154,4 @@ class _Run:
             wanted = self._history.wanted.items()
             if all(m.version_of(model) == each for m in ollamas for model, each in wanted):
                 return
-            await asyncio.sleep(5)
+            await asyncio.gather(asyncio.sleep(5), *(each.wake() for each in ollamas))

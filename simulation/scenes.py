@@ -17,19 +17,8 @@ MACHINE_FAULTS = (
 )
 _EXTRAS = ("tools", "format", "num_ctx", "keep_alive", "bad", "effort", "new field", "no key")
 _ACTIONS = (
-    *(
-        "drain",
-        "drain",
-        "drain",
-        "reload",
-        "pull",
-        "pull",
-        "pull",
-        "delete",
-        "stop",
-        "stop",
-        "sync",
-    ),
+    *("drain", "drain", "pause", "pause", "pause", "reload"),
+    *("pull", "pull", "pull", "delete", "stop", "stop", "sync"),
     *("revoke", "restart", "kill Corral", "hold up Corral", "hold up Corral", "power cut", "slow"),
 )
 
@@ -95,6 +84,9 @@ def draw_scenes(random: Random, setup: Setup, requests: int) -> list[Scene]:
     # Each seed leaves some kinds out, which lets the others meet more often.
     episodes = random.sample(_EPISODES, random.randint(len(_EPISODES) // 2, len(_EPISODES)))
     faults, actions = random.sample(MACHINE_FAULTS, 5), random.sample(_ACTIONS, 8)
+    if any("wake" in each.entry for each in setup.machines):
+        actions += ["switch off"] * 6
+        trouble = max(trouble, 0.6)
     while drawn < requests:
         scene, model = Scene(pause=random.choice([0, 0, 1, 4])), random.choice(CHAT_MODELS)
         for episode in random.choices(episodes, k=random.choice([1, 2, 2, 3])):

@@ -1,10 +1,12 @@
 """Draws a fleet, and Corral's settings for it."""
 
+import time
 from dataclasses import dataclass
 from random import Random
 from typing import Any
 
 from simulator.spec import MIDDLE, NEW, OLD, Spec
+from simulator.virtual.loop import EPOCH
 
 CHAT_MODELS = ("m", "open", "think")
 MODELS = (*CHAT_MODELS, "embed")
@@ -19,6 +21,10 @@ CONTEXTS = (512, 2048, 4096, 4096, 32768)
 PIPELINE_MODELS = ("open", "m")
 CLIENTS = ("ana", "bob", "bulk", "webui")
 ADMIN_KEY = "secret-of-the-admin"
+HOOKS = ("127.0.3.1", 8123)
+SLEEPS_AFTER = 4
+FIRST_MINUTE = EPOCH + 1020
+"""The date at which a run's first whole minute begins."""
 _KINDS = ("ollama", "llama.cpp", "router", "openai")
 OPTIMISATIONS = ("split", "hedge", "preempt", "sending ahead", "heartbeat")
 
@@ -31,6 +37,8 @@ class MachinePlan:
     spec: Spec
     entry: dict[str, Any]
     """In Corral's settings."""
+    closed_minute: int | None = None
+    """The one minute of the run that is outside its hours."""
 
     def __str__(self) -> str:
         spec, told = self.spec, {k: v for k, v in self.entry.items() if k not in ("name", "url")}
@@ -90,7 +98,20 @@ def draw_setup(random: Random) -> Setup:
     if keys == "settings":
         own = [each | {"key": f"secret-of-{name}"} for name, each in clients.items()]
         settings["clients"] = [*own, {"name": "admin", "key": ADMIN_KEY, "admin": True}]
+    for machine in machines if random.random() < 0.35 else ():
+        _share_with_its_owner(random, machine)
     return Setup(machines, settings, keys, clients)
+
+
+def _share_with_its_owner(random: Random, machine: MachinePlan) -> None:
+    hooks = "http://{}:{}/{}".format(*HOOKS, machine.name)
+    if random.random() < 0.6:
+        machine.entry["wake"] = {"url": f"{hooks}/wake", "timeout": "20s"}
+        machine.entry["sleep"] = {"url": f"{hooks}/sleep", "after": SLEEPS_AFTER}
+    if machine.name != "gpu-0" and random.random() < 0.4:
+        machine.closed_minute = minute = random.choice([0, 1, 2])
+        opens, closes = (time.localtime(FIRST_MINUTE + 60 * each) for each in (minute + 1, minute))
+        machine.entry["hours"] = "-".join(time.strftime("%H:%M", e) for e in (opens, closes))
 
 
 def _machine(random: Random, index: int, is_roomy: bool, versions: list[str]) -> MachinePlan:

@@ -32,6 +32,7 @@ def tally(history: History) -> Counter[str]:
             }
             counts.update(f"feature: {name}" for name, occurred in features.items() if occurred)
     counts.update(f"event: {each.what}" for each in history.periods)
+    counts.update(f"feature: {hook} hook" for *_, hook in history.hooks)
     counts.update(
         f"served by: {history.machines[each.machine].generation}" for each in history.visits
     )

@@ -24,7 +24,7 @@ class Runner:
     def __init__(self, slots: int, context: int, has_ram_cache: bool):
         self._displaced: deque[Slot] = deque(maxlen=_PROMPTS_IN_RAM * has_ram_cache)
         self.context = context
-        self.users = 0
+        self.users = self.uses = 0
         self.idle = asyncio.Event()
         self._free = [Slot() for _ in range(slots)]
         self._turnstile = asyncio.Semaphore(slots)
@@ -72,7 +72,7 @@ class Machine:
         try:
             yield runner
         finally:
-            runner.users -= 1
+            runner.users, runner.uses = runner.users - 1, runner.uses + 1
             if not runner.users:
                 runner.idle.set()
 

@@ -112,7 +112,7 @@ class SimulatedOllama:
             loaded = [
                 {key: value for key, value in models[name].items() if key != "modified_at"}
                 | {
-                    "expires_at": "2099-01-01T00:00:00Z",
+                    "expires_at": f"2099-01-01T00:00:00.{runner.uses % 1000:03}Z",
                     "size_vram": models[name]["size"] * self.spec.is_on_gpu,
                 }
                 | {"context_length": runner.context}

@@ -74,6 +74,17 @@ class Caller:
         if why_not := self._why_not_admin():
             raise ApiError(403, f"this needs an admin, and {why_not}")
 
+    def owns(self, backend: str) -> bool:
+        is_listed = self.client is not None and backend in self.client.owns
+        return is_listed and (self.has_key or not self._why_address_proves_nothing())
+
+    def require_owner(self, backend: str) -> None:
+        self.require_known()
+        if not self.owns(backend) and (why_not := self._why_not_admin()):
+            is_listed = self.client is not None and backend in self.client.owns
+            why_not = self._why_address_proves_nothing() if is_listed else why_not
+            raise ApiError(403, f"this needs that backend's owner or an admin, and {why_not}")
+
     def may_use(self, model: str) -> bool:
         return self.client is None or matches(model, self.client.models)
 
@@ -109,8 +120,11 @@ class Caller:
             is_local = _within(self.address, settings.admin_networks)
         if not is_local and not is_admin_client:
             return f"{self.address} is not in admin_networks; use an admin's key"
+        return self._why_address_proves_nothing()
 
-        # An address vouches for whatever runs there: a browser, or a proxy and all behind it.
+    def _why_address_proves_nothing(self) -> str:
+        """An address vouches for whatever runs there: a browser, or a proxy and all behind it."""
+        settings, headers = self._settings, self._headers
         host, origin = headers.get("host", ""), headers.get("origin")
         if not is_allowed_host(host, settings):
             return "without a key the Host must be in allowed_hosts"

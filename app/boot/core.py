@@ -9,8 +9,12 @@ from app.features.contexts.policy import EarlyRefusal, OverflowPolicy
 from app.features.embeddings.split import SplitEmbeddings
 from app.fleet.catalog import Catalog
 from app.fleet.membership import Membership
+from app.fleet.memory import ModelMemory
 from app.fleet.monitor import REFRESH_TIMEOUT, Monitor
 from app.fleet.pins import Pins
+from app.fleet.power.pauses import Pauses
+from app.fleet.power.sleeper import Sleeper
+from app.fleet.power.waker import Waker
 from app.fleet.problems import ProblemLog
 from app.fleet.runner_tests import RunnerTests
 from app.fleet.templates import Templates
@@ -44,14 +48,22 @@ class Core(Service):
         self.scheduler = scheduler or Scheduler()
         self.pool = self.scheduler.pool
         self.monitor = Monitor(self.scheduler, self.settings)
-        self.membership = Membership(self.scheduler, self.monitor, self.settings)
         self.client = Client()
         self.drivers = Drivers(self.client, self.settings)
+        self.pauses = Pauses(self.scheduler, self.monitor, self.drivers, self.settings, state)
+        self.membership = Membership(self.scheduler, self.monitor, self.pauses, self.settings)
+        self.memory = ModelMemory(self.scheduler, self.drivers, state)
+        self.waker = Waker(self.scheduler, self.monitor)
+        sleeper = Sleeper(self.scheduler, self.monitor, state)
+        self.waker.on_woken = sleeper.adopt
         self.pins = Pins(self.scheduler, state)
         self.templates = Templates(self.pool, self.drivers)
-        self.catalog = Catalog(self.pool, self.monitor, self.pins, self.templates, self.settings)
+        self.catalog = Catalog(
+            self.pool, self.monitor, self.pins, self.templates, self.waker, self.settings
+        )
         self.problems = ProblemLog(self.scheduler, self.settings)
         self.problems.sources += (self.pins.problems, self.templates.problems)
+        self.problems.sources += (self.waker.problems, sleeper.problems)
         self.buffers = Buffers(self.settings)
         self.metrics = Metrics()
         self.reporter = Reporter(self.metrics)
@@ -70,7 +82,10 @@ class Core(Service):
         )
         self.entry = chain(self._links(), relay)
         """Takes any call for a model: a client's, a pipeline step's or a batch row's."""
-        self.services = [self.pins, self, self.membership, self.templates, self.problems]
+        self.services = [
+            *(self.pins, self.pauses, self.memory, self, self.membership),
+            *(self.waker, sleeper, self.templates, self.problems),
+        ]
         RunnerTests(self.scheduler, self.drivers).run_when_due(self.spawn)
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -95,6 +110,7 @@ class Core(Service):
         await asyncio.wait([self.spawn(self.membership.discover())], timeout=wait_for_dns)
         self.membership.apply()
         await self.monitor.settle(REFRESH_TIMEOUT)
+        self.memory.recall()
 
     async def start(self) -> None:
         await self.apply_settings()

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from app import __version__
-from app.boot import image
+from app.boot import handover, image
 from app.boot.core import Core
 from app.boot.proxy import Proxy, log_warnings
 from app.http import descriptors
@@ -27,7 +27,10 @@ async def serve(load: Callable[[], Settings]) -> None:
     log_warnings(settings)
     if warning := descriptors.warning():
         log.warning("%s", warning)
-    listener, proxy, stop = listen(settings), Proxy(settings, load), asyncio.Event()
+    inherited = handover.inheritance()
+    listener = (inherited and inherited.take_socket(settings.listen.authority)) or listen(settings)
+    proxy = Proxy(settings, load)
+    stop = proxy.should_stop
 
     async def reload() -> None:
         with suppress(ApiError):  # it is in the log, and there is nobody else to tell
@@ -37,7 +40,7 @@ async def serve(load: Callable[[], Settings]) -> None:
         _on_signal(name, lambda: (proxy.force_stop if stop.is_set() else stop).set())
     _on_signal("SIGHUP", lambda: proxy.core.spawn(reload()))
 
-    async with proxy.serving(listener):
+    async with proxy.serving(listener, is_successor=inherited is not None):
         gc.freeze()  # what exists by now lives for ever, and need not be scanned again and again
         gc.set_threshold(20_000, 2, 10)  # only failed requests leave cycles to collect
         gc.enable()
@@ -48,6 +51,8 @@ async def serve(load: Callable[[], Settings]) -> None:
         log.info(
             "Corral %s is listening on %s; status at %s/corral/", __version__, address, address
         )
+        if inherited:
+            inherited.report_ready()
         proxy.core.spawn(_advise_if_none_up(proxy.core))
         await stop.wait()
         proxy.core.reporter.flush()

@@ -13,6 +13,7 @@ from app.access.keys import Admittance, Keyring
 from app.access.limits import Limiter
 from app.access.users import Users
 from app.boot.core import Core
+from app.boot.handover import start_successor
 from app.features.admission import Admission, Authorization, BodyReader
 from app.features.contexts.counting import TokenCounts
 from app.features.contexts.memory import ContextMemory
@@ -28,6 +29,7 @@ from app.features.heartbeats import Heartbeats
 from app.features.own_names import OwnNames
 from app.features.pipelines.pipelines import Pipelines
 from app.features.pipelines.steps import Steps
+from app.features.sleeping_models import SleepingModels
 from app.features.sync.copier import Copier
 from app.features.sync.fleet_changes import FleetChanges
 from app.features.sync.intentions import Hold, Intentions
@@ -44,6 +46,7 @@ from app.http.conversations import conversation_routes
 from app.http.inference import Inference
 from app.http.keys import key_routes
 from app.http.listings import Listings
+from app.http.machines import machine_routes
 from app.http.models import Models
 from app.http.pins import pin_routes
 from app.http.proxy_app import ProxyApp, RouteHandler
@@ -55,6 +58,7 @@ from app.protocol.errors import ApiError
 from app.protocol.routes import Kind
 from app.relay.call import Link, chain
 from app.runtime.services import Service, running
+from app.runtime.tasks import cancel_all
 from app.scheduling.health.blame import Timings
 from app.scheduling.scheduler import Scheduler
 from app.settings import Settings, SettingsError
@@ -82,6 +86,8 @@ class Proxy(Service):
         self._reloading = asyncio.Lock()
         self.force_stop = asyncio.Event()
         """Set it to stop waiting for accepted work."""
+        self.should_stop = asyncio.Event()
+        """Set by a signal, or when another process has taken over and this one's work is done."""
         scheduler = Scheduler(timings)
         self._replica = replica = _join_cluster(settings.cluster.url, scheduler)
         self._state = open_state(settings)
@@ -108,7 +114,7 @@ class Proxy(Service):
         self._intentions = intentions = Intentions(self._state, scheduler, core.monitor, hold)
         self._blobs = Blobs(core.drivers, scheduler, core.settings)
         changes = Changes(core.drivers, scheduler, core.monitor)
-        copier = Copier(
+        self._copier = copier = Copier(
             scheduler, core.monitor, core.drivers, self._blobs, core.settings, intentions, hold
         )
         self._changes = FleetChanges(core.pool, core.monitor, changes, copier, intentions)
@@ -118,7 +124,11 @@ class Proxy(Service):
         self._pipelines = Pipelines(steps, core.settings)
         truncations = Truncations(core.catalog)
         core.reporter.subscribe(truncations.note)
-        core.problems.sources += (truncations.problems, self._snapshots.problems)
+        core.problems.sources += (
+            truncations.problems,
+            self._snapshots.problems,
+            core.memory.problems,
+        )
         self._services = self._list_services()
         tls = settings.tls
         self._tls = ServerCertificate(tls.cert, tls.key) if tls.cert else None
@@ -147,6 +157,7 @@ class Proxy(Service):
             TokenCounts(core.catalog, core.drivers),
             self._pipelines,
             Windows(core.catalog),
+            SleepingModels(core.catalog, core.memory),
             StreamCounts(self._ledger),
             Unloads(core.catalog, self._keep_loaded),
         ]
@@ -181,7 +192,8 @@ class Proxy(Service):
         status = Status(core.queue, core.problems, core.reporter, self._services)
         return admin_app(
             monitoring_routes(core.scheduler, core.catalog, status, core.metrics, core.reporter),
-            maintenance_routes(core.scheduler, self.reload),
+            maintenance_routes(self.reload, self.restart),
+            machine_routes(core.pool, core.pauses, core.waker),
             conversation_routes(self._archive),
             usage_routes(self._state, self._ledger),
             sync_routes(self._syncer, core.pool),
@@ -197,10 +209,15 @@ class Proxy(Service):
             status["warnings"].append(_KEYS_OFF)
 
     @asynccontextmanager
-    async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
+    async def serving(
+        self, listener: socket.socket, is_successor: bool = False
+    ) -> AsyncIterator[None]:
         """Leaving the block stops the proxy cleanly."""
-        server = Server(self.app, self._tls.context if self._tls else None)
-        async with running([*self._services, self.app]):
+        self._server = server = Server(self.app, self._tls.context if self._tls else None)
+        self._listener = listener
+        async with running([*self._services, self.app]) as self._exclusive:
+            if is_successor and self._keyring.admittance(self._first) is Admittance.UNKNOWN:
+                raise SettingsError(" ".join(self._keyring.problems.values()))
             serving = asyncio.create_task(server.serve([listener]))
             try:
                 yield
@@ -208,6 +225,27 @@ class Proxy(Service):
                 await self.app.finish(self.force_stop)
                 server.should_exit = True
                 await serving
+
+    async def restart(self) -> int:
+        """Returns the new process's ID. This one goes on until its answers are complete."""
+        async with self._reloading:
+            if self.app.is_stopping or self.app.is_replaced:
+                raise ApiError(409, "this process is on its way out already")
+            if self._copier.running:  # the new process would clear away its temporary names
+                raise ApiError(409, "a model is being copied; try again when that is done")
+            await self.core.memory.save()  # the new process reads this, and today's usage
+            await self._ledger.save()
+            successor = await start_successor(self._first.listen.authority, self._listener)
+            self.app.is_replaced = True
+            self._server.stop_accepting()
+            await cancel_all(self._exclusive)
+        log.info("process %d has taken over; this one stops when its work is done", successor)
+        self.core.spawn(self._retire())
+        return successor
+
+    async def _retire(self) -> None:
+        await self.app.until_unused(lambda: self._server.has_connections)
+        self.should_stop.set()
 
     async def reload(self) -> dict[str, list[str]]:
         """Returns the settings that have changed but need a restart, and any warnings."""

@@ -17,6 +17,7 @@ cli = typer.Typer(
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The client's name in logs and usage.")]
 Expires = Annotated[str | None, Option(metavar="DURATION", help="Such as 90d, or never.")]
 Models = Annotated[str | None, Option(metavar="GLOBS", help="Such as llama3.2,qwen3:*.")]
+Owns = Annotated[list[str] | None, Option(metavar="BACKEND", help="It may pause and wake this.")]
 Priority = Annotated[str | None, Option(metavar="high|normal|low")]
 Limit = Annotated[str | None, Option(metavar="N")]
 UserHeader = Annotated[str | None, Option(metavar="HEADER", help="Names the user of each request.")]
@@ -30,6 +31,7 @@ def add(
     name: Name,
     expires: Expires = None,
     admin: Annotated[bool, Option("--admin")] = False,
+    owns: Owns = None,
     models: Models = None,
     priority: Priority = None,
     max_concurrent: Limit = None,
@@ -58,6 +60,7 @@ def change(
     name: Name,
     expires: Expires = None,
     admin: Annotated[bool | None, Option("--admin/--no-admin")] = None,
+    owns: Owns = None,
     models: Models = None,
     priority: Priority = None,
     max_concurrent: Limit = None,
@@ -109,9 +112,9 @@ def _given(context: typer.Context) -> dict[str, Any]:
     """The options that were given, as the routes take them."""
     body: dict[str, Any] = {}
     for name, value in context.params.items():
-        if value is None or name in ("name", "url", "key"):
+        if value in (None, (), []) or name in ("name", "url", "key"):
             continue
-        value = None if value in ("none", "never") else value
+        value = None if value in ("none", "never", ("none",), ["none"]) else value
         if name.startswith("user_") and (limit := name.removeprefix("user_")) in _LIMITS:
             body.setdefault("per_user", {})[limit] = value
         else:
@@ -131,6 +134,7 @@ def _print_keys(keys: list[dict[str, Any]]) -> None:
 
 def _rights(key: dict[str, Any]) -> str:
     rights = ["admin"] if key["admin"] else []
+    rights += [f"owns {each}" for each in key.get("owns", ())]
     if key["priority"] != "normal":
         rights.append(f"{key['priority']} priority")
     if key["models"] != ["*"]:

@@ -1,43 +1,11 @@
-"""`corral drain`, `undrain`, `pin`, `reload` and `key`."""
+"""`corral pin`, `reload`, `restart` and `key`."""
 
 import json
-import time
 from typing import Annotated
 
 import typer
 
 from app.cli.common import Key, Url
-
-Backend = Annotated[str, typer.Argument(metavar="NAME", help="As `corral status` shows it.")]
-
-
-def drain(
-    name: Backend,
-    wait: Annotated[bool, typer.Option("--wait", help="Return once it is idle.")] = False,
-    url: Url = None,
-    key: Key = None,
-) -> None:
-    """Send a backend no new requests."""
-    from app.cli.remote import Remote, path_segment
-
-    remote = Remote(url, key)
-    drained = remote.request("POST", f"/corral/backends/{path_segment(name)}/drain")
-    in_flight = drained["in_flight"]
-    typer.echo(f"{name} is draining, with {in_flight} in flight.")
-    while wait and in_flight:
-        time.sleep(0.25)
-        backends = remote.request("GET", "/corral/status")["backends"]
-        in_flight = sum(each["in_flight"] for each in backends if each["name"] == name)
-    if wait:
-        typer.echo(f"{name} is idle.")
-
-
-def undrain(name: Backend, url: Url = None, key: Key = None) -> None:
-    """Send a drained backend requests again."""
-    from app.cli.remote import Remote, path_segment
-
-    Remote(url, key).request("POST", f"/corral/backends/{path_segment(name)}/undrain")
-    typer.echo(f"{name} takes requests again.")
 
 
 def pin(
@@ -64,6 +32,14 @@ def reload(url: Url = None, key: Key = None) -> None:
         typer.echo(f"The change to {name} needs a restart.")
     for warning in answer["warnings"]:
         typer.echo(f"Warning: {warning}")
+
+
+def restart(url: Url = None, key: Key = None) -> None:
+    """Start the installed version on the same socket, and refuse nobody."""
+    from app.cli.remote import Remote
+
+    successor = Remote(url, key).request("POST", "/corral/restart")["pid"]
+    typer.echo(f"Process {successor} has taken over. The old one exits when its answers are done.")
 
 
 def key(name: Annotated[str, typer.Argument(help="The client's name.")]) -> None:

@@ -63,6 +63,8 @@ def check(backends: Backends = None, config: Config = None) -> None:
             typer.echo(printable(f"{backend['name']}: up, {backend['server']}: {models}"))
             for advice in sync_advice(backend):
                 typer.echo(printable(f"  {advice}"))
+        elif backend["asleep"] or backend["paused"]:
+            typer.echo(printable(f"{backend['name']}: {'asleep' if backend['asleep'] else 'off'}"))
     for warning in settings.warnings + status["warnings"]:
         typer.echo(printable(f"Warning: {warning}"))
     if problems:
@@ -79,7 +81,7 @@ async def _inspect(settings: "Settings") -> tuple[dict[str, Any], list[str]]:
 
     log.disabled = True  # what it would say is printed in order instead
     core = Core(settings)
-    async with running(core.services):
+    async with running(each for each in core.services if each is not core.pauses):  # it unloads
         await core.membership.discover()
         await core.monitor.settle()
         trouble = await _read_state(settings, core)

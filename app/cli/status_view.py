@@ -30,6 +30,8 @@ def render(status: dict[str, Any], recent: int = 0) -> RenderableType:
     parts += [
         Text(printable(line)) for backend in status["backends"] for line in sync_advice(backend)
     ]
+    for model, why in status.get("unavailable_models", {}).items():
+        parts.append(Text(printable(f"{model} is unavailable: {why}")))
     parts += [Text(printable(f"Warning: {warning}"), "yellow") for warning in status["warnings"]]
     return Group(*parts)
 
@@ -64,14 +66,23 @@ def _backends(backends: list[dict[str, Any]]) -> Table:
     rows = [
         [
             backend["name"],
-            Text(backend["state"] + ", draining" * backend["draining"], _COLOURS[backend["state"]]),
+            _state(backend),
             backend["in_flight"],
             backend["version"] if backend.get("kind", "ollama") == "ollama" else backend["server"],
-            backend["reason"],
+            "" if backend.get("asleep") else backend["reason"],
         ]
         for backend in backends
     ]
     return table(["BACKEND", "STATE", "IN FLIGHT", "VERSION", ""], rows)
+
+
+def _state(backend: dict[str, Any]) -> Text:
+    words = [backend["state"], *(each for each in ("draining", "paused") if backend.get(each))]
+    if backend.get("asleep"):
+        words[0] = "waking" if backend.get("waking") else "asleep"
+    if until := backend.get("paused_until"):
+        words[-1] += f" until {until[:16].replace('T', ' ')}"
+    return Text(", ".join(words), _COLOURS.get(words[0], ""))
 
 
 def _models(backends: list[dict[str, Any]]) -> Table:

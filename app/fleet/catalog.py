@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from app.fleet.monitor import Monitor
 from app.fleet.pins import Pins
-from app.fleet.placement import describe_place
+from app.fleet.placement import describe_place, why_out
+from app.fleet.power.waker import Waker
 from app.fleet.templates import Templates
 from app.protocol.errors import ApiError
 from app.protocol.names import Source, parse_name
@@ -17,6 +18,7 @@ from app.protocol.translation import rerank
 from app.scheduling.demand import Constraints
 from app.scheduling.estimates import forecast
 from app.scheduling.pool import BackendPool
+from app.scheduling.state import Backend, Runner
 from app.settings import SettingsRef
 from app.settings.schema import AliasSettings
 
@@ -45,11 +47,13 @@ class Catalog:
         monitor: Monitor,
         pins: Pins,
         templates: Templates,
+        waker: Waker,
         settings: SettingsRef,
     ):
         self._pins = pins
         self._templates = templates
         self.pool = pool
+        self.waker = waker
         self._monitor = monitor
         self._settings = settings
 
@@ -115,6 +119,16 @@ class Catalog:
     def is_available(self, constraints: Constraints) -> bool:
         return bool(self.pool.eligible(constraints, monotonic()))
 
+    def can_be_served(self, constraints: Constraints) -> bool:
+        """Now, or once a backend has been woken."""
+        return self.is_available(constraints) or bool(self.waker.wakeable(constraints))
+
+    def only_asleep(self, constraints: Constraints) -> list[Runner]:
+        """The sleeping backends' copies of the model, unless one that is awake will do."""
+        absent = [] if self.is_available(constraints) else self.pool.holding(constraints, False)
+        model = constraints.model or ""
+        return [each.runners[model] for each in absent if each.is_asleep or each.is_falling_asleep]
+
     def explain(self, request: Request, plan: Plan) -> ApiError:
         """Why no backend can take any target of the plan."""
         backends = self.pool.backends.values()
@@ -147,9 +161,9 @@ class Catalog:
         return ApiError(404, f"model '{model}' not found{advice}")
 
     def holders_out(self, plan: Plan) -> ApiError | None:
-        """A 503, if a backend that is down or draining could otherwise have answered."""
+        """A 503, if a backend that is out of use could otherwise have answered."""
         states = {
-            backend.name: "draining" if backend.health.is_reachable else "down"
+            backend.name: self._why_out(backend)
             for _, constraints in plan.targets
             for backend in self.pool.holding(constraints, is_available=False)
         }
@@ -165,6 +179,10 @@ class Catalog:
         reasons = " ".join(f"[{each.name}: {each.health.reason}]" for each in backends[:5])
         advice = "start Ollama, or name its address: `corral serve URL`, or a batch's --backend"
         return ApiError(503, f"no backend is up: {advice}. {reasons}".strip())
+
+    def _why_out(self, backend: Backend) -> str:
+        failure = self.waker.failure(backend)
+        return f"asleep, and {failure}" if failure and not backend.is_paused else why_out(backend)
 
     async def _by_build(self, target: Target, request: Request) -> Target:
         wanted = target.constraints

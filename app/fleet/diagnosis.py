@@ -16,11 +16,11 @@ def diagnose(pool: BackendPool, settings: Settings) -> Iterator[str]:
     for backend in pool.backends.values():
         if backend.settings.url.is_loopback and backend.settings.url.port == settings.listen.port:
             yield f"{backend.name} is where Corral itself listens; list the Ollama servers instead"
-        elif not backend.health.is_reachable:
+        elif not (backend.health.is_reachable or backend.is_asleep or backend.is_paused):
             is_web_port = backend.settings.url.port == 80
             hint = " With http:// the port is 80; Ollama's is :11434" if is_web_port else ""
             yield f"{backend.name} {backend.health.reason}{hint}"
-        elif backend.installed is None:
+        elif backend.installed is None and backend.health.is_reachable:
             yield f"{backend.name} answers probes, but gives no list of models"
         elif backend.installed and not any(map(backend.may_serve, backend.installed)):
             names = ", ".join(backend.installed)
@@ -29,7 +29,8 @@ def diagnose(pool: BackendPool, settings: Settings) -> Iterator[str]:
             if parse_name(backend.settings.rename[own_name]).key not in backend.listed:
                 names = ", ".join(each.served_as or each.name for each in backend.listed.values())
                 yield f"{backend.name} has no model {own_name} to rename; it has {names or 'none'}"
-    if not pool.is_any_up:
+    is_resting = any(each.is_asleep or each.is_paused for each in pool.backends.values())
+    if is_resting or not pool.is_any_up:  # the models that the settings need may well be there
         return
 
     for user, model, labels, pinned in settings.models_named():

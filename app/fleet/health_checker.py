@@ -103,7 +103,7 @@ class HealthChecker:
             if isinstance(error, Silent) and backend.last_response_at > began:
                 return  # overloaded, but still answering requests
             if scheduler.health.probe_failed(backend, settings, str(error), monotonic()):
-                log.warning("backend %s is down: it %s", backend.name, error)
+                log_down(backend)
             return
 
         has_changed = server != backend.server
@@ -148,3 +148,10 @@ class HealthChecker:
         with suppress(UpstreamError, InvalidReply):  # stale warmth costs speed at worst
             listing = await self._driver.loaded_models()
             self._scheduler.loaded_listed(self.backend, listing, asked, monotonic())
+
+
+def log_down(backend: Backend) -> None:
+    if backend.is_asleep or backend.is_paused:
+        log.info("backend %s is %s", backend.name, "asleep" if backend.is_asleep else "off")
+    else:
+        log.warning("backend %s is down: it %s", backend.name, backend.health.reason)

@@ -15,7 +15,8 @@ _TRANSLATED_AS = "0.24.0"
 
 def installed(pool: BackendPool, settings: Settings) -> dict[str, ModelInfo]:
     """What can be used now, aliases included, newest first."""
-    models = _merge((backend, backend.installed or {}) for backend in pool.backends.values())
+    usable = (e for e in pool.backends.values() if e.health.is_reachable or e.is_asleep)
+    models = _merge((backend, backend.installed or {}) for backend in usable)
     aliases = {}
     for name, alias in settings.named_aliases.items():
         keys = (parse_name(model).key for model in (alias.target, *alias.fallback))
@@ -25,14 +26,15 @@ def installed(pool: BackendPool, settings: Settings) -> dict[str, ModelInfo]:
 
 
 def loaded(pool: BackendPool) -> dict[str, ModelInfo]:
-    models = _merge((backend, backend.loaded) for backend in pool.backends.values())
+    models = _merge((e, e.loaded) for e in pool.backends.values() if e.health.is_reachable)
     return _latest_first({key: info for key, info in models.items() if not is_temporary(key)})
 
 
 def lowest_version(pool: BackendPool) -> str | None:
     """Clients choose features by version, and every backend must then have them."""
     known = [each for each in pool.backends.values() if each.server != ServerInfo()]
-    servers = [each.server for each in known if each.health.is_reachable or not pool.is_any_up]
+    usable = [each for each in known if each.health.is_reachable or each.is_asleep]
+    servers = [each.server for each in usable or known]
     versions = [each.version for each in servers if each.is_ollama]
     if servers and not versions:
         return _TRANSLATED_AS
@@ -43,7 +45,7 @@ def lowest_version(pool: BackendPool) -> str | None:
 def _merge(listings: Iterable[tuple[Backend, Mapping[str, ModelInfo]]]) -> dict[str, ModelInfo]:
     merged: dict[str, ModelInfo] = {}
     for backend, listing in listings:
-        for key, info in listing.items() if backend.health.is_reachable else ():
+        for key, info in listing.items():
             if key in backend.runners or backend.may_serve(key):
                 other = merged.get(key, info)
                 newer, older = (info, other) if info.stamp > other.stamp else (other, info)

@@ -7,6 +7,7 @@ from time import monotonic
 from typing import Any
 
 from app.fleet.monitor import Monitor
+from app.fleet.power.pauses import Pauses
 from app.runtime.services import Service
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.state import Backend
@@ -18,7 +19,10 @@ _MOST_ADDRESSES = 256
 
 
 class Membership(Service):
-    def __init__(self, scheduler: Scheduler, monitor: Monitor, settings: SettingsRef):
+    def __init__(
+        self, scheduler: Scheduler, monitor: Monitor, pauses: Pauses, settings: SettingsRef
+    ):
+        self._pauses = pauses
         self._scheduler = scheduler
         self._monitor = monitor
         self._settings = settings
@@ -31,6 +35,7 @@ class Membership(Service):
         backends = [each for listed in settings.backends for each in self._expand(listed)]
         self._departed |= self._scheduler.pool.backends
         self._scheduler.configure(backends, settings, monotonic())
+        self._pauses.apply()
         self._monitor.sync_with_pool()
 
     def take_departed(self) -> list[str]:

@@ -12,6 +12,7 @@ from time import monotonic
 
 import msgspec
 
+from app.fleet.power.policy import may_be_woken
 from app.fleet.problems import Problem
 from app.protocol.errors import ApiError
 from app.runtime.services import Service
@@ -202,7 +203,8 @@ def _encode(builds: frozenset[str]) -> str:
 
 
 def _is_up(runner: Runner) -> bool:
-    return filters.is_available(runner.backend, Constraints(runner.model))
+    backend = runner.backend
+    return filters.is_available(backend, Constraints(runner.model)) or may_be_woken(backend)
 
 
 def _would_differ(runners: list[Runner]) -> bool:

@@ -86,8 +86,17 @@ def why_skipped(backends: Iterable[Backend], model: str = "") -> dict[str, str]:
         elif not backend.can_change(model):
             reasons[backend.name] = "has that name in its `rename`"
         elif not backend.health.is_reachable:
-            reasons[backend.name] = "is down"
+            reasons[backend.name] = "is asleep" if backend.is_asleep else "is down"
     return reasons
+
+
+def why_out(backend: Backend) -> str:
+    """One word, for a backend that takes no work now."""
+    if backend.is_paused:
+        return "paused"
+    if backend.is_draining and (backend.health.is_reachable or backend.is_asleep):
+        return "draining"
+    return "asleep" if backend.is_asleep or backend.is_falling_asleep else "down"
 
 
 def skipping_lines(skipped: Mapping[str, str]) -> list[Line]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+from app.fleet.placement import why_out
 from app.fleet.problems import ProblemLog
 from app.scheduling.health.state import HealthState
 from app.scheduling.scheduler import Scheduler
@@ -31,9 +32,19 @@ def fleet_status(
         "backends": [
             _backend(backend, may_see, now) for backend in scheduler.pool.backends.values()
         ],
+        "unavailable_models": {
+            model: ", ".join(f"{each.backend.name} is {why_out(each.backend)}" for each in runners)
+            for model, runners in scheduler.pool.holders.items()
+            if may_see(model) and not any(map(_can_serve, runners))
+        },
         "problems": [{"kind": e.kind, "backend": e.backend, "text": e.text} for e in problems],
         "warnings": [each.text for each in problems],
     }
+
+
+def _can_serve(runner: Runner) -> bool:
+    backend = runner.backend
+    return (backend.health.is_reachable or backend.is_asleep) and not backend.is_withdrawn
 
 
 def _backend(backend: Backend, may_see: Callable[[str], bool], now: float) -> dict[str, Any]:
@@ -50,6 +61,10 @@ def _backend(backend: Backend, may_see: Callable[[str], bool], now: float) -> di
         "state": state,
         "reason": reason,
         "draining": backend.is_draining,
+        "paused": backend.is_paused,
+        "paused_until": None,
+        "asleep": backend.is_asleep,
+        "can_wake": settings.wake is not None,
         "in_flight": backend.in_flight,
         "in_flight_here": len(backend.leases),
         "kind": backend.server.kind,

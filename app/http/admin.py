@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from time import monotonic
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -25,7 +24,6 @@ from app.scheduling.pool import BackendPool
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.state import Backend
 from app.settings.units import parse_duration
-from app.telemetry.logs import log
 from app.telemetry.metrics import Metrics
 from app.telemetry.reporter import Reporter
 
@@ -66,14 +64,14 @@ async def read_body(request: Request, model: type[Body]) -> Body:
         raise ApiError(400, f"{first['loc'][0]}: {first['msg']}") from None
 
 
-def period(name: str, text: str) -> float:
+def period(name: str, text: str, usual_unit: str = "d") -> float:
     """In seconds. It must have a unit, since 7 for 7d would be a costly mistake."""
     try:
         seconds = parse_duration(text)
     except ValueError as error:
         raise ApiError(400, f"{name}: {error}") from None
     if not text.strip()[-1].isalpha():
-        raise ApiError(400, f"{name} needs a unit, as in {text.strip()}d")
+        raise ApiError(400, f"{name} needs a unit, as in {text.strip()}{usual_unit}")
     return seconds
 
 
@@ -136,27 +134,16 @@ def monitoring_routes(
 
 
 def maintenance_routes(
-    scheduler: Scheduler, reload: Callable[[], Awaitable[dict[str, list[str]]]]
+    reload: Callable[[], Awaitable[dict[str, list[str]]]], restart: Callable[[], Awaitable[int]]
 ) -> APIRouter:
     router = APIRouter(
         prefix="/corral", tags=["Maintenance"], dependencies=[Depends(require_admin)]
     )
 
-    def set_draining(name: str, is_draining: bool) -> dict[str, Any]:
-        backend = backend_named(scheduler.pool, name)
-        scheduler.set_draining(backend, is_draining, monotonic())
-        log.info("backend %s is %s", name, "draining" if is_draining else "no longer draining")
-        return {"name": name, "draining": is_draining, "in_flight": backend.in_flight}
-
-    @router.post("/backends/{name:path}/drain")
-    async def drain(name: str) -> dict[str, Any]:
-        """Send a backend no new requests. Those that it is running go on. Admins only."""
-        return set_draining(name, True)
-
-    @router.post("/backends/{name:path}/undrain")
-    async def undrain(name: str) -> dict[str, Any]:
-        """Send a drained backend requests again. Admins only."""
-        return set_draining(name, False)
+    @router.post("/restart")
+    async def hand_over() -> dict[str, Any]:
+        """Start the installed version on the same socket, and refuse nobody. Admins only."""
+        return {"status": "restarted", "pid": await restart()}
 
     @router.post("/reload")
     async def reload_settings() -> dict[str, Any]:

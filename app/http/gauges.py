@@ -24,6 +24,8 @@ _OF_BACKEND: dict[str, tuple[str, Reading]] = {
     "backend_up": ("1 unless down or ejected.", lambda b: b["state"] == "up"),
     "backend_ejected": ("1 while ejected.", lambda b: b["state"] == "ejected"),
     "backend_draining": ("1 while draining.", lambda b: b["draining"]),
+    "backend_paused": ("1 while paused, or outside its hours.", lambda b: b["paused"]),
+    "backend_asleep": ("1 while down, if it can be woken.", lambda b: b["asleep"]),
     "inflight_requests": ("This replica's requests in flight.", lambda b: b["in_flight_here"]),
 }
 _OF_MODEL: dict[str, tuple[str, Reading]] = {

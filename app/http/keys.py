@@ -10,7 +10,7 @@ from app.access.keys import Admittance, Keyring, StoredKey, new_key
 from app.http.admin import read_json, require_admin
 from app.http.reports import json_report
 from app.protocol.errors import ApiError
-from app.settings import SettingsRef
+from app.settings import Settings, SettingsRef
 from app.settings.fields import hash_key
 from app.settings.hints import advice
 from app.settings.schema import ClientSettings
@@ -37,7 +37,7 @@ def key_routes(keyring: Keyring, settings: SettingsRef) -> APIRouter:
         """
         fields, secret = await read_json(request), new_key()
         expires = _expiry(fields.pop("expires", None))
-        client = _client(fields, hash_key(secret))
+        client = _client(fields, hash_key(secret), settings.current)
         if why := _RESERVED_NAMES.get(client.name):
             raise ApiError(400, f"name: {client.name!r} {why}; choose another")
         if any(each.name == client.name for each in settings.current.clients):
@@ -67,7 +67,12 @@ def key_routes(keyring: Keyring, settings: SettingsRef) -> APIRouter:
             old = key.client.model_dump(exclude_defaults=True, exclude={"key_sha256"})
             if isinstance(per_user := changes.get("per_user"), dict):
                 changes["per_user"] = old.get("per_user", {}) | per_user
-            return StoredKey(_client(old | changes, key.client.key_sha256), key.created, expires)
+            client = _client(
+                old | changes,
+                key.client.key_sha256,
+                settings.current if "owns" in changes else None,
+            )
+            return StoredKey(client, key.created, expires)
 
         await keyring.change(name, edit)
         log.info("key %a was changed", name)
@@ -90,16 +95,24 @@ def _expiry(lifetime: object) -> float | None:
         raise ApiError(400, f"expires: {error}") from None
 
 
-def _client(fields: dict[str, Any], key_hash: str | None) -> ClientSettings:
+def _client(
+    fields: dict[str, Any], key_hash: str | None, settings: Settings | None
+) -> ClientSettings:
+    """With `settings`, the backends that it owns must be among theirs."""
     for name in ("key", "key_sha256", "networks"):
         if fields.get(name) is not None:
             raise ApiError(400, f"{name} can be set only in the settings file")
     if "${" in str(fields.get("user_jwt_secret")):
         raise ApiError(400, "user_jwt_secret: give the secret itself, and not a variable's name")
     try:
-        return ClientSettings.model_validate(fields | {"key_sha256": key_hash})
+        client = ClientSettings.model_validate(fields | {"key_sha256": key_hash})
+        if settings:
+            client.check_owned(settings.backends)
     except ValidationError as invalid:
         error = invalid.errors()[0]
         place = ".".join(map(str, error["loc"])) or "the key"
         error["loc"] = ("clients", *error["loc"])
         raise ApiError(400, f"{place}: {advice(error)}") from None
+    except ValueError as error:
+        raise ApiError(400, f"owns: {error}") from None
+    return client

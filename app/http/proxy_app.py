@@ -30,6 +30,8 @@ RouteHandler = Callable[[Exchange, Route], Awaitable[None]]
 _LAME_DUCK = 2.0
 """A replica behind a balancer takes work for this long after `/readyz` fails, since the balancer
 needs a check to notice, and cannot send a large body again."""
+_REUSED_WITHIN = 6.0
+"""Closing an idle connection races with its next request. Most clients have dropped it by then."""
 
 
 class ProxyApp(Service):
@@ -55,13 +57,16 @@ class ProxyApp(Service):
         self._exchanges: set[Exchange] = set()
         self._most_requests = most_requests()
         self.is_stopping = False
-        self._is_refusing = False
+        self.is_replaced = self._is_refusing = False
+        self._last_reply_at = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(
             scope, receive, send, self._settings.current, self._keyring, self._users, self._charge
         )
         self._exchanges.add(exchange)
+        if self.is_replaced:
+            exchange.extra_headers.append((b"connection", b"close"))
         try:
             with exchange.work:
                 await self._dispatch(exchange)
@@ -74,6 +79,7 @@ class ProxyApp(Service):
             await exchange.fail(ApiError(500, "Corral failed; its log has the details"))
         finally:
             self._exchanges.discard(exchange)
+            self._last_reply_at = monotonic()
             self._reporter.report(exchange.close())
 
     async def run(self) -> None:
@@ -84,11 +90,18 @@ class ProxyApp(Service):
             for exchange in self._exchanges:
                 exchange.end_if_upload_is_slow(now)
 
+    async def until_unused(self, has_connections: Callable[[], bool]) -> None:
+        while True:
+            await asyncio.sleep(0.1)
+            may_be_reused = has_connections() and monotonic() < self._last_reply_at + _REUSED_WITHIN
+            if not (self._exchanges or may_be_reused):
+                return
+
     async def finish(self, force_stop: asyncio.Event) -> None:
         """Refuses new work, and waits for accepted work until a timeout or `force_stop`."""
         self.is_stopping, settings = True, self._settings.current
         timer = asyncio.get_running_loop().call_later(settings.timeouts.shutdown, force_stop.set)
-        if settings.cluster.url and settings.trusted_proxies:
+        if settings.cluster.url and settings.trusted_proxies and not self.is_replaced:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LAME_DUCK):
                     await force_stop.wait()

@@ -61,6 +61,15 @@ class Server(uvicorn.Server):
             )
         )
 
+    @property
+    def has_connections(self) -> bool:
+        return bool(self.server_state.connections)
+
+    def stop_accepting(self) -> None:
+        """Another process that has the socket goes on, and gets the connections that wait."""
+        for server in self.servers:
+            server.close()
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Left to the caller: uvicorn would stop listening first, and `/readyz` must answer."""

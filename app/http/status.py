@@ -51,6 +51,7 @@ class Status:
             entry["lacks"] = [
                 *filter(caller.may_use, lacked_by(pool.backends[entry["name"]], pool))
             ]
+            entry["owned"] = caller.owns(entry["name"])
             if entry["receiving"] and not caller.may_use(entry["receiving"]["model"]):
                 entry["receiving"] = None
         return status | {

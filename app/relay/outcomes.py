@@ -60,6 +60,7 @@ class Why(Enum):
     PREEMPTED = auto()
     TOO_SLOW = auto()
     """A stream moves to a faster backend."""
+    PAUSED = auto()
     HEDGE_WON = auto()
     FALLBACK_DUE = auto()
     """It was waiting inside a busy Ollama when its `fallback_after` came."""

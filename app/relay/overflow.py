@@ -1,21 +1,24 @@
 """Finds a runner whose context holds a call's prompt, and says what happens if none does."""
 
+from math import inf
+
+from app.fleet.catalog import Catalog
 from app.protocol.errors import ApiError
 from app.protocol.overflow import Overflow
 from app.protocol.requests import LoadOptions
 from app.relay.call import Call
 from app.scheduling.demand import Constraints
 from app.scheduling.estimates import forecast
-from app.scheduling.pool import BackendPool
 from app.scheduling.state import Runner
 
 
 class ContextSearch:
     """It exists from the first time that a server calls the prompt too long."""
 
-    def __init__(self, call: Call, pool: BackendPool):
+    def __init__(self, call: Call, catalog: Catalog):
         self._call = call
-        self._pool = pool
+        self._pool = catalog.pool
+        self._waker = catalog.waker
         self._too_small: dict[Runner, int] = {}
         """Those that said so, with their contexts, or zero."""
         self._barred: frozenset[str] = frozenset()
@@ -46,6 +49,7 @@ class ContextSearch:
             e for e in untried if not (e.context.is_confirmed or e.heeds(options).num_ctx)
         ]
         self._guesses = set(chosen) - larger
+        chosen = chosen or self._larger_asleep(wanted)
         if not chosen and self._call.overflow == "warn" and is_cut_allowed and not self.may_cut:
             self.may_cut, chosen = True, self._largest_that_cut(runners, wanted, now)
             if not chosen:  # one that refused it may have gone down since, and is worth a wait
@@ -65,6 +69,15 @@ class ContextSearch:
     @property
     def _largest(self) -> int:
         return max(self._too_small.values())
+
+    def _larger_asleep(self, wanted: Constraints) -> list[Runner]:
+        asleep = (each.runners[wanted.model or ""] for each in self._waker.wakeable(wanted))
+        return [
+            each
+            for each in asleep
+            if each not in self._too_small
+            and (each.heeds(wanted.options).num_ctx or each.context.default or inf) > self._largest
+        ]
 
     def _largest_that_cut(
         self, runners: list[Runner], wanted: Constraints, now: float

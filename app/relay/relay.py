@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from time import monotonic
 
 from app.fleet.catalog import Catalog, Plan
+from app.fleet.health_checker import log_down
 from app.fleet.monitor import Monitor
 from app.protocol.continuation import is_sure_to_continue
 from app.protocol.errors import ApiError
@@ -20,9 +21,10 @@ from app.relay.retries import RetryPolicy, TargetState
 from app.relay.waiting import LeaseQueue, Waiter
 from app.relay.watchdog import Activity, Watchdog, log_ejection
 from app.runtime.budget import Budget
+from app.scheduling.demand import Demand
 from app.scheduling.health.blame import PendingFailure
 from app.scheduling.scheduler import Scheduler
-from app.scheduling.state import Lease, Runner
+from app.scheduling.state import Backend, Lease, Runner
 from app.settings import SettingsRef
 from app.telemetry.logs import log
 from app.telemetry.metrics import Metrics
@@ -124,9 +126,8 @@ class CallRun:
         if lease.is_hedge and self._hedge:
             self._drop_hedge()
         else:
-            yielded = (
-                Yielded(Why.TOO_SLOW, faster.backend.name) if faster else Yielded(Why.PREEMPTED)
-            )
+            why = Why.PAUSED if lease.backend.is_paused else Why.PREEMPTED
+            yielded = Yielded(Why.TOO_SLOW, faster.backend.name) if faster else Yielded(why)
             self._attempts[lease].activity.scope.interrupt(yielded)
 
     def hedge(self, lease: Lease) -> None:
@@ -148,16 +149,34 @@ class CallRun:
                 lease = await waiter.acquire([*demands], retries.plan.fallback_after)
                 # A newcomer joins those who are already waiting out an outage.
                 retries.may_wait_out_outage |= waiter.has_waited or len(queue.waiters) > 1
-                grace = self._relay.settings.current.queue.outage_grace
-                while not lease and (until := retries.outage_ends(grace)) > monotonic():
-                    demands = retries.demands(waits_until=until)
-                    lease = await waiter.acquire([*demands], fallback_after=0)
+                if not lease:
+                    lease, demands = await self._wait_for_absent(waiter)
         finally:
             call.trace.waited(waited := monotonic() - began)
             retries.waited += waited
         if lease:
             self._target = demands[lease.demand]
         return lease
+
+    async def _wait_for_absent(
+        self, waiter: Waiter
+    ) -> tuple[Lease | None, dict[Demand, TargetState]]:
+        """No backend can take it now. One may be woken, or be about to come back."""
+        retries, woken = self._retries, set[Backend]()
+        grace = self._relay.settings.current.queue.outage_grace
+        while True:
+            began, wanted = monotonic(), [each.constraints for each in retries.targets]
+            wakes_by = self._relay.catalog.waker.wake_for(wanted, woken)
+            if (until := wakes_by or retries.outage_ends(grace)) <= began:
+                return None, {}
+            demands = retries.demands(waits_until=until)
+            try:
+                if lease := await waiter.acquire([*demands], fallback_after=0):
+                    return lease, demands
+            finally:
+                if wakes_by:
+                    up = [e.health.up_since for e in woken if e.health.up_since >= began]
+                    self._call.trace.waited_for_wake(min(up, default=monotonic()) - began)
 
     async def _attempt(self, lease: Lease) -> tuple[Lease, Outcome]:
         """Returns its hedge's lease and outcome instead, if that won or outlived it."""
@@ -276,7 +295,7 @@ class CallRun:
         elif why is Why.TOO_SLOW:
             self._scheduler.estimates.was_too_slow(lease, monotonic())
             self._relay.metrics.hedges(model, "moved").inc()
-        else:
+        elif why is Why.PREEMPTED:
             self._relay.metrics.preemptions(model).inc()
 
     def _report_failure(self, lease: Lease, failure: Failure) -> None:
@@ -295,7 +314,7 @@ class CallRun:
         )
         if failure.was_refused:
             if health.went_down(backend, failure.cause, now):
-                log.warning("backend %s is down: it %s", backend.name, failure.cause)
+                log_down(backend)
         elif failure.fault in (Fault.UNREACHABLE, Fault.BROKEN, Fault.MISSING):
             self._relay.monitor.probe_now(backend)
         self._pending += health.attempt_failed(lease, failure.fault, failure.cause, now)

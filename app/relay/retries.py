@@ -144,15 +144,14 @@ class RetryPolicy:
         return max((backend.out_since + grace for backend in absent), default=0)
 
     def after_yield(self, target: TargetState, lease: Lease, yielded: Yielded, now: float) -> None:
-        if (
-            why := yielded.why
-        ) is Why.FALLBACK_DUE:  # the target remains, last, in case the fallbacks fail
+        why = yielded.why
+        if why is Why.FALLBACK_DUE:  # the target remains, last, in case the fallbacks fail
             turn = self.targets.index(target) + 1
             self.targets = self.targets[turn:] + self.targets[:turn]
             self.waited += now - lease.granted
             return
         self._was_interrupted = True
-        self.may_wait_out_outage, self.why = True, "moved" if why is Why.TOO_SLOW else "resumed"
+        self.may_wait_out_outage, self.why = True, "resumed" if why is Why.PREEMPTED else "moved"
         self._preemptions += not lease.queued_upstream  # one that had not begun has lost nothing
         target.constraints = target.constraints._replace(preempted_on=lease.backend.name)
         for name in self._catalog.pool.backends.keys() - {yielded.faster} if yielded.faster else ():
@@ -179,14 +178,12 @@ class RetryPolicy:
         is_refused = failure.was_refused
         self._was_interrupted |= failure.fault in (Fault.BROKEN, Fault.FROZEN)
         self.may_wait_out_outage |= failure.fault in (Fault.BROKEN, Fault.FROZEN, Fault.CRASH)
-        self.may_wait_out_outage |= is_refused and bool(
-            lease.backend.leases
-        )  # it died only just now
+        self.may_wait_out_outage |= is_refused and bool(lease.backend.leases)  # it just died
         if failure.fault is Fault.CLIENT:
             self.targets = []
             return
         if failure.fault is Fault.TOO_LONG and lease.runner:
-            search = target.search = target.search or ContextSearch(self._call, self._catalog.pool)
+            search = target.search = target.search or ContextSearch(self._call, self._catalog)
             search.was_too_long(lease.runner, target.constraints.options, failure.detail, now)
             self._too_long = failure
             self._seek_room(search, target, now)
@@ -198,11 +195,11 @@ class RetryPolicy:
             return
         if failure.was_not_tried or self._was_a_bad_guess(target, lease, failure):
             target.bar(lease.backend.name)
-            if target.search and not self._catalog.is_available(target.constraints):
+            if target.search and not self._catalog.can_be_served(target.constraints):
                 self._failure = self._too_long  # the larger context was of no use to it
                 self._seek_room(target.search, target, now)
             self.targets = [
-                each for each in self.targets if self._catalog.is_available(each.constraints)
+                each for each in self.targets if self._catalog.can_be_served(each.constraints)
             ]
             return
         if is_refused and self._refusals < _MOST_REFUSALS:  # nothing was sent, and it is now down

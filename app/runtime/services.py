@@ -14,6 +14,9 @@ _RESTART_AFTER = 0.1
 class Service:
     """A subclass overrides the methods that it needs."""
 
+    is_exclusive = False
+    """Two processes must not both run it, so the old one stops at a restart."""
+
     async def start(self) -> None:
         """Ends before the next service starts, and before the first request."""
 
@@ -28,14 +31,17 @@ class Service:
 
 
 @asynccontextmanager
-async def running(services: Iterable[Service]) -> AsyncIterator[None]:
-    """They start in order, and stop in reverse."""
+async def running(services: Iterable[Service]) -> AsyncIterator[list[asyncio.Task[None]]]:
+    """They start in order, and stop in reverse. Gives the tasks of the exclusive ones."""
+    exclusive: list[asyncio.Task[None]] = []
     async with AsyncExitStack() as stack:
         for service in services:
             stack.push_async_callback(service.stop)
             await service.start()
-            stack.push_async_callback(cancel_all, [asyncio.create_task(_supervise(service))])
-        yield
+            task = asyncio.create_task(_supervise(service))
+            stack.push_async_callback(cancel_all, [task])
+            exclusive += [task] * service.is_exclusive
+        yield exclusive
 
 
 async def _supervise(service: Service) -> None:

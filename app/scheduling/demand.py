@@ -35,7 +35,7 @@ class Constraints(NamedTuple):
     """Set only if some backend has lacked it."""
     min_context: int = 0
     preempted_on: str | None = None
-    """It was running there when Corral stopped it, so a drain does not keep it out."""
+    """It was running there when Corral stopped it, so a drain or a pause does not bar it."""
 
 
 @dataclass(slots=True, eq=False)

@@ -94,7 +94,8 @@ class BackendPool:
 
     @property
     def is_any_up(self) -> bool:
-        return any(backend.health.is_reachable for backend in self.backends.values())
+        """One that can be woken counts."""
+        return any(each.health.is_reachable or each.is_asleep for each in self.backends.values())
 
     @property
     def has_unprobed(self) -> bool:

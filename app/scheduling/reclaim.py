@@ -107,6 +107,17 @@ def rescues(pool: BackendPool, now: float) -> Iterator[tuple[Lease, Runner]]:
             yield lease, fast
 
 
+def evacuations(pool: BackendPool, now: float) -> Iterator[Lease]:
+    """What was running when its backend was paused, and another backend can take over."""
+    for backend in [each for each in pool.backends.values() if each.is_paused]:
+        for lease in [e for e in backend.leases if e.runner and e.granted <= backend.out_since]:
+            wanted = lease.demand.constraints._replace(preempted_on=backend.name)
+            wanted = wanted._replace(build=lease.build) if lease.chunks_received else wanted
+            others = pool.candidates(wanted, now)
+            if others and lease.runner not in others and _can_stop(lease, pool):
+                yield lease
+
+
 def has_paused_streams(model: str, pool: BackendPool, queues: Mapping[str, ModelQueue]) -> bool:
     """Whether Corral has stopped a stream that needs one build, and it has yet to go on."""
     leases = [lease for each in pool.holders.get(model, ()) for lease in each.leases]
@@ -179,6 +190,7 @@ def _time_to_begin_on(runner: Runner, demand: Demand, now: float) -> float:
 def _may_relieve(runner: Runner, lease: Lease, now: float) -> bool:
     return (
         runner.backend.health.slow_start_limit is None
+        and not runner.backend.is_paused
         and runner.backend.settings.tier <= lease.backend.settings.tier
         and not runner.is_penalized(lease.demand.constraints.options, now)
     )

@@ -23,7 +23,8 @@ from app.scheduling.pool import BackendPool
 from app.scheduling.queue.lanes import Lane, ModelQueue, Ticket, in_order
 from app.scheduling.queue.overtaking import Choices
 from app.scheduling.state import Backend, Lease, LeaseOwner, Runner, Stage
-from app.settings.schema import BackendSettings, RoutingSettings, Settings
+from app.settings import BackendSettings
+from app.settings.schema import RoutingSettings, Settings
 
 _MAINTENANCE = Demand(Constraints(None, takes_slot=False))
 _LOOKAHEAD = 16
@@ -69,6 +70,7 @@ class Scheduler:
     def tick(self, now: float) -> None:
         """Call a few times a second, for what changes with time alone."""
         self.wake(now)
+        self._stop(reclaim.evacuations(self.pool, now), now)
         if self.pool.reclaimable:
             self._make_room(reclaim.outside_claims(self.pool, self._wanted_elsewhere, now), now)
         if self.routing.hedge and not (strategy := self.picker.strategy).keeps_shares:
@@ -85,11 +87,19 @@ class Scheduler:
         self.wake(now)
 
     def set_draining(self, backend: Backend, is_draining: bool, now: float) -> None:
-        if is_draining and not backend.is_draining and backend.health.is_reachable:
-            backend.out_since = now
+        self._note_withdrawal(backend, is_draining, now)
         backend.is_draining = is_draining
         self.wake(now)
         self._notify()
+
+    def set_paused(self, backend: Backend, is_paused: bool, now: float) -> None:
+        self._note_withdrawal(backend, is_paused, now)
+        backend.is_paused = is_paused
+        self.wake(now)
+
+    def set_falling_asleep(self, backend: Backend, is_falling_asleep: bool, now: float) -> None:
+        backend.is_falling_asleep = is_falling_asleep
+        self.wake(now)
 
     def set_change(self, backend: Backend, model: str, stage: Stage | None, now: float) -> None:
         backend.changes.pop(model, None)
@@ -207,7 +217,7 @@ class Scheduler:
         if runner is None:
             return
         del runner.leases[lease]
-        lease.owner = None
+        lease.owner, backend.used_at = None, now
         self.pool.reclaimable.pop(lease, None)
         runner.slots.stream_ended()
         if lease.demand.constraints.options.num_ctx:
@@ -233,7 +243,11 @@ class Scheduler:
         self._hedges.earn()
         if any(lease.forecasts):
             self.picker.advisor.note(lease, now)
-        if runner.model in self.queues and runner.slots.begin_test():
+        if (
+            runner.model in self.queues
+            and not lease.backend.is_paused
+            and runner.slots.begin_test()
+        ):
             self.estimates.on_slot_test(runner)
         if self._observer:
             self._observer.finished(lease, usage, now)
@@ -344,6 +358,10 @@ class Scheduler:
                 (hedge := self._grant(runner, lease.demand, "hedge", now)).is_hedge = True
                 hedge.owner, hedge.was_hedged = lease.owner, True
                 lease.owner.hedge(hedge)
+
+    def _note_withdrawal(self, backend: Backend, is_withdrawn: bool, now: float) -> None:
+        if is_withdrawn and not backend.is_withdrawn and backend.health.is_reachable:
+            backend.out_since = now
 
     def _notify(self) -> None:
         if self._observer:

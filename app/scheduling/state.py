@@ -75,9 +75,11 @@ class Backend:
         self.settings = settings
         self.name = settings.name
         self.health = BackendHealth()
-        self.is_draining = False
+        self.is_draining = self.is_paused = self.is_falling_asleep = False
         self.out_since = 0.0
-        """When it last went down or began to drain."""
+        """When it last went down, or began to drain or pause."""
+        self.used_at = 0.0
+        """When it last gave a slot back."""
         self.has_gpu = False
         self.server = ServerInfo()
         self.listed: Listing = {}
@@ -100,6 +102,16 @@ class Backend:
     def in_flight(self) -> int:
         """Other replicas' requests included."""
         return len(self.leases) + self.load_elsewhere
+
+    @property
+    def is_asleep(self) -> bool:
+        is_down = self.health.was_probed and not self.health.is_reachable
+        return is_down and self.settings.wake is not None
+
+    @property
+    def is_withdrawn(self) -> bool:
+        """It takes no new work, whether it is up or not."""
+        return self.is_draining or self.is_paused
 
     @property
     def slots(self) -> int | None:

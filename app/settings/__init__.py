@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from app.settings.backends import BackendSettings
 from app.settings.files import SettingsError
 from app.settings.loading import load_settings
-from app.settings.schema import BackendSettings, Settings
+from app.settings.schema import Settings
 
 __all__ = ["BackendSettings", "Settings", "SettingsError", "SettingsRef", "load_settings"]
 

@@ -1,8 +1,7 @@
 """Every setting, with its type and default."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -19,9 +18,10 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
-from app.protocol.names import matches, parse_name, usable_name
+from app.protocol.names import matches, parse_name
 from app.settings.addresses import CORRAL_PORT, OLLAMA_PORT, Address, parse_address, parse_listen
-from app.settings.certificates import check_certificate, server_context
+from app.settings.backends import BackendSettings
+from app.settings.certificates import server_context
 from app.settings.fields import (
     AnyCase,
     Count,
@@ -30,7 +30,6 @@ from app.settings.fields import (
     Expanded,
     ExtraRoute,
     File,
-    Headers,
     Labels,
     Model,
     ModelOrPattern,
@@ -49,76 +48,14 @@ from app.settings.fields import (
     hash_key,
     is_pattern,
     parse_keep_alive,
-    parse_slots,
     repeated,
 )
 from app.settings.pipelines import PipelineSettings
 
 Strategy = Literal["least-inflight", "fastest", "weighted"]
 OverflowPolicy = Literal["warn", "refuse"]
-Capability = Annotated[
-    Literal["completion", "tools", "vision", "thinking", "embedding", "rerank"], AnyCase
-]
 _VARIABLE_MISSPELT = re.compile(r"\$[A-Z_][A-Z0-9_]*|%[A-Z_][A-Z0-9_]*%")
 _THIS_MACHINE = re.compile(r"//(127\.0\.0\.1|0\.0\.0\.0):")
-
-
-class BackendSettings(Section):
-    url: Annotated[Address, PlainValidator(parse_address), Expanded]
-    name: Name = Field(default_factory=lambda fields: fields["url"].authority + fields["url"].path)
-    kind: Annotated[Literal["auto", "ollama", "llama.cpp", "openai"], AnyCase] = "auto"
-    rename: dict[Name, Model] = Field(default_factory=dict)
-    weight: Annotated[float, Field(gt=0)] = 1
-    slots: Annotated[int | None, PlainValidator(parse_slots)] = None
-    """None is `auto`."""
-    tier: int = 0
-    labels: Labels = frozenset()
-    models: Words = ("*",)
-    headers: Headers = Field(default_factory=dict, repr=False)
-    discover: bool = False
-    capabilities: Annotated[tuple[Capability, ...], BeforeValidator(as_list)] = ()
-    max_context: Count | None = None
-    keep_loaded: Annotated[tuple[Model, ...], BeforeValidator(as_list)] = ()
-    ca: Annotated[File, AfterValidator(check_certificate)] | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _address_alone(cls, data: Any) -> Any:
-        return {"url": data} if isinstance(data, str) else data
-
-    @field_validator("rename")
-    @classmethod
-    def _distinct_names(cls, rename: dict[str, str]) -> dict[str, str]:
-        if key := repeated(parse_name(name).key for name in rename.values()):
-            raise ValueError(f"two models are renamed to {key}; keep one")
-        return rename
-
-    @property
-    def machine(self) -> str:
-        """Where it is, whatever it is called. A Host header can pick among servers at one URL."""
-        return f"{self.url.url} {self.headers.get('host', '')}".strip()
-
-    @property
-    def without_v1(self) -> Self:
-        if not self.url.path.endswith("/v1"):
-            return self
-        return self.model_copy(update={"url": replace(self.url, path=self.url.path[:-3])})
-
-    @cached_property
-    def renamed_keys(self) -> set[str]:
-        """Both the backend's names and the fleet's."""
-        names = (*map(usable_name, self.rename), *self.rename.values())
-        return {parse_name(name).key for name in names}
-
-    @cached_property
-    def kept_keys(self) -> list[str]:
-        return [parse_name(name).key for name in self.keep_loaded]
-
-    @property
-    def all_headers(self) -> dict[str, str]:
-        if self.url.authorization:
-            return {"authorization": self.url.authorization} | self.headers
-        return self.headers
 
 
 class AliasSettings(Section):
@@ -148,6 +85,9 @@ class ClientSettings(Limits):
     key_sha256: Annotated[str, AnyCase, AfterValidator(check_sha256), Expanded] | None = None
     networks: Networks = ()
     admin: bool = False
+    owns: Annotated[
+        tuple[Name, ...], BeforeValidator(lambda e: [e] if isinstance(e, str) else e)
+    ] = ()
     priority: Annotated[Literal["high", "normal", "low"], AnyCase] = "normal"
     models: Words = ("*",)
     user_header: Annotated[str, AnyCase, AfterValidator(check_user_header)] | None = None
@@ -157,6 +97,14 @@ class ClientSettings(Limits):
     @cached_property
     def key_hash(self) -> str | None:
         return hash_key(self.key) if self.key else self.key_sha256
+
+    def check_owned(self, backends: Sequence[BackendSettings]) -> None:
+        names = [each.name for each in backends]
+        for name in self.owns:
+            if name not in names and name.rpartition("@")[0] not in names:
+                raise ValueError(
+                    f"{self.name} owns {name!r}, but the backends are {', '.join(names)}"
+                )
 
     @model_validator(mode="after")
     def _can_be_recognised(self) -> Self:
@@ -233,6 +181,7 @@ class ConversationSettings(Section):
 class StateSettings(Section):
     path: File | None = None
     usage_max_age: DurationOrZero = 400 * 86400
+    history_max_age: DurationOrZero = 7 * 86400
 
     @property
     def file(self) -> Path:
@@ -381,7 +330,11 @@ class Settings(Section, BaseSettings):
 
     @field_validator("clients")
     @classmethod
-    def _distinct_clients(cls, clients: tuple[ClientSettings, ...]) -> tuple[ClientSettings, ...]:
+    def _distinct_clients(
+        cls, clients: tuple[ClientSettings, ...], earlier: ValidationInfo
+    ) -> tuple[ClientSettings, ...]:
+        for client in clients if "backends" in earlier.data else ():
+            client.check_owned(earlier.data["backends"])
         if name := repeated(client.name for client in clients):
             raise ValueError(f"two clients are named {name!r}; give each its own name")
         if repeated(client.key_hash for client in clients if client.key_hash):

@@ -79,6 +79,8 @@ class RequestResult(Struct, frozen=True):
     why: str
     degraded: str
     queue_seconds: float
+    wake_seconds: float
+    """The part of that in which a machine was starting."""
     first_token_seconds: float | None
     attempts: tuple[AttemptResult, ...]
 

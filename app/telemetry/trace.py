@@ -16,7 +16,7 @@ class Trace:
     __slots__ = (
         *("_attempts", "_defaults", "_fallback", "_first_token_seconds", "backend", "context"),
         *("_charge", "asked_model", "is_inference", "model", "queue_seconds", "why"),
-        "_ignored",
+        *("_ignored", "_wake_seconds"),
     )
 
     def __init__(self, context: RequestContext, charge: Charge | None = None):
@@ -24,7 +24,7 @@ class Trace:
         self._charge = charge
         self.is_inference = False
         self.asked_model = self.model = self.backend = self.why = ""
-        self.queue_seconds = 0.0
+        self.queue_seconds = self._wake_seconds = 0.0
         self._fallback = ""
         self._defaults: tuple[str, ...] = ()
         self._ignored: Sequence[str] = ()
@@ -52,6 +52,9 @@ class Trace:
 
     def waited(self, seconds: float) -> None:
         self.queue_seconds += seconds
+
+    def waited_for_wake(self, seconds: float) -> None:
+        self._wake_seconds += seconds
 
     def routed(self, backend: str, why: str = "", fallback: str = "") -> None:
         self.backend, self.why = backend, why
@@ -111,6 +114,7 @@ class Trace:
             self.why,
             ", ".join(self.degradations),
             self.queue_seconds,
+            self._wake_seconds,
             self._first_token_seconds,
             self._attempts,
         )

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from secrets import token_hex
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from app import __version__
 from app.protocol import routes
@@ -11,7 +11,7 @@ from app.protocol.faults import Fault
 from app.protocol.inventory import Listing, ModelInfo
 from app.protocol.names import parse_name, usable_name
 from app.protocol.overflow import Overflow
-from app.protocol.replies import ReportedError, Usage, error_text, usage_of
+from app.protocol.replies import ReportedError, Usage, error_text, read_line, usage_of
 from app.protocol.requests import Request
 from app.protocol.resume_prompts import Rendered
 from app.protocol.routes import Route
@@ -99,6 +99,12 @@ class Driver(ABC):
     async def token_limit(self, model: str) -> int | None:
         """The one that applies when a request has none."""
         return None
+
+    async def show(self, model: str) -> dict[str, Any]:
+        try:
+            return read_line(await self._ask(routes.SHOW, model, MAX_LISTING))
+        except ReportedError as error:
+            raise ErrorReply(500, str(error)) from None
 
     async def send_test_request(self, model: str, tokens: int) -> Usage:
         """With no `tokens` it asks for a vector. Its options do not reload the model."""

@@ -13,7 +13,7 @@ from app.protocol.codecs.responses import ResponsesCodec
 from app.protocol.codecs.responses_requests import KEEPS_NO_HISTORY
 from app.protocol.faults import Fault
 from app.protocol.frames import NDJSON, FrameSplitter
-from app.protocol.inventory import Listing, read_listing, read_version
+from app.protocol.inventory import Listing, ModelInfo, read_listing, read_version
 from app.protocol.names import parse_name
 from app.protocol.overflow import Overflow, plainly_fits
 from app.protocol.replies import InvalidReply, read_line
@@ -122,8 +122,8 @@ class OllamaDriver(Driver):
     async def shown(self, model: str, field: str) -> str:
         """One text of `/api/show`. Empty if the server does not give it."""
         try:
-            return str(msgspec.json.decode(await self._ask(routes.SHOW, model, MAX_LISTING))[field])
-        except (ErrorReply, ValueError, RecursionError, LookupError, TypeError):
+            return str((await self.show(model))[field])
+        except (ErrorReply, InvalidReply, LookupError):
             return ""
 
     async def keep_loaded(self, model: str) -> None:
@@ -133,6 +133,13 @@ class OllamaDriver(Driver):
             if error.status != 400:
                 raise
             await self._ask(routes.EMBED, model, MAX_LINE, keep_alive=-1)  # it only gives vectors
+
+    async def unload(self, model: ModelInfo) -> None:
+        """Not through `send`, which would keep a `keep_loaded` model for ever."""
+        body = encode({"model": model.served_as or model.name, "keep_alive": 0})
+        with await self._send_once("POST", routes.GENERATE.path, {}, body) as response:
+            if response.status != 404:  # it has been deleted, and will expire by itself
+                await raise_for_status(response)
 
     async def change_models(self, change: Change) -> AsyncGenerator[dict[str, Any], None]:
         """Yields its progress lines. It ends without an error only if the change was made."""

@@ -7,10 +7,22 @@ groups:
         labels: {severity: critical}
         annotations: {summary: No Corral answers.}
       - alert: CorralBackendDown
-        expr: max by (backend) (corral_backend_up) == 0
+        expr: >
+          max by (backend) (corral_backend_up) == 0
+          unless max by (backend) (corral_backend_asleep + corral_backend_paused) > 0
         for: 2m
         labels: {severity: warning}
         annotations: {summary: "Backend {{ $labels.backend }} is down or ejected."}
+      - alert: CorralBackendWillNotWake
+        expr: max by (backend) (corral_problem{kind="wake"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.backend }} did not wake. Check its power, and its wake hook."}
+      - alert: CorralBackendCannotLoad
+        expr: max by (backend) (corral_problem{kind="load"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "A backend cannot load one of its models. See corral status."}
       - alert: CorralRequestsFailing
         expr: >
           sum(rate(corral_requests_total{outcome=~"error|timeout"}[5m]))

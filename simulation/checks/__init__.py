@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from simulation.checks import answers, bills, failures, fleet, prompts, upkeep, waiting
+from simulation.checks import answers, bills, failures, fleet, owners, prompts, upkeep, waiting
 from simulation.checks.findings import Finding
 from simulation.history import History
 
@@ -17,6 +17,8 @@ _CHECKS = (
     fleet.last_word,
     fleet.kept_models_stay,
     fleet.healthy_machines_are_not_blamed,
+    owners.a_pause_gives_the_machine_back,
+    owners.hooks_run_only_when_due,
     waiting.turns_are_kept,
     waiting.no_idle_slot,
     waiting.no_needless_work,

@@ -36,10 +36,12 @@ def steady_holders(
     end: float,
     memory: float = NOTICED_WITHIN,
     needs: int | None = None,
+    may_wake: bool = False,
 ) -> Iterator[tuple[MachinePlan, str]]:
     """The machines that could take the request all that time, each with its build of the model.
 
     It `needs` a context of so many tokens: by default, those of its prompt and its answer.
+    With `may_wake`, one that was asleep counts.
     """
     ask = outcome.ask
     needs = outcome.prompt_tokens + ask.words + 3 if needs is None else needs
@@ -48,7 +50,10 @@ def steady_holders(
     for name, machine in history.machines.items():
         build = history.build_on(name, model, start - NOTICED_WITHIN, end)
         is_out = faults(history, name, start - memory, end) or (
-            history.during(start, end, "drain", subject=name)
+            history.during(start, end, "drain", "pause", subject=name)
+            or (
+                history.during(start - NOTICED_WITHIN, end, "asleep", subject=name) and not may_wake
+            )
         )
         is_current = build and history.outdated.get(version(build), end + 1) > end
         if ask.model == "embed" and not history.gives_vectors(build or "", start, end):

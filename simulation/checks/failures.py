@@ -107,7 +107,10 @@ def _no_backend(outcome: Outcome, history: History) -> str | None:
         0 if evidence.is_undisturbed(history, outcome) else None
     )  # or it would be cut or refused
     for models in evidence.needed_models(ask):
-        holders = (evidence.steady_holders(history, outcome, e, *span, needs=needs) for e in models)
+        holders = (
+            evidence.steady_holders(history, outcome, e, *span, needs=needs, may_wake=True)
+            for e in models
+        )
         if not any(map(any, holders)):
             return "no backend that could answer stayed up"
     return None

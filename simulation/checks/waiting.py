@@ -31,7 +31,9 @@ def no_idle_slot(history: History) -> Iterator[Finding]:
         is_plain = is_plain and not (ask.padding or outcome.earlier)
         if end - start < _A_MOMENT or not is_plain or not _is_calm(history, start, end):
             continue
-        if history.during(start, end, "unplugged", "frozen", "hung", "killed", "new context"):
+        if history.during(
+            start, end, "unplugged", "frozen", "hung", "killed", "new context", "asleep"
+        ):
             continue  # it may have been sent to such a machine, which would keep no record
         model = requests.models(ask)[0]
         for machine, build in steady_holders(history, outcome, model, start, end, _PENALTIES_LAST):
@@ -74,7 +76,7 @@ def no_needless_work(history: History) -> Iterator[Finding]:
         beside = [v for v in own if v.start < stopped.start < v.end]
         # It was one of a hedge's two attempts, or it moved to a faster backend.
         is_replaced = any(v.start - _A_MOMENT < stopped.end < v.end + _A_MOMENT for v in own)
-        may_move = settings["routing"]["strategy"] == "fastest" and outcome.ask.stream
+        may_move = settings["routing"]["strategy"] != "weighted" and outcome.ask.stream
         is_hedged = settings["routing"]["hedge"] and (is_replaced or may_move)
         if not (settings["routing"]["preempt"] or is_hedged or outcome.ask.model == "soonest"):
             yield Finding(8, "it was pre-empted, although that is off", outcome)
@@ -104,6 +106,9 @@ def _stopped_by_corral(history: History) -> Iterator[tuple[Outcome, Visit]]:
     ):  # not in pieces
         for visit in history.visits_of[outcome.ask.id]:
             is_early = visit.end < outcome.end - outcome.ask.reads_after - _A_MOMENT
+            is_early = is_early and not history.during(
+                visit.end, visit.end, "pause", subject=visit.machine
+            )
             if visit.was_stopped and visit.is_work and is_early and not met_a_fault(history, visit):
                 yield from [(outcome, visit)] * _is_calm(history, visit.start, visit.end)
 

@@ -22,7 +22,11 @@ OWN = {
     "/metrics": ANY_CLIENT,
     "/corral/status": ANY_CLIENT,
     "/corral/reload": ADMIN,
+    "/corral/restart": ADMIN,
     "/corral/sync": ADMIN,
+    "/corral/backends/{name}/pause": ADMIN,
+    "/corral/backends/{name}/resume": ADMIN,
+    "/corral/backends/{name}/wake": ADMIN,
     "/corral/pin": ADMIN,
     "/corral/usage": ANY_CLIENT,
     "/corral/quotas": ANY_CLIENT,
@@ -55,7 +59,8 @@ async def verdicts(corral, method, path):
 
 
 @pytest.mark.virtual
-async def test_every_route_has_its_verdict(corral):
+async def test_every_route_has_its_verdict(corral, monkeypatch):
+    monkeypatch.setenv("CORRAL_IMAGE", "1")  # so that an admin's restart is refused
     for route in ROUTES:
         for method in route.methods:
             path, expected = route.path.replace("*", "m"), BY_KIND.get(route.kind, ANY_CLIENT)

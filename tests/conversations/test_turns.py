@@ -117,6 +117,8 @@ async def test_simultaneous_turns_run_one_after_the_other(corral, a):
 
 async def test_turns_return_to_their_cache_and_the_least_recently_used_gives_way(fleet):
     corral = await fleet.corral(*await fleet.pair())
+    for name in "ab":
+        await corral.chat(headers={"X-Corral-Backend": name})
 
     async def turn(name):
         return (await corral.chat(name, headers={"X-Corral-Conversation": name})).backend

@@ -122,7 +122,7 @@ async def test_a_cut_answer_continues_on_the_same_weights(fleet, real, llama_cpp
     servers = {"x": await llama_cpp(), "y": await llama_cpp()}
     entries = [entry(name, server) for name, server in servers.items()]
     corral = await fleet.corral(*entries, entry("a", real["a"], tier=2), health=PATIENT)
-    greedy = {"temperature": 0, "options": {"temperature": 0}}
+    greedy = {"options": {"temperature": 0}} if path == "/api/chat" else {"temperature": 0}
     async with corral.stream(STORY, path, model="smol", limit=60, **greedy) as response:
         beginning = b"".join([await response.content.readline() for _ in range(12)])
         servers[response.headers["x-corral-backend"]].kill()

@@ -329,7 +329,7 @@ async def test_every_client_library_raises_on_that_error(fleet):
         openai.AsyncOpenAI(base_url=f"{corral.url}/v1", api_key="-") as v1,
         anthropic.AsyncAnthropic(base_url=corral.url, api_key="-") as claude,
     ):
-        corral.core.pool.backends["b"].is_draining = True
+        corral.core.spawn(corral.core.pauses.drain(corral.core.pool.backends["b"], True))
         for error, stream in [
             (ollama.ResponseError, native.chat(messages=QUESTION, **asked)),
             (openai.APIError, v1.chat.completions.create(messages=QUESTION, **asked)),

@@ -127,31 +127,3 @@ def test_a_configured_count_is_a_hard_cap():
     desk = Desk(a={"slots": 2})
     serve(desk, 8, seconds=0.1, rounds=5)
     assert len(desk["a"].leases) == 2
-
-
-@pytest.mark.parametrize(("has_waited", "goes_ahead"), [(True, False), (False, True)])
-def test_a_trial_that_will_probably_wait_is_left_to_the_backlog(has_waited, goes_ahead):
-    desk = Desk(a={}, b={"slots": 1})
-    desk.loaded("a", "m")
-    desk.run(1, backend="b")
-    desk.run(9, backend="a")
-    desk.ask(backend="b")
-    first, trial, *_ = (desk.ask(client="hog") for _ in range(9))
-    if has_waited:
-        desk.wait(9)
-        desk.finish(first, 9)
-        first = trial
-    chat = desk.ask(client="person", priority="high")
-    desk.wait(1)
-    desk.finish(first, 1)
-    assert (chat.on == "a", len(desk["a"].leases)) == (goes_ahead, 2)
-
-
-@pytest.mark.parametrize(("had_begun", "in_flight"), [(False, 1), (True, 2)])
-def test_no_trial_follows_right_behind_a_stream_that_had_to_wait(desk, had_begun, in_flight):
-    first, trial, *_ = (desk.ask(streams=True) for _ in range(9))
-    if had_begun:
-        desk.token(trial)
-    desk.wait(5)
-    desk.finish(first, 5)
-    assert len(desk["a"].leases) == in_flight

@@ -65,10 +65,11 @@ def test_the_least_recently_used_cache_gives_way():
 
 
 @pytest.mark.parametrize("strategy", ["least-inflight", "fastest"])
-def test_a_shared_system_prompt_pins_nothing(strategy):
+def test_a_shared_system_prompt_counts_as_cached_where_it_is_and_holds_nothing_up(strategy):
     desk = warm_desk(strategy, a=ONE, b=ONE)
-    used = Counter(desk.run(messages=turns(f"row {n:02}", system=LONG)).on for n in range(20))
-    assert used == {"a": 10, "b": 10}
+    rows = [turns(f"row {n:02}", system=LONG) for n in range(20)]
+    assert {desk.run(messages=row).on for row in rows[:10]} == {"a"}
+    assert {desk.ask(messages=row).on for row in rows[10:]} == {"a", "b", None}
 
 
 @pytest.mark.parametrize("strategy", ["least-inflight", "fastest"])
@@ -132,6 +133,7 @@ def test_a_newcomer_does_not_queue_behind_a_backlog_that_waits_for_the_quick_mac
 def test_fastest_takes_a_chat_from_its_cache_only_for_a_clear_gain(busy_for, goes_to):
     desk = warm_desk("fastest", a=ONE, b=ONE)
     desk["a"].runners["m"].caches.expect_ram_cache(True)
+    desk.run(0.1, prompt_seconds=10, messages=turns("y" * len(LONG)), backend="b")
     desk.run(0.1, prompt_seconds=10, messages=turns(LONG), backend="a")
     desk.ask(messages=turns("x" * (len(LONG) * busy_for // 10)), backend="a")
     assert desk.ask(messages=turns(LONG, "Yes", "Go on")).on == goes_to
@@ -139,8 +141,11 @@ def test_fastest_takes_a_chat_from_its_cache_only_for_a_clear_gain(busy_for, goe
 
 def test_fastest_loads_a_second_copy_only_when_the_backlog_pays_for_it():
     desk = Desk("fastest", a=ONE, b=ONE)
+    desk.run(1, load_seconds=20, backend="b")
+    desk.wait(600)
+    desk.loaded("b")
     assert desk.run(1, load_seconds=20).on == "a"
-    for _ in range(10):
+    for _ in range(5):
         desk.ask()
     assert not desk["b"].leases
     for _ in range(20):

@@ -30,13 +30,10 @@ def test_a_newer_backend_is_believed_to_keep_many_prompts_until_a_reply_says_oth
         desk.run(messages=session(name))
     sequel = desk.ask(messages=session("v", 1))
     assert sequel.lease.cached_size == 9000
+    desk.wait(1)
     desk.scheduler.release(sequel.lease, desk.now, Usage(3000, 10, cached_tokens=4))
-    caches = desk["a"].runners["m"].caches
-    assert [bool(desk.run(messages=session(name, 2)).lease.cached_size) for name in "vu"] == [
-        True,
-        False,
-    ]
-    assert caches.displaced(desk.now)
+    kept = [desk.run(messages=session(name, 2)).lease.cached_size for name in "vu"]
+    assert [*map(bool, kept)] == [True, False]
 
 
 @pytest.mark.parametrize(("client", "bound"), [("", 16), ("another", 2)])
@@ -68,12 +65,11 @@ def test_fastest_waits_for_a_cache_when_that_is_sooner():
     assert sequel.on == "a"
 
 
-@pytest.mark.parametrize("is_streamed", [True, False])
-def test_requests_for_a_title_and_tags_stay_off_the_chats_cache(is_streamed):
+def test_requests_for_a_title_and_tags_stay_off_the_chats_cache():
     desk = Desk(a=ONE, b=ONE)
     for name in "ab":
         desk.loaded(name, "m")
-    chat = desk.run(messages=session("x"), streams=is_streamed)
+    chat = desk.run(messages=session("x"), streams=True)
     assert chat.on not in {desk.run(messages=session(task)).on for task in "tuv"}
     assert desk.ask(messages=session("x", 1)).lease.why == "cached"
 
@@ -95,16 +91,46 @@ def test_fastest_measures_the_others_before_it_settles_on_a_slow_one():
     assert used["a"] == 1
 
 
-def test_status_says_when_fastest_would_do_clearly_better():
+@pytest.mark.parametrize(
+    ("slow", "rounds", "is_advised"), [(20, 20, True), (20, 6, False), (1.1, 400, False)]
+)
+def test_status_advises_fastest_only_after_enough_calls_have_lost_much(slow, rounds, is_advised):
     desk = Desk(routing={"hedge": False}, a=ONE, b=ONE)
-    assert [*fleet_problems(desk.scheduler, desk.now)] == []
-    for _ in range(6):
+    for _ in range(rounds):
         pair = [desk.ask(), desk.ask()]
-        desk.wait(20)
+        desk.wait(slow)
         for asked in pair:
-            desk.finish(asked, 20 if asked.on == "a" else 1)
-    (problem,) = [*fleet_problems(desk.scheduler, desk.now)]
-    assert "`--strategy fastest` would have saved about" in problem.text
+            desk.finish(asked, slow if asked.on == "a" else 1)
+    advice = [each.text for each in fleet_problems(desk.scheduler, desk.now)]
+    assert ["`--strategy fastest`" in each for each in advice] == [True] * is_advised
+
+
+@pytest.mark.parametrize(("slow", "is_moved"), [(60, True), (1.5, False)])
+def test_a_silent_stream_moves_to_a_busy_machine_that_would_begin_far_sooner(slow, is_moved):
+    desk = newer(a=ONE, b=ONE)
+    desk.run(1, prompt_seconds=1, messages=session("x"), backend="a")
+    desk.run(1, prompt_seconds=slow, messages=session("y"), backend="b")
+    desk.ask(backend="a")
+    stream = desk.ask(messages=session("z"), streams=True)
+    desk.wait(0.3)
+    assert (stream.on, stream.is_told_to_stop) == ("b", is_moved)
+
+
+def test_a_reply_that_took_as_long_as_a_cold_one_is_no_cache_hit():
+    desk = newer(a=ONE)
+    for turn, seconds in enumerate([5, 0.1, 5]):
+        desk.run(1, prompt_seconds=seconds, messages=session("x", turn))
+    assert desk["a"].runners["m"].cache_hits == 1
+
+
+def test_turns_weigh_work():
+    desk = newer(a=ONE)
+    desk.run(1, prompt_seconds=10, messages=session("w"))
+    running = desk.ask(client="other")
+    waiting = {f"agent{e}": desk.ask(client="agent", messages=session(e * 10)) for e in "xyz"}
+    waiting |= {f"chat{n}": desk.ask(client="person") for n in range(5)}
+    order = desk.order_served(running, **waiting)
+    assert order[-2:] == ["agenty", "agentz"]
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ from app.protocol.requests import LoadOptions
 from app.scheduling.demand import Constraints, Demand, Priority
 from app.scheduling.queue.lanes import Ticket
 from app.scheduling.scheduler import Scheduler
-from app.settings.schema import BackendSettings, HealthSettings, RoutingSettings, Settings
+from app.settings import BackendSettings
+from app.settings.schema import HealthSettings, RoutingSettings, Settings
 
 
 def listing(*models, context=None):

@@ -40,13 +40,15 @@ class TokenCounts(Link):
         plan = await self._catalog.plan(request, call.labels, call.backend)
         for model, wanted in plan.targets:
             backends = pool.holding(wanted, is_available=True)
-            for backend in backends:
+            for backend in (each for each in backends if not each.is_paused):  # it loads the model
                 with suppress(*NO_ANSWER):
                     async with asyncio.timeout(PATIENCE):
                         driver = self._drivers.of(backend)
                         if tokens := await driver.count_tokens(request.for_model(model)):
                             return tokens
-            if backends or wanted.model is None:  # which is a cloud model
+            if (
+                backends or self._catalog.only_asleep(wanted) or wanted.model is None
+            ):  # a cloud model
                 runner = backends[0].runners.get(wanted.model or "") if backends else None
                 return max(forecast.prompt_tokens(runner, request.prompt.size), 1)
         raise self._catalog.explain(request, plan)

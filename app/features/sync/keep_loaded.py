@@ -24,7 +24,9 @@ _FOR_EVER = 365 * 86400
 
 def due_to_load(pool: BackendPool, now: float, date: float) -> Iterator[Runner]:
     for backend in pool.backends.values():
-        is_idle = backend.health.is_reachable and not (backend.is_draining or backend.in_flight)
+        is_idle = backend.health.is_reachable and not (
+            backend.is_withdrawn or backend.is_falling_asleep or backend.in_flight
+        )
         if backend.settings.keep_loaded and backend.server.is_ollama and is_idle:
             runners = (backend.runners.get(model) for model in backend.settings.kept_keys)
             yield from (each for each in runners if each and _is_due(each, now, date))
@@ -52,6 +54,8 @@ def _is_due(runner: Runner, now: float, date: float) -> bool:
 
 
 class KeepLoaded(Service):
+    is_exclusive = True
+
     def __init__(self, scheduler: Scheduler, monitor: Monitor, drivers: Drivers):
         self._scheduler = scheduler
         self._monitor = monitor

@@ -41,6 +41,8 @@ class _Failure(NamedTuple):
 
 
 class Syncer(Service):
+    is_exclusive = True
+
     def __init__(
         self,
         pool: BackendPool,
@@ -155,6 +157,8 @@ class Syncer(Service):
         for chore in self._chores():
             failure = self._failures.get((chore.seen.backend.name, chore.model))
             is_pausing = failure and monotonic() < failure.retry_at
+            source = chore.action.source if isinstance(chore.action, Copy) else chore.seen.backend
+            is_pausing = is_pausing or source.is_paused or chore.seen.backend.is_paused
             if not is_pausing and chore.model not in self._intentions.being_changed:
                 return chore
         return None

@@ -7,7 +7,7 @@ from app.protocol.replies import Usage
 from app.protocol.requests import LoadOptions
 from app.scheduling.estimates.slots import Span
 from app.scheduling.estimates.speed import learn_speed
-from app.scheduling.state import Lease, Runner
+from app.scheduling.state import Backend, Lease, Runner
 
 _AS_LONG_AGAIN = 2
 """Work that was stopped unfinished is taken to have been half done."""
@@ -21,7 +21,7 @@ class Estimates:
 
     def request_sent(self, lease: Lease, now: float) -> None:
         if lease.demand.unloads and (model := lease.demand.constraints.model):
-            lease.backend.memory.leaving.add(model)
+            self.unloading(lease.backend, model)
         if not (runner := lease.runner):
             return
         options, evicts = runner.heeds(lease.demand.constraints.options), not lease.shares_backend
@@ -108,6 +108,10 @@ class Estimates:
     def work_chosen(self, lease: Lease, size: int) -> None:
         """For a piece of a split call, whose size depends on the backend that it gets."""
         lease.demand.prompt = Prompt(size)
+
+    def unloading(self, backend: Backend, model: str) -> None:
+        """So that its going is not taken for an eviction."""
+        backend.memory.leaving.add(model)
 
     def preloaded(self, runner: Runner, now: float) -> None:
         runner.backend.memory.use(runner.model, runner.info.size, LoadOptions(), now, evicts=False)

@@ -16,8 +16,9 @@ def suits(backend: Backend, wanted: Constraints) -> bool:
 
 
 def is_available(backend: Backend, wanted: Constraints) -> bool:
-    is_drained = backend.is_draining and wanted.takes_slot and wanted.preempted_on != backend.name
-    return backend.health.is_reachable and not is_drained
+    is_withdrawn = backend.is_draining or backend.is_paused
+    is_refused = is_withdrawn and wanted.takes_slot and wanted.preempted_on != backend.name
+    return backend.health.is_reachable and not (is_refused or backend.is_falling_asleep)
 
 
 def is_suitable(runner: Runner, wanted: Constraints) -> bool:
@@ -56,6 +57,9 @@ PREFERENCES = (
         lambda runner, wanted, now: runner.backend.server.is_ollama, lambda e: not e.takes_slot
     ),
     Preference(lambda runner, wanted, now: not runner.is_penalized(wanted.options, now)),
+    Preference(
+        lambda runner, wanted, now: not runner.backend.is_paused, attrgetter("preempted_on")
+    ),
 )
 """The weightiest first. One that would leave no runner is passed over."""
 

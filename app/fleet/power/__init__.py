@@ -1,0 +1,1 @@
+"""Shares machines with their owners: pauses, hours, waking and sleep."""

@@ -1,0 +1,214 @@
+import asyncio
+import time
+
+import pytest
+from aiohttp import web
+
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.virtual
+PROBES = {"interval": "1s", "timeout": "2s"}
+
+
+class Desktop:
+    """A backend, and a server whose two URLs switch it on and off."""
+
+    def __init__(self, backend, switch):
+        self.backend, self.switch, self.calls, self.obeys = backend, switch, [], True
+        self._tasks = set()
+        switch.answer_with(self._handle)
+
+    def entry(self, **settings):
+        wake = {"url": f"{self.switch.url}/on?token=secret", "timeout": "20s"}
+        sleep = {"url": f"{self.switch.url}/off", "after": "30s"}
+        return self.backend.entry(wake=wake, sleep=sleep, **settings)
+
+    async def _handle(self, request):
+        self.calls.append(request.path[1:])
+        if self.obeys:
+            self._tasks.add(asyncio.ensure_future(self._flip(request.path == "/on")))
+        return web.Response()
+
+    async def _flip(self, is_on):
+        await asyncio.sleep(5)
+        await (self.backend.start() if is_on else self.backend.kill())
+
+
+@pytest.fixture
+def asleep(fleet):
+    """Gives a Corral that has seen the desktop, which is now off."""
+
+    async def start(*others, spec={}, **settings):  # noqa: B006
+        desk = Desktop(await fleet.backend("m", "only", "embed", **spec), await fleet.backend())
+        corral = await fleet.corral(desk.entry(name="desk"), *others, health=PROBES, **settings)
+        await asyncio.sleep(3)
+        await desk.backend.kill()
+        await eventually(lambda: corral.has_states(desk="down"))
+        return corral, desk
+
+    return start
+
+
+async def problems(corral):
+    return {each["kind"]: each["text"] for each in (await corral.status())["problems"]}
+
+
+async def test_it_is_listed_and_described_asleep_and_none_of_that_wakes_it(fleet, asleep):
+    corral, desk = await asleep()
+    await corral.stop()
+    user = {"name": "user", "networks": ["127.0.0.1"], "models": ["only"]}
+    corral = await fleet.corral(desk.entry(name="desk"), health=PROBES, clients=[user])
+    assert await corral.model_names() == ["only:latest"]
+    assert await corral.model_names("/api/ps") == []
+    assert (await corral.post("/api/show", {"model": "only"})).json["template"]
+    for path in ("/v1/models/only", "/api/version", "/readyz", "/metrics"):
+        assert (await corral.get(path)).status == 200
+    assert (await corral.chat(path="/v1/messages/count_tokens", model="only")).json["input_tokens"]
+    assert (await corral.chat(model="m")).status == 403
+    status = await corral.status()
+    assert (status["backends"][0]["asleep"], status["problems"]) == (True, [])
+    await asyncio.sleep(5)
+    assert not desk.calls
+
+
+async def test_calls_that_no_other_can_take_wake_it_once_and_wait_with_heartbeats(fleet, asleep):
+    corral, desk = await asleep(await fleet.backend(), timeouts={"heartbeat": 1})
+    assert (await corral.chat()).status == 200
+    assert (await corral.chat(model="unknown")).status == 404
+    assert not desk.calls
+    vectors = corral.post("/api/embed", {"model": "embed", "input": ["a"] * 40})
+    replies, vectors = await asyncio.gather(corral.chats(3, model="only"), vectors)
+    assert all(each.answer.is_complete and len(each.answer.frames) > 15 for each in replies)
+    assert len(vectors.json["embeddings"]) == 40
+    assert desk.calls == ["on"]
+
+
+@pytest.mark.parametrize(("calls", "wakes"), [(3, False), (40, True)])
+async def test_a_backlog_wakes_it_only_if_it_would_outlast_the_start(fleet, asleep, calls, wakes):
+    other = await fleet.backend(tokens_per_second=4)
+    corral, desk = await asleep(other.entry(slots=1))
+    replies = await corral.chats(calls)
+    assert ("desk" in {each.backend for each in replies}, bool(desk.calls)) == (wakes, wakes)
+
+
+async def test_a_prompt_that_fits_only_there_wakes_it_and_is_not_cut(fleet, asleep):
+    corral, _ = await asleep(await fleet.backend(context=512), spec={"context": 8192})
+    reply = await corral.chat("word " * 3000)
+    assert (reply.backend, reply.headers.get("x-corral-degraded")) == ("desk", None)
+
+
+async def test_a_paused_machine_is_never_woken(asleep):
+    corral, desk = await asleep()
+    await corral.post("/corral/backends/desk/pause")
+    assert "desk is paused" in (await corral.chat()).json["error"]
+    assert (await corral.post("/corral/backends/desk/wake")).status == 409
+    assert not desk.calls
+
+
+async def test_one_that_will_not_wake_is_a_problem_and_is_tried_less_and_less(asleep):
+    corral, desk = await asleep()
+    desk.obeys, began, tries = False, time.monotonic(), []
+    reply = await corral.chat()
+    assert time.monotonic() - began == pytest.approx(20, abs=1)
+    assert reply.status == 503
+    assert "desk is asleep, and did not wake within 20s (wake.timeout)" in reply.json["error"]
+    assert "desk did not wake" in (await problems(corral))["wake"]
+    while len(tries) < 2:
+        await asyncio.sleep(10)
+        if (await corral.chat()).status == 503 and len(desk.calls) > len(tries) + 1:
+            tries.append(time.monotonic() - began)
+    assert tries == pytest.approx([105, 250], abs=12)
+
+    desk.obeys = True
+    assert (await corral.post("/corral/backends/desk/wake")).json == {
+        "name": "desk",
+        "state": "down",
+    }
+    assert (await corral.chat()).status == 200
+    assert not await problems(corral)
+
+
+async def test_a_hook_that_fails_is_in_status_without_its_secret(asleep):
+    corral, desk = await asleep()
+    await desk.switch.kill()
+    await corral.post("/corral/backends/desk/wake")
+    await asyncio.sleep(1)
+    assert "has a wake hook that failed" in (await problems(corral))["wake"]
+    assert b"secret" not in (await corral.get("/corral/status")).body
+
+
+async def test_it_sleeps_once_idle_and_a_call_that_comes_just_then_wakes_it_again(asleep):
+    corral, desk = await asleep()
+    await corral.chat()
+    await asyncio.sleep(28)
+    assert desk.calls == ["on"]
+    await eventually(lambda: desk.calls == ["on", "off"], timeout=5)
+    assert (await corral.chat()).answer.is_complete
+    assert desk.calls == ["on", "off", "on"]
+
+
+async def test_it_stays_awake_while_someone_else_uses_its_ollama(fleet, asleep):
+    corral, desk = await asleep()
+    await corral.chat()
+    owner = fleet.client(desk.backend.url)
+    for _ in range(5):
+        await asyncio.sleep(20)
+        await owner.chat()
+    assert desk.calls == ["on"]
+    await eventually(lambda: "off" in desk.calls, timeout=35)
+    await asyncio.sleep(6)
+
+
+async def test_it_stays_awake_during_a_copy(fleet, asleep):
+    other = await fleet.backend()
+    corral, desk = await asleep(other)
+    await corral.chat(model="only")
+    gate = other.hold()
+    syncing = asyncio.ensure_future(corral.post("/corral/sync", {"models": ["only"]}))
+    await asyncio.sleep(45)
+    assert (desk.calls, syncing.done()) == (["on"], False)
+    gate.set()
+    await syncing
+
+
+@pytest.mark.parametrize("why", ["its owner switched it on", "its owner paused it"])
+async def test_only_a_machine_that_is_corrals_is_put_to_sleep(asleep, why):
+    corral, desk = await asleep()
+    if "paused" in why:
+        await corral.chat()
+        await corral.post("/corral/backends/desk/pause", {"for": "5s"})
+    else:
+        await desk.backend.start()
+    await asyncio.sleep(90)
+    assert "off" not in desk.calls
+
+
+async def test_a_quick_restart_still_knows_whom_it_woke_and_a_failed_sleep_shows(fleet, asleep):
+    corral, desk = await asleep()
+    await corral.chat()
+    await asyncio.sleep(2)
+    await corral.stop()
+    corral, desk.obeys = await fleet.corral(desk.entry(name="desk"), health=PROBES), False
+    await asyncio.sleep(95)
+    assert desk.calls == ["on", "off"]
+    assert "still answers" in (await problems(corral))["sleep"]
+    assert (await corral.chat()).status == 200
+
+
+async def test_a_machine_that_is_off_at_a_restart_is_named_and_its_models_are_not_unknown(fleet):
+    a, b = await fleet.backend("m", "only"), await fleet.backend()
+    await (await fleet.corral(a, b)).stop()
+    await a.kill()
+    corral = await fleet.corral(a, b)
+    reply = await corral.chat(model="only")
+    assert (reply.status, reply.json["error"][-9:]) == (503, "a is down")
+    assert (await corral.status())["unavailable_models"] == {"only:latest": "a is down"}
+    assert await corral.model_names() == ["m:latest"]
+
+
+async def test_status_says_how_to_learn_the_models_of_a_machine_never_seen_awake(fleet):
+    desk = Desktop(await fleet.backend(), await fleet.backend())
+    await desk.backend.kill()
+    assert (
+        "run `corral wake a` once" in (await problems(await fleet.corral(desk.entry())))["unseen"]
+    )
