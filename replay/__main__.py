@@ -13,6 +13,7 @@ from replay import report
 from replay.ablations import ABLATIONS, ablate
 from replay.calibration import calibrate
 from replay.chart import draw
+from replay.desktops import day
 from replay.measure import BALANCERS, measure
 from replay.rows import ROWS
 
@@ -29,15 +30,20 @@ def main() -> int:
         "--ablate", nargs="*", choices=ABLATIONS, metavar="HEURISTIC", help="or all"
     )
     parser.add_argument("--real", action="store_true", help="check the machine model instead")
+    parser.add_argument("--day", action="store_true", help="a day with desktops that sleep")
     arguments = parser.parse_args()
     with ProcessPoolExecutor(initializer=gc.set_threshold, initargs=(100_000,)) as pool:
         try:
             if arguments.real:
                 asyncio.run(calibrate(arguments.traces, bench := Bench(arguments.seeds[0], False)))
                 return any(each.is_met is False for each in bench.figures)
-            if arguments.ablate is None:
+            if arguments.day:
+                rows = day(arguments.traces, arguments.seeds)
+            elif arguments.ablate is not None:
+                rows = ablate(arguments.traces, arguments.seeds, pool, arguments.ablate)
+            else:
                 return _compare(arguments, pool)
-            for row in ablate(arguments.traces, arguments.seeds, pool, arguments.ablate):
+            for row in rows:
                 print(row, flush=True)
         except FileNotFoundError as error:
             parser.error(f"{error.filename} is missing; docs/benchmarks.md says where to get it")

@@ -24,7 +24,13 @@ _HOURS_NOTICED_WITHIN = 7
 """Even if Corral is held up."""
 _SETTLES_WITHIN = 700
 """A catch-up that has failed often pauses for ten minutes."""
-_OWN_ROUTES = ("/corral/status", "/metrics", "/corral/usage?by=user", "/corral/quotas")
+_OWN_ROUTES = (
+    "/corral/status",
+    "/metrics",
+    "/corral/usage?by=user",
+    "/corral/quotas",
+    "/corral/requests?limit=1000",
+)
 _IN_MEMORY = Path("/dev/shm")
 
 

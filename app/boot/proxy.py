@@ -25,7 +25,10 @@ from app.features.conversations.snapshots import Snapshots
 from app.features.conversations.sqlite import SqliteStore
 from app.features.conversations.store import Store
 from app.features.conversations.turns import Conversations
+from app.features.expiries import Expiries
 from app.features.heartbeats import Heartbeats
+from app.features.history.recorder import HistoryRecorder
+from app.features.history.store import HistoryStore
 from app.features.own_names import OwnNames
 from app.features.pipelines.pipelines import Pipelines
 from app.features.pipelines.steps import Steps
@@ -33,6 +36,7 @@ from app.features.sleeping_models import SleepingModels
 from app.features.sync.copier import Copier
 from app.features.sync.fleet_changes import FleetChanges
 from app.features.sync.intentions import Hold, Intentions
+from app.features.sync.jobs import SyncJobs
 from app.features.sync.keep_loaded import KeepLoaded
 from app.features.sync.syncer import Syncer
 from app.features.unloads import Unloads
@@ -43,6 +47,7 @@ from app.fleet.blobs import Blobs
 from app.fleet.changes import Changes
 from app.http.admin import admin_app, maintenance_routes, monitoring_routes
 from app.http.conversations import conversation_routes
+from app.http.history import history_routes
 from app.http.inference import Inference
 from app.http.keys import key_routes
 from app.http.listings import Listings
@@ -51,6 +56,7 @@ from app.http.models import Models
 from app.http.pins import pin_routes
 from app.http.proxy_app import ProxyApp, RouteHandler
 from app.http.server import Server
+from app.http.setups import setup_routes
 from app.http.status import Status
 from app.http.sync import sync_routes
 from app.http.usage import usage_routes
@@ -119,16 +125,17 @@ class Proxy(Service):
         )
         self._changes = FleetChanges(core.pool, core.monitor, changes, copier, intentions)
         self._syncer = Syncer(core.pool, core.monitor, changes, copier, intentions, core.settings)
+        self._sync_jobs = SyncJobs(self._syncer, copier)
         self._keep_loaded = KeepLoaded(scheduler, core.monitor, core.drivers)
         steps = Steps(core.entry, core.client, core.reporter, core.buffers, core.settings)
         self._pipelines = Pipelines(steps, core.settings)
-        truncations = Truncations(core.catalog)
-        core.reporter.subscribe(truncations.note)
-        core.problems.sources += (
-            truncations.problems,
-            self._snapshots.problems,
-            core.memory.problems,
-        )
+        self._history = HistoryStore(settings.state.file)
+        self._recorder = HistoryRecorder(self._history, core.pool, core.settings)
+        truncations, expiries = Truncations(core.catalog), Expiries(core.pool)
+        for listener in (truncations, expiries, self._recorder):
+            core.reporter.subscribe(listener.note)
+        for source in (truncations, expiries, self._snapshots, core.memory):
+            core.problems.sources.append(source.problems)
         self._services = self._list_services()
         tls = settings.tls
         self._tls = ServerCertificate(tls.cert, tls.key) if tls.cert else None
@@ -169,6 +176,7 @@ class Proxy(Service):
             self._keyring,
             self._users,
             self._ledger,
+            self._recorder,
             self._intentions,
             *self.core.services,
             *([self._replica.sync] if self._replica else []),
@@ -176,6 +184,7 @@ class Proxy(Service):
             self._archive,
             self._snapshots,
             self._syncer,
+            self._sync_jobs,
             self._keep_loaded,
         ]
 
@@ -196,7 +205,9 @@ class Proxy(Service):
             machine_routes(core.pool, core.pauses, core.waker),
             conversation_routes(self._archive),
             usage_routes(self._state, self._ledger),
-            sync_routes(self._syncer, core.pool),
+            history_routes(self._history, self._recorder),
+            setup_routes(core.catalog, core.settings),
+            sync_routes(self._syncer, self._sync_jobs, core.pool),
             pin_routes(core.pins, core.pool),
             key_routes(self._keyring, core.settings),
         )
@@ -231,7 +242,8 @@ class Proxy(Service):
         async with self._reloading:
             if self.app.is_stopping or self.app.is_replaced:
                 raise ApiError(409, "this process is on its way out already")
-            if self._copier.running:  # the new process would clear away its temporary names
+            # The new process would clear away a copy's temporary names.
+            if self._copier.running or self._sync_jobs.running:
                 raise ApiError(409, "a model is being copied; try again when that is done")
             await self.core.memory.save()  # the new process reads this, and today's usage
             await self._ledger.save()

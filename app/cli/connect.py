@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from app.cli.common import Key, Url, fail, printable, warn
-from app.cli.setups import SET_UPS, Target
+from app.features.setups import SET_UPS, Target
 
 if TYPE_CHECKING:
     from app.cli.remote import Remote

@@ -15,7 +15,9 @@ _HEADINGS = ("REQUESTS", "PROMPT", "ANSWER", "OF THOSE, ESTIMATED")
 
 def usage(
     since: Annotated[str, Option(metavar="DURATION", help="Such as 24h or 30d.")] = "7d",
-    by: Annotated[str, Option(help="Any of client, user, model, backend and day.")] = "client,user",
+    by: Annotated[
+        str, Option(help="Any of client, user, model, backend, day and hour.")
+    ] = "client,user",
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     url: Url = None,

@@ -82,7 +82,7 @@ class ClusterState:
             async for fields in self._pages(f"{_PREFIX}usage:{hour}"):
                 page = []
                 for field, count in fields:
-                    values: Group = (*_names(field[1:]), hour // 24)
+                    values: Group = (*_names(field[1:]), hour // 24, hour)
                     if client in (None, values[0]):
                         counts = [0] * len(COUNTS)
                         counts[int(field[:1]) - 1] = int(count)

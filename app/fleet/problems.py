@@ -70,6 +70,11 @@ def fleet_problems(scheduler: Scheduler, now: float) -> Iterator[Problem]:
 def _of_model(model: str, runners: Sequence[Runner]) -> Iterator[Problem]:
     if text := disagreement(current_copies(runners)):
         yield Problem("digests", "", text)
+    failing = [e for e in runners if e.penalties.load_failure and e.backend.health.is_reachable]
+    if failing := [each for each in failing if model not in each.backend.loaded]:
+        causes = "; ".join(f"{e.backend.name} {e.penalties.load_failure}" for e in failing)
+        advice = "Free some memory, or leave it out with `models`"
+        yield Problem("load", "", f"{model} could not be loaded: {causes}. {advice}")
     known = [runner for runner in runners if runner.context.default]
     if len({runner.context.default for runner in known}) > 1:
         contexts = ", ".join(f"{each.backend.name} has {each.context.default:,}" for each in known)

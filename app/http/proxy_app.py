@@ -158,6 +158,8 @@ async def _redirect_or_refuse(exchange: Exchange) -> None:
             raise _no_such_route(exchange, tidy)
         if exchange.method == "POST":
             exchange.note_error("unknown route; if your Ollama has it, add it to extra_routes")
+        elif "." not in tidy:  # browsers ask for icons and the like
+            exchange.note_error("unknown route; check the address that the client was given")
         await exchange.reply(404, [TEXT], b"404 page not found")
         return
     location = quote(tidy, safe="/:") + (exchange.query and f"?{exchange.query}")

@@ -1,6 +1,7 @@
 """The status document, whole and as one caller may see it."""
 
 from collections.abc import Callable, Sequence
+from itertools import islice
 from time import monotonic
 from typing import Any
 
@@ -11,8 +12,11 @@ from app.fleet.problems import ProblemLog
 from app.fleet.status import fleet_status
 from app.relay.waiting import LeaseQueue
 from app.runtime.services import Service
+from app.scheduling.state import Lease
 from app.telemetry.reporter import Reporter
 from app.telemetry.results import RequestContext, RequestResult
+
+_MOST_SHOWN = 32
 
 
 class Status:
@@ -41,26 +45,32 @@ class Status:
     def for_caller(self, caller: Caller) -> dict[str, Any]:
         is_admin = caller.is_admin
 
-        def described(results: list[RequestResult]) -> list[dict[str, Any]]:
-            return [
-                _describe(each) for each in results if is_admin or _is_from(each.context, caller)
-            ]
+        def is_shown(result: RequestResult) -> bool:
+            return is_admin or _is_from(result.context, caller)
 
         status, pool = self.whole(caller.may_use), self._scheduler.pool
         for entry in status["backends"]:  # not in `whole`, since it is slow on a large fleet
             entry["lacks"] = [
                 *filter(caller.may_use, lacked_by(pool.backends[entry["name"]], pool))
             ]
+            leases = (each for each in pool.backends[entry["name"]].leases if each.runner)
+            entry["running"] = [_running(e, caller, is_admin) for e in islice(leases, _MOST_SHOWN)]
             entry["owned"] = caller.owns(entry["name"])
             if entry["receiving"] and not caller.may_use(entry["receiving"]["model"]):
                 entry["receiving"] = None
+        if not is_admin:
+            status["syncs"] = []
         return status | {
             "client": caller.name,
             "admin": is_admin,
             "has_key": caller.has_key,
             "needs_key": caller.needs_key,
-            "recent": described(self._reporter.recent()),
-            "failures": described(self._reporter.failures()),
+            "recent": [*map(_describe, filter(is_shown, self._reporter.recent()))],
+            "failures": [
+                _describe(latest) | {"count": times}
+                for latest, times in self._reporter.failures()
+                if is_shown(latest)
+            ],
         }
 
 
@@ -81,7 +91,8 @@ def _describe(result: RequestResult) -> dict[str, Any]:
         "why": result.why,
         "status": result.status,
         "outcome": result.outcome,
-        "reason": _reason(result),
+        "reason": result.reason,
+        "faults": [f"{e.backend} {e.failure[1]}" for e in result.attempts if e.failure][:10],
         "attempts": len(result.attempts),
         "answer_tokens": result.answer_tokens,
         "seconds": round(result.seconds, 3),
@@ -90,7 +101,18 @@ def _describe(result: RequestResult) -> dict[str, Any]:
     }
 
 
-def _reason(result: RequestResult) -> str:
-    if result.error or result.status < 400 or not result.backend:
-        return result.error
-    return f"backend {result.backend} refused it; its words went to the client alone"
+def _running(lease: Lease, caller: Caller, is_admin: bool) -> dict[str, Any]:
+    demand, model = lease.demand, lease.demand.constraints.model or ""
+    is_shown = is_admin or demand.client == (caller.name or caller.address)
+    stage = "loading" if lease.is_cold else "reading" if demand.streams else "working"
+    return {
+        "model": model if caller.may_use(model) else None,
+        "client": demand.client if is_shown else None,
+        "user": demand.user if is_shown else None,
+        "stage": "writing"
+        if lease.first_byte_at
+        else "waiting"
+        if lease.queued_upstream
+        else stage,
+        "seconds": round(monotonic() - lease.granted, 1),
+    }

@@ -5,9 +5,10 @@ from collections.abc import AsyncIterator
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Request, Response
-from fastapi.responses import StreamingResponse
+from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BeforeValidator, Field
 
+from app.features.sync.jobs import SyncJobs
 from app.features.sync.syncer import Syncer, Wishes
 from app.fleet.progress import Line
 from app.http.admin import backend_named, read_body, require_admin
@@ -24,9 +25,10 @@ class _Body(Section):
     to: tuple[str, ...] = ()
     source: str | None = Field(default=None, alias="from")
     dry_run: bool = False
+    background: bool = False
 
 
-def sync_routes(syncer: Syncer, pool: BackendPool) -> APIRouter:
+def sync_routes(syncer: Syncer, jobs: SyncJobs, pool: BackendPool) -> APIRouter:
     router = APIRouter(
         prefix="/corral", tags=["Maintenance"], dependencies=[Depends(require_admin)]
     )
@@ -35,7 +37,8 @@ def sync_routes(syncer: Syncer, pool: BackendPool) -> APIRouter:
     async def sync(request: Request) -> Response:
         """Copy models to the backends that lack them, with a pull's progress. Admins only.
 
-        The body may have `models`, `to` (both lists), `from` and `dry_run`.
+        The body may have `models`, `to` (both lists), `from` and `dry_run`. With `background`
+        it answers at once, and status shows the progress.
         """
         body = await read_body(request, _Body)
         models = [parse_name(name).key for name in body.models]
@@ -44,6 +47,8 @@ def sync_routes(syncer: Syncer, pool: BackendPool) -> APIRouter:
         targets = [backend_named(pool, name) for name in body.to or pool.backends]
         source = backend_named(pool, body.source) if body.source else None
         wishes = Wishes(models, targets, source, body.dry_run)
+        if body.background and not body.dry_run:
+            return JSONResponse({"id": jobs.begin(wishes)}, 202)
         return StreamingResponse(_progress(syncer, wishes), media_type=NDJSON)
 
     return router

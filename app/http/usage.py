@@ -19,7 +19,7 @@ def usage_routes(store: StateStore, ledger: Ledger) -> APIRouter:
     async def usage(caller: KnownCaller, since: str = "7d", by: str = "client,user") -> Response:
         """Requests and tokens: a client's own, or for an admin everyone's.
 
-        `by` is any of client, user, model, backend and day. `since` counts in whole hours.
+        `by` is any of client, user, model, backend, day and hour. `since` counts in whole hours.
         """
         dimensions = list(dict.fromkeys(by.replace(",", " ").split()))
         if not dimensions or set(dimensions) - set(DIMENSIONS):

@@ -104,7 +104,30 @@ _BEYOND_THIS_SERVER = (
 _is_beyond_this_server = re.compile("|".join(_BEYOND_THIS_SERVER), re.I).match
 _is_unknown_to_router = re.compile("model ('.*' not found|is not loaded)").match
 
+_is_about_memory = re.compile(
+    r"out.of.memory|(requires more|insufficient) (\w+ )?memory|memory layout|cudaMalloc"
+    "|(failed|unable) to allocate",
+    re.I,
+).search
+_WORDS = {
+    Fault.CLIENT: "refused the request",
+    Fault.MISSING: "lacks the model or the route",
+    Fault.UNSUPPORTED: "cannot do what was asked",
+    Fault.TOO_LONG: "has too small a context",
+    Fault.CROWDED: "filled the context that its slots share",
+    Fault.BUSY: "was too busy",
+    Fault.LOAD: "could not load the model",
+    Fault.CRASH: "had the model crash",
+}
+
 NOBODYS_FAULT = (Fault.CLIENT, Fault.UNSUPPORTED, Fault.TOO_LONG, Fault.CROWDED)
+
+
+def in_words(fault: Fault, message: str) -> str:
+    """The end of a sentence about the backend. Unlike its own words, it quotes no prompt."""
+    if fault in (Fault.LOAD, Fault.CRASH, Fault.UNEXPLAINED) and _is_about_memory(message):
+        return "ran out of memory"
+    return _WORDS.get(fault, "reported an error")
 
 
 def lacks_route(status: int, message: str) -> bool:

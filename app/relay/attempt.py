@@ -9,7 +9,7 @@ from time import monotonic
 from app.protocol import garbage
 from app.protocol.continuation import Continuation, Leg, Rerun
 from app.protocol.errors import ApiError
-from app.protocol.faults import NOBODYS_FAULT, Fault
+from app.protocol.faults import NOBODYS_FAULT, Fault, in_words
 from app.protocol.frames import STREAM_TYPES
 from app.protocol.replies import InvalidReply, ReportedError, Usage, error_text, unwrapped, usage_of
 from app.protocol.requests import Request
@@ -22,6 +22,7 @@ from app.relay.buffers import UNCOUNTED, Buffers
 from app.relay.call import ChooseSlot
 from app.relay.delivery import Delivery
 from app.relay.outcomes import KEPT_REPEATING, Failure, Outcome, Reply, Yielded, relayed_headers
+from app.relay.phases import phases_of
 from app.relay.stream import Stream
 from app.relay.watchdog import Activity
 from app.scheduling.scheduler import Scheduler
@@ -54,7 +55,7 @@ class Attempt:
         """What the backend said that its work cost, once it has answered in full."""
         self._tokens = (0, 0)
         """The prompt and answer tokens that this attempt adds to the request's."""
-        self._fault: Fault | None = None
+        self._failure: tuple[Fault, str] | None = None
         self.has_caller_left = False
         self._slot: int | None = None
 
@@ -75,7 +76,8 @@ class Attempt:
             return yielded.with_traceback(None)
         except (Failure, UpstreamError, InvalidReply, ReportedError, Unsupported) as error:
             failure = self._as_failure(error).with_traceback(None)
-            self._fault, failure.was_refused = failure.fault, isinstance(error, Unreachable)
+            self._failure = failure.fault, failure.cause
+            failure.was_refused = isinstance(error, Unreachable)
             return failure
 
     @property
@@ -83,16 +85,21 @@ class Attempt:
         return self._delivery.has_begun
 
     def result(self) -> AttemptResult:
-        lease, fault = self.lease, self._fault
+        lease, now, (fault, cause) = self.lease, monotonic(), self._failure or (None, "")
+        has_given = self.usage or (lease.first_byte_at and self._delivery.has_begun)
+        options = lease.demand.constraints.options
         return AttemptResult(
             lease.backend.name,
             lease.demand.constraints.model or "",
             lease.granted,
-            monotonic(),
+            now,
             *self._tokens,
             fault.value if fault and fault not in NOBODYS_FAULT else "",
             lease.why,
             self._bill(),
+            phases_of(lease, self.usage, not (has_given or self.has_caller_left), now),
+            (lease.runner and lease.runner.context_for(options, now)) or 0,
+            fault and (fault.value, cause),
         )
 
     def _bill(self) -> Bill:
@@ -209,7 +216,7 @@ class Attempt:
 
     def _reported(self, status: int, message: str, reply: Reply | None = None) -> Failure:
         fault = self.driver.classify(status, message)
-        cause = f"answered with status {status}" if reply else "reported an error"
+        cause = in_words(fault, message) + (f" (status {status})" if reply else "")
         return Failure(fault, KEPT_REPEATING if fault is Fault.GARBAGE else cause, message, reply)
 
     def _as_failure(self, error: Exception) -> Failure:
@@ -217,7 +224,8 @@ class Attempt:
             case Failure():
                 return error
             case ErrorReply(status=status, message=message):
-                return Failure(self.driver.classify(status, message), str(error), message)
+                fault = self.driver.classify(status, message)
+                return Failure(fault, f"{in_words(fault, message)} (status {status})", message)
             case Unsupported():
                 return Failure(Fault.UNSUPPORTED, str(error))
             case Unreachable() | Silent():

@@ -20,6 +20,7 @@ _SETTINGS = (
     *("journal_mode = WAL", "synchronous = FULL", "foreign_keys = 1", "secure_delete = 1"),
     "wal_autocheckpoint = 32",  # in pages, well within the reserve
 )
+_QUICK_SETTINGS = ("journal_mode = WAL", "synchronous = NORMAL", "secure_delete = FAST")
 _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 _CANNOT_WRITE = (*_NO_ROOM, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
 
@@ -30,6 +31,8 @@ class Format(NamedTuple):
     schema: Sequence[str]
     setting: str
     """The one that names the file."""
+    is_precious: bool = True
+    """If not, a power cut may lose its last writes, and it is too large to check at each start."""
 
 
 class _Unusable(Exception):
@@ -171,14 +174,14 @@ class Database:
         if is_new:
             self._path.chmod(0o600)  # SQLite gives its side files the same mode
         db = self._connection = sqlite3.connect(self._path, isolation_level=None)
-        for setting in _SETTINGS:
+        for setting in _SETTINGS if self._format.is_precious else _QUICK_SETTINGS:
             _execute_patiently(db, f"PRAGMA {setting}")
         if is_new:
             self._create(db)
         return db
 
     def _create(self, db: sqlite3.Connection) -> None:
-        application_id, version, schema, _ = self._format
+        application_id, version, schema, *_ = self._format
         with db:
             db.execute("BEGIN IMMEDIATE")
             if not db.execute("PRAGMA user_version").fetchone()[0]:  # another process may have won
@@ -198,7 +201,8 @@ class Database:
                 if (version := _pragma(db, "user_version")) > self._format.version:
                     raise _Unusable(f"has format {version}, from a newer Corral; upgrade this one")
                 is_unchanged = self._found_sound.get(table) == (stat.st_mtime_ns, stat.st_size)
-                if not is_unchanged and _pragma(db, f"quick_check({table or 1})") != "ok":
+                is_trusted = is_unchanged or not self._format.is_precious
+                if not is_trusted and _pragma(db, f"quick_check({table or 1})") != "ok":
                     raise _Unusable("is damaged; restore it from a backup, or move it away")
                 self._found_sound[table] = (stat.st_mtime_ns, stat.st_size)
             yield db

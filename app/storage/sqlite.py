@@ -39,6 +39,7 @@ _COLUMNS = {
     "model": "model",
     "backend": "backend",
     "day": "hour / 24",
+    "hour": "hour",
 }
 
 _Page = list[tuple[Group, Counts]]

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from app.protocol.errors import ApiError
 
 FORMAT = 1
-DIMENSIONS = ("client", "user", "model", "backend", "day")
+DIMENSIONS = ("client", "user", "model", "backend", "day", "hour")
 COUNTS = ("requests", "prompt_tokens", "completion_tokens", "estimated_tokens")
 """The last is the part of the two before it that no server reported."""
 

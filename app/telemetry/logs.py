@@ -13,7 +13,9 @@ from app.telemetry.results import RequestResult
 
 log = logging.getLogger("corral")
 
-_POLLED_BY_THE_PAGE = ("/corral/status", "/corral/usage", "/corral/quotas", "/corral/keys")
+_POLLED_BY_THE_PAGE = [
+    f"/corral/{each}" for each in ("status", "usage", "quotas", "keys", "timeline", "requests")
+]
 _POLLED = ("/healthz", "/readyz", "/metrics", *_POLLED_BY_THE_PAGE)
 _needs_quotes = re.compile(r"[^!#-<>-~]").search
 
@@ -39,7 +41,7 @@ def _is_poll(result: RequestResult) -> bool:
 
 
 def _fields_of(result: RequestResult) -> dict[str, object]:
-    context = result.context
+    context, phases, attempts = result.context, result.phases, result.attempts
     fields = {
         "id": context.id,
         "method": context.method,
@@ -56,7 +58,14 @@ def _fields_of(result: RequestResult) -> dict[str, object]:
         "backend": result.backend,
         "why": result.why,
         "queue_seconds": result.queue_seconds,
-        "attempts": len(result.attempts),
+        "wake_seconds": result.wake_seconds,
+        "load_seconds": phases.load,
+        "reading_seconds": phases.reading,
+        "writing_seconds": phases.writing,
+        "first_token_seconds": result.first_token_seconds,
+        "attempts": len(attempts),
+        "faults": ",".join([f"{e.backend}:{e.failure[0]}" for e in attempts if e.failure][:10]),
+        "context": attempts and attempts[-1].context,
         "prompt_tokens": result.prompt_tokens,
         "answer_tokens": result.answer_tokens,
         "degraded": result.degraded,

@@ -49,6 +49,17 @@ class Bill(Struct, frozen=True):
     """How many of both no server reported."""
 
 
+class Phases(Struct, frozen=True):
+    """Where some time went, in seconds."""
+
+    queue: float = 0
+    load: float = 0
+    reading: float = 0
+    writing: float = 0
+    retry: float = 0
+    """On attempts that came to nothing."""
+
+
 class AttemptResult(Struct, frozen=True):
     """What one backend did for a request, however the attempt ended."""
 
@@ -62,6 +73,11 @@ class AttemptResult(Struct, frozen=True):
     """Empty unless it failed for a reason other than the request's own mistake."""
     why: str = ""
     bill: Bill = Bill()
+    phases: Phases = Phases()
+    context: int = 0
+    """The tokens that its runner could hold, if that is known."""
+    failure: tuple[str, str] | None = None
+    """If it failed, whoever's fault that was: the class, and the cause in Corral's own words."""
 
 
 class RequestResult(Struct, frozen=True):
@@ -85,6 +101,16 @@ class RequestResult(Struct, frozen=True):
     attempts: tuple[AttemptResult, ...]
 
     @property
+    def reason(self) -> str:
+        """Why it failed, if it did."""
+        if self.outcome is Outcome.CANCELLED and self.first_token_seconds is None:
+            where = f"backend {self.backend} had not begun" if self.backend else "it was queued"
+            return f"the caller gave up while {where}"
+        if self.error or self.status < 400 or not self.backend:
+            return self.error
+        return f"backend {self.backend} refused it; its words went to the client alone"
+
+    @property
     def was_truncated(self) -> bool:
         return TRUNCATED in self.degraded.split(", ")
 
@@ -95,3 +121,17 @@ class RequestResult(Struct, frozen=True):
     @property
     def answer_tokens(self) -> int:
         return sum([attempt.answer_tokens for attempt in self.attempts])
+
+    @property
+    def phases(self) -> Phases:
+        """Its queue includes waits inside servers. Attempts that overlap share the time."""
+        queue = max(self.queue_seconds - self.wake_seconds, 0)
+        inside = load = reading = writing = retry = 0.0
+        for each in (attempt.phases for attempt in self.attempts):
+            inside, load, retry = inside + each.queue, load + each.load, retry + each.retry
+            reading, writing = reading + each.reading, writing + each.writing
+        worked, room = inside + load + reading + writing + retry, self.seconds - self.queue_seconds
+        share = max(room, 0) / worked if worked > max(room, 0) else 1
+        return Phases(
+            queue + inside * share, load * share, reading * share, writing * share, retry * share
+        )

@@ -19,7 +19,7 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.backend }} did not wake. Check its power, and its wake hook."}
       - alert: CorralBackendCannotLoad
-        expr: max by (backend) (corral_problem{kind="load"}) == 1
+        expr: max(corral_problem{kind="load"}) == 1
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "A backend cannot load one of its models. See corral status."}

@@ -22,6 +22,7 @@ _CHECKS = (
     waiting.turns_are_kept,
     waiting.no_idle_slot,
     waiting.no_needless_work,
+    upkeep.history_is_true,
     upkeep.nothing_is_left,
     upkeep.nothing_private_is_shown,
 )

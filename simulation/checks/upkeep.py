@@ -1,4 +1,4 @@
-"""Promises 6, 10 and 11: keys are needed, nothing is left over, and nothing private is shown."""
+"""Promises 6, 10, 11 and 13: keys, leftovers, privacy, and a true history."""
 
 import json
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from simulation.history import History
 from simulation.requests import PRIVATE
 
 _ON_ITS_WAY = 0.01
+_PARTS = ("queue", "wake", "load", "reading", "writing", "retry")
 _SECRETS = (PRIVATE, "secret-", "corral-", "simulated")
 """In prompts; in keys and conversations' IDs; in stored keys; in answers."""
 
@@ -29,6 +30,21 @@ def nobody_without_a_key(history: History) -> Iterator[Finding]:
                 and not is_delayed
             ):
                 yield Finding(6, "a revoked key started a request", outcome)
+
+
+def history_is_true(history: History) -> Iterator[Finding]:
+    reply = json.loads(history.at_the_end["/corral/requests?limit=1000"])
+    rows = {each["id"]: each for each in reply["requests"] if not each["step"]}
+    for outcome in (each for each in history.outcomes if each.succeeded and not each.ask.is_lookup):
+        if (row := rows.get(outcome.ask.id)) is None:
+            if not (reply["next"] or history.during(outcome.start, outcome.end + 9, "kill Corral")):
+                yield Finding(13, "an answered request is not in the history", outcome)
+            continue
+        parts = sum(row[f"{each}_seconds"] for each in _PARTS)
+        if not parts - 0.01 <= row["seconds"] <= outcome.end - outcome.start + 0.01:
+            yield Finding(13, "its times do not add up", outcome, str(row))
+        if row["truncated"] != outcome.was_told("truncated") or row["outcome"] != "ok":
+            yield Finding(13, "the history differs from what the client got", outcome, str(row))
 
 
 def nothing_is_left(history: History) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ import tomllib
 import pytest
 import yaml
 
-from app.cli.setups import SET_UPS, Target
+from app.features.setups import SET_UPS, Target
 from simulator.language import answer_to
 from tests.support.processes import run, run_corral
 

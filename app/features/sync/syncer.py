@@ -63,13 +63,13 @@ class Syncer(Service):
     async def sync(self, wishes: Wishes, report: Report) -> None:
         """Raises ApiError at the end if anything could not be done."""
         if wishes.is_dry_run:
-            copies, problems = await self._plan(wishes)
+            copies, problems = await self.plan(wishes)
             await report([*map(_announcement, copies)])
         else:
             async with self._copier.turn():
                 if wishes.source:
                     await self._choose_versions(wishes, wishes.source)
-                copies, problems = await self._plan(wishes)
+                copies, problems = await self.plan(wishes)
                 await self._copier.clean_up()
                 for copy in copies:
                     await report([_announcement(copy)])
@@ -118,7 +118,7 @@ class Syncer(Service):
         pending = {(chore.seen.backend.name, chore.model) for chore in chores}
         status["warnings"] += [each.text for key, each in self._failures.items() if key in pending]
 
-    async def _plan(self, wishes: Wishes) -> SyncPlan:
+    async def plan(self, wishes: Wishes) -> SyncPlan:
         return plan(self._pool, await self._models(wishes), wishes.targets, wishes.source)
 
     async def _models(self, wishes: Wishes) -> list[str]:

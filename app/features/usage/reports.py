@@ -65,6 +65,8 @@ def _usage_row(dimensions: Sequence[str], group: Group, counts: Counts) -> Row:
     row: Row = dict(zip((*dimensions, *COUNTS), (*group, *counts), strict=True))
     if "day" in row:
         row["day"] = _date(row["day"])
+    if "hour" in row:
+        row["hour"] = f"{_date(row['hour'] // 24)}T{row['hour'] % 24:02}:00Z"
     if not row["estimated_tokens"]:
         del row["estimated_tokens"]
     return {key: None if value == "" else value for key, value in row.items()}

@@ -102,7 +102,9 @@ class Health:
         if (runner := lease.runner) and fault is Fault.BROKEN:
             runner.context.is_certain = False
         if runner and fault is Fault.LOAD:
-            runner.penalties.avoid(lease.demand.constraints.options, now)
+            runner.penalties.avoid(options := lease.demand.constraints.options, now)
+            if not any(options):  # one client's huge context says nothing about the backend
+                runner.penalties.load_failure = cause
         elif runner and fault in (Fault.BUSY, Fault.MISSING):
             runner.penalties.cool_down(until=now + self.timings.cool_down)
         elif runner and fault in _UNCERTAIN:

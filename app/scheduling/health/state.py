@@ -94,6 +94,8 @@ class Penalties:
         """Failures here whose calls are still being tried elsewhere."""
         self.gave_garbage = False
         self.is_hung = False
+        self.load_failure = ""
+        """Why it last could not load with its usual options, until it next answers."""
         self.is_suspect = False
         """Callers keep giving up on it, and a test request has yet to show whether it is hung."""
         self.unanswered_since = 0.0
@@ -133,6 +135,6 @@ class Penalties:
             self._avoidances = min(self._avoidances + 1, 10)
 
     def succeeded(self, options: LoadOptions, now: float) -> None:
-        self.last_success, self.strikes, self.gave_garbage = now, 0, False
+        self.last_success, self.strikes, self.gave_garbage, self.load_failure = now, 0, False, ""
         if self._avoidances and options == self._avoided_options:
             self.avoided_until, self._avoidances = 0, 0

@@ -1,0 +1,1 @@
+"""What happened to each request, and what each backend was doing, for the last few days."""

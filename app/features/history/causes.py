@@ -1,0 +1,57 @@
+"""Says in a sentence where most of a request's time went."""
+
+from collections import Counter
+
+from app.features.history.records import Record
+
+_NAMED = 2
+
+
+def main_cause(record: Record, ahead: Counter[str] | None = None) -> str:
+    """`ahead` counts the requests that it waited behind, by whom they are to be said to be from."""
+    faults = [*dict.fromkeys(f"{e.backend} {e.cause}" for e in record.attempts if e.cause)]
+    if record.outcome not in ("ok", "skipped", "cancelled"):
+        return "; ".join(faults) if faults and record.status != 503 else record.error
+    if record.error:
+        return f"{record.error}, after {_time(record.seconds)}"
+    cut = f"its prompt was cut to fit a context{_of(record.context)}"
+    slowest = _slowest_part(record, faults, ahead or Counter())
+    return f"{cut}; {slowest}" if record.truncated else slowest
+
+
+def _slowest_part(record: Record, faults: list[str], ahead: Counter[str]) -> str:
+    parts = {
+        "writing": record.writing_seconds,
+        "reading": record.reading_seconds,
+        "load": record.load_seconds,
+        "wake": record.wake_seconds,
+        "queue": record.queue_seconds,
+        "retry": record.retry_seconds,
+    }
+    parts["other"] = record.seconds - sum(parts.values())
+    longest, where = max(parts, key=parts.__getitem__), record.backend or "the fleet"
+    time = _time(parts[longest])
+    return {
+        "writing": f"{where} took {time} to write an answer{_of(record.answer_tokens)}",
+        "reading": f"{where} took {time} to read a prompt{_of(record.prompt_tokens)}",
+        "load": f"{where} had to load {record.model}, which took {time}",
+        "wake": f"waited {time} for {where} to wake",
+        "queue": f"waited {time} {_behind(ahead)}",
+        "retry": f"lost {time} when {'; '.join(faults) or 'it was started again'}",
+        "other": f"took {time} otherwise, as for its steps, an earlier turn or a slow connection",
+    }[longest]
+
+
+def _of(tokens: int | None) -> str:
+    return f" of {tokens:,} tokens" if tokens else ""
+
+
+def _behind(ahead: Counter[str]) -> str:
+    if not (total := ahead.total()):
+        return "in the queue"
+    names = [name for name, _ in ahead.most_common(_NAMED)] + ["others"] * (len(ahead) > _NAMED)
+    return f"behind {total:,} request{'s' * (total > 1)} from {' and '.join(names)}"
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:,.{0 if seconds >= 10 else 1 if seconds >= 1 else 2}f} s"
