@@ -66,7 +66,7 @@ class WithDesktops(Corral):
 
 def day(folder: Path, seeds: Sequence[int]) -> Iterator[str]:
     """The rows of a table."""
-    yield "| Desktops | Strategy | Hours awake, of 48 | Mean answer | First token: median, 95%, 99% |"
+    yield "| Desktops | Strategy | Hours awake | Mean answer | First token: 50%, 95%, 99% |"
     yield "|---|---|--:|--:|--:|"
     days = [_traffic(Traces(folder, random := Random(seed)), random) for seed in seeds]
     for strategy in ("least-inflight", "fastest"):

@@ -9,19 +9,21 @@ import signal
 import socket
 import sys
 import tempfile
+import time
 from contextlib import suppress
+from pathlib import Path
 
 import aiohttp
 
 from app.settings.addresses import parse_listen
+from simulator.past import DESKTOP, EMBED, GPU, LAPTOP, LARGE, SMALL, store_a_day
 from simulator.server import SimulatedOllama
 from simulator.spec import Spec
 
-_SMALL, _LARGE, _EMBED = "simulated-small", "simulated-large", "simulated-embed"
 _MACHINES = {
-    "simulated-gpu": Spec([_SMALL, _LARGE, _EMBED], slots=4, tokens_per_second=60, load_seconds=1),
-    "simulated-desktop": Spec([_SMALL, _LARGE, _EMBED], tokens_per_second=35, load_seconds=2),
-    "simulated-laptop": Spec([_SMALL, _EMBED], tokens_per_second=15, load_seconds=2),
+    GPU: Spec([SMALL, LARGE, EMBED], slots=4, tokens_per_second=60, load_seconds=1),
+    DESKTOP: Spec([SMALL, LARGE, EMBED], tokens_per_second=35, load_seconds=2),
+    LAPTOP: Spec([SMALL, EMBED], tokens_per_second=15, load_seconds=2),
 }
 _CLIENTS = [
     {"name": "you", "networks": ["127.0.0.1", "::1"], "admin": True},
@@ -47,6 +49,7 @@ async def main(data_folder: str) -> int:
     if _is_taken(listen):
         print(f"{listen} is in use. Try: make demo CORRAL_LISTEN=127.0.0.1:11436", file=sys.stderr)
         return 2
+    await store_a_day(Path(data_folder, "state.db"), time.time())
     variables = {
         "CORRAL_BACKENDS": json.dumps(backends),
         "CORRAL_CLIENTS": json.dumps(_CLIENTS),
@@ -86,22 +89,23 @@ async def _show_off(url: str) -> None:
         await _post(session, "/corral/keys", {"name": "notebook", "expires": "90d"})
         await _chat(session, "simulated-missing")  # a failure for the page to explain
         print(
-            "Corral is in front of three SIMULATED backends, whose answers are made up. Try:\n\n"
-            f"""  curl {url}/api/generate -d '{{"model": "{_SMALL}", "prompt": "Hello"}}'\n\n"""
+            "Corral is in front of three SIMULATED backends. Their answers, and the last day's"
+            " history, are made up. Try:\n\n"
+            f"""  curl {url}/api/generate -d '{{"model": "{SMALL}", "prompt": "Hello"}}'\n\n"""
             f"Watch the fleet at {url}/corral/ and stop with Ctrl-C.",
             flush=True,
         )
         for _ in range(_TRAFFIC_MINUTES * 60 * 2):
             await asyncio.sleep(random.expovariate(2))
-            model = random.choices([_SMALL, _LARGE, _EMBED], [12, 6, 1])[0]
-            requests.create_task(_embed(session) if model == _EMBED else _chat(session, model))
+            model = random.choices([SMALL, LARGE, EMBED], [12, 6, 1])[0]
+            requests.create_task(_embed(session) if model == EMBED else _chat(session, model))
 
 
 async def _serves_the_demo(session: aiohttp.ClientSession) -> bool:
     """Another Corral may have the port, and its real backends must not get this traffic."""
     with suppress(aiohttp.ClientError):
         async with session.get("/api/tags") as response:
-            return _SMALL in await response.text()
+            return SMALL in await response.text()
     return False
 
 
@@ -116,7 +120,7 @@ async def _chat(session: aiohttp.ClientSession, model: str) -> None:
 
 
 async def _embed(session: aiohttp.ClientSession) -> None:
-    body = {"model": _EMBED, "input": [f"Passage number {n}" for n in range(100)]}
+    body = {"model": EMBED, "input": [f"Passage number {n}" for n in range(100)]}
     await _post(session, "/api/embed", body, {"X-Api-Key": "indexer"})
 
 

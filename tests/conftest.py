@@ -10,6 +10,7 @@ from simulator.virtual.loop import VirtualLoop
 pytest_plugins = [
     "tests.support.fleet",
     "tests.support.processes",
+    "tests.support.browser",
     "tests.support.real",
     "tests.support.valkey",
 ]

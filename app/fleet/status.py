@@ -64,7 +64,6 @@ def _backend(backend: Backend, may_see: Callable[[str], bool], now: float) -> di
         "paused": backend.is_paused,
         "paused_until": None,
         "asleep": backend.is_asleep,
-        "can_wake": settings.wake is not None,
         "in_flight": backend.in_flight,
         "in_flight_here": len(backend.leases),
         "kind": backend.server.kind,

@@ -34,7 +34,9 @@ def _check_words(command: object) -> object:
 
 
 class Hook(Section):
-    url: Annotated[str, AfterValidator(_check_url), Expanded] | None = Field(None, repr=False)
+    url: Annotated[str, AfterValidator(_check_url), Expanded] | None = Field(
+        default=None, repr=False
+    )
     command: Annotated[tuple[str, ...], BeforeValidator(_check_words)] = ()
 
 

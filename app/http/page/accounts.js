@@ -1,4 +1,4 @@
-import { button, element, panel } from "./dom.js";
+import { element, panel } from "./dom.js";
 import { number, sum, who } from "./format.js";
 
 const DAY = 86_400_000;
@@ -7,17 +7,14 @@ const tokensOf = (row) => row.prompt_tokens + row.completion_tokens;
 
 export function usage(rows, dayCount) {
   const date = (daysAgo) => new Date(Date.now() - daysAgo * DAY).toISOString().slice(0, 10);
-  const days = Array.from({ length: dayCount }, (_, i) => date(dayCount - 1 - i));
-  const shown = rows.filter((row) => days.includes(row.day));
-  const highest = Math.max(1, ...shown.map(tokensOf));
-  const groups = [...Map.groupBy(shown, (row) => ("model" in row ? (row.model ?? "none") : who(row)))];
+  const days = Array.from({ length: dayCount + 1 }, (_, i) => date(dayCount - i)); // the first and last in part
+  const highest = Math.max(1, ...rows.map(tokensOf));
+  const groups = [...Map.groupBy(rows, (row) => ("model" in row ? (row.model ?? "none") : who(row)))];
   groups.sort((a, b) => sum(b[1], tokensOf) - sum(a[1], tokensOf));
-  const lines = groups.map(([name, own]) => [
-    name,
-    number(sum(own, (row) => row.requests)),
-    number(sum(own, tokensOf)),
-    bars(own, days, highest),
-  ]);
+  const lines = groups.map(([name, own]) => ({
+    key: name,
+    cells: [name, number(sum(own, (row) => row.requests)), number(sum(own, tokensOf)), bars(own, days, highest)],
+  }));
   return panel("usage", ["Name", "Requests", "Tokens", "By day (UTC)"], lines, 5, "No usage yet");
 }
 
@@ -35,23 +32,13 @@ export function quotas(quotas) {
   const share = (quota) => quota.tokens / quota.tokens_per_day;
   const rows = quotas
     .toSorted((a, b) => share(b) - share(a))
-    .map((quota) => [
-      who(quota),
-      element("span", share(quota) < 1 ? "" : "bad", `${number(quota.tokens)} of ${number(quota.tokens_per_day)}`),
-      element("progress", { value: share(quota) }),
-    ]);
+    .map((quota) => ({
+      key: who(quota),
+      cells: [
+        who(quota),
+        element("span", share(quota) < 1 ? "" : "bad", `${number(quota.tokens)} of ${number(quota.tokens_per_day)}`),
+        element("progress", { value: share(quota), "aria-label": "Spent" }),
+      ],
+    }));
   return rows.length ? [element("h2", "", "Quotas today"), panel("quotas", ["Name", "Tokens", ""], rows, 5)] : [];
-}
-
-export function keys(keys) {
-  const day = (time) => time?.slice(0, 10) ?? "never";
-  const rows = keys.map((key) => [
-    key.name + (key.admin ? " (admin)" : ""),
-    key.tokens_per_day ? number(key.tokens_per_day) : "no limit",
-    day(key.expires),
-    day(key.last_used),
-    button("Revoke", "revoke", key.name),
-  ]);
-  const columns = ["Name", "Tokens a day", "Expires", "Last used", ""];
-  return panel("keys", columns, rows, 5, "No stored keys");
 }

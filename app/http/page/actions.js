@@ -1,30 +1,37 @@
-// What an admin can do. Each throws if it fails, and may return a notice to show.
+// What an admin or an owner can do. Each throws if it fails, and may return a warning to show.
 import { ask, askForLines } from "./api.js";
-import { element } from "./dom.js";
-import { count, sum } from "./format.js";
+import { count, gigabytes, sum } from "./format.js";
+import * as keys from "./keys.js";
 
-export async function drain(name) {
-  await ask("POST", `backends/${encodeURIComponent(name)}/drain`);
-}
+const tell = (action, body) => async (name) =>
+  (await ask("POST", `backends/${encodeURIComponent(name)}/${action}`, body)).warning;
 
-export async function undrain(name) {
-  await ask("POST", `backends/${encodeURIComponent(name)}/undrain`);
-}
+export const drain = tell("drain");
+export const undrain = tell("undrain");
+export const pause = tell("pause");
+export const rest = tell("pause", { for: "2h" });
+export const resume = tell("resume");
+export const wake = tell("wake");
 
 export async function sync(name) {
-  const copies = (await askForLines("sync", { to: [name], dry_run: true })).filter((line) => line.size);
-  const size = `${(sum(copies, (copy) => copy.size) / 1e9).toFixed(1)} GB`;
-  const question = `Copy ${count(copies.length, "model")}, up to ${size}, to ${name}? Keep this page open meanwhile.`;
-  if (copies.length && confirm([question, ...copies.map((copy) => copy.model)].join("\n"))) {
-    await askForLines("sync", { to: [name] });
+  const lines = await askForLines("sync", { to: [name], dry_run: true });
+  const [copies, { error }] = [lines.filter((line) => line.size), lines.at(-1)];
+  if (!copies.length) return error;
+  const question = `Copy ${count(copies.length, "model")}, up to ${gigabytes(sum(copies, (each) => each.size))}, to ${name}?`;
+  const leftOut = error ? [`Left out: ${error}`] : [];
+  if (confirm([question, ...copies.map((copy) => copy.model), ...leftOut].join("\n"))) {
+    await ask("POST", "sync", { to: [name], background: true });
   }
 }
 
 export async function revoke(name) {
-  if (confirm(`Revoke the key of ${name}?`)) await ask("DELETE", `keys/${encodeURIComponent(name)}`);
+  if (!confirm(`Revoke the key of ${name}?`)) return;
+  await ask("DELETE", `keys/${encodeURIComponent(name)}`);
+  keys.hide(name);
 }
 
-export async function add(name, fields) {
-  const { key, warning = "" } = await ask("POST", "keys", fields);
-  return [`The key of ${name} is shown only this once: `, element("code", "", key), ` ${warning}`];
+export async function add(name, { days, ...fields }, status) {
+  const question = "With the first key, every caller will need one: clients that have none are locked out. Go on?";
+  if (!status.needs_key && !confirm(question)) return;
+  await keys.present(await ask("POST", "keys", { ...fields, expires: days && `${days}d` }));
 }

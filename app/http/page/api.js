@@ -12,7 +12,7 @@ export async function ask(method, path, body) {
   return (await send(method, path, body, AbortSignal.timeout(PATIENCE)))[0];
 }
 
-// For the routes that answer with a line of JSON at a time, for as long as they take.
+// For the routes that answer with a line of JSON at a time, of which the last may be an error.
 export async function askForLines(path, body) {
   return send("POST", path, body);
 }
@@ -28,12 +28,31 @@ async function send(method, path, body, signal) {
   }
   const { error } = lines.at(-1);
   if (response.status === 401) throw new Unauthorized(error);
-  if (typeof error === "string") throw new Error(error);
-  if (!response.ok) throw new Unanswered();
+  if (!response.ok) throw typeof error === "string" ? new Error(error) : new Unanswered();
   return lines;
 }
 
 // A header takes only bytes, and no control characters. A pasted key may have anything in it.
 function asHeader(text) {
   return String.fromCharCode(...new TextEncoder().encode(text.replace(/\p{Cc}/gu, "?")));
+}
+
+// One report, read again and again. A slow reply never replaces that to a later question.
+export class Report {
+  value = null;
+  error = "";
+  #path = "";
+  #asked = 0;
+  #shown = 0;
+
+  async read(path) {
+    if (path !== this.#path) this.clear(path);
+    const turn = ++this.#asked;
+    const outcome = await ask("GET", path).then((value) => [value, ""], (error) => [this.value, error.message]);
+    if (turn > this.#shown) [this.#shown, this.value, this.error] = [turn, ...outcome];
+  }
+
+  clear(path = "") {
+    [this.#path, this.#shown, this.value, this.error] = [path, this.#asked, null, ""];
+  }
 }

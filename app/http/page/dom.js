@@ -1,5 +1,5 @@
-const SVG_TAGS = ["svg", "polygon", "polyline", "rect", "title"];
-const unfolded = new Set();
+const SVG_TAGS = ["svg", "g", "polygon", "polyline", "rect", "title"];
+const opened = new Set();
 
 // Strings become text nodes, so nothing that a backend or a client names can become markup.
 // `attributes` may be just the class. Children that are false or null are left out.
@@ -13,64 +13,45 @@ export function element(tag, attributes, ...children) {
   return node;
 }
 
+// Among its siblings, a node with a key stays the same node from one redraw to the next.
+export function keyed(key, node) {
+  node.dataset.key = key;
+  return node;
+}
+
 // The page has one listener for clicks, which finds the action by its name.
-export function button(label, action, subject = "") {
-  return element("button", { type: "button", "data-action": action, "data-subject": subject }, label);
+export function button(label, action, subject = "", name = `${label} ${subject}`.trim()) {
+  const attributes = { type: "button", "aria-label": name, "data-action": action, "data-subject": subject };
+  return element("button", attributes, label);
+}
+
+export const isOpen = (name) => opened.has(name);
+export const closeAll = () => opened.clear();
+
+export function toggle(name) {
+  if (!opened.delete(name)) opened.add(name);
+}
+
+export function disclosure(name, content, action = "toggle") {
+  const state = { "aria-expanded": isOpen(name), "data-action": action, "data-subject": name };
+  return element("button", { type: "button", class: "disclosure", ...state }, content);
 }
 
 // Each cell has its column's name, which a narrow screen shows in place of the head.
-export function table(columns, rows) {
+export function table(columns, rows, className = "") {
   const cell = (value, index) => element("td", { "data-column": columns[index] }, value);
-  return element(
-    "table",
-    "",
-    element("thead", "", element("tr", "", columns.map((name) => element("th", "", name)))),
-    element("tbody", "", rows.map((cells) => element("tr", "", cells.map(cell)))),
-  );
+  const row = ({ key, cells }) => keyed(key, element("tr", "", cells.map(cell)));
+  const head = columns.map((name) => element(name ? "th" : "td", "", name));
+  return element("table", "", element("thead", "", element("tr", "", head)), element("tbody", className, rows.map(row)));
 }
 
 // A long list shows its first few items until its reader asks for all.
 export function folded(name, items, few, draw) {
-  const isOpen = unfolded.has(name);
-  const toggle = button(isOpen ? "Show fewer" : `Show all ${items.length}`, "fold", name);
-  return [draw(isOpen ? items : items.slice(0, few)), items.length > few && toggle];
+  const label = isOpen(name) ? "Show fewer" : `Show all ${items.length}`;
+  return [draw(isOpen(name) ? items : items.slice(0, few)), items.length > few && button(label, "toggle", name)];
 }
 
-export function toggleFold(name) {
-  if (!unfolded.delete(name)) unfolded.add(name);
-}
-
-export function panel(name, columns, rows, few, whenEmpty) {
-  const content = folded(name, rows, few, (shown) => table(columns, shown));
+export function panel(name, columns, rows, few, whenEmpty, className) {
+  const content = folded(name, rows, few, (shown) => table(columns, shown, className));
   return element("div", "panel", rows.length ? content : element("p", "dim", whenEmpty));
-}
-
-// Changes only what differs, so that a click or the focus is never lost to a redraw. A part of the
-// page in which text is selected waits until it no longer is.
-export function render(selector, ...children) {
-  const node = document.querySelector(selector);
-  const selection = getSelection();
-  if (selection.isCollapsed || !selection.containsNode(node, true)) {
-    updateChildren(node, element("div", "", ...children));
-  }
-}
-
-function updateChildren(node, wanted) {
-  const children = [...wanted.childNodes];
-  while (node.childNodes.length > children.length) node.lastChild.remove();
-  children.forEach((child, index) => {
-    const old = node.childNodes[index];
-    if (!old) node.append(child);
-    else if (old.nodeName !== child.nodeName) old.replaceWith(child);
-    else if (!old.isEqualNode(child)) update(old, child);
-  });
-}
-
-function update(node, wanted) {
-  if (node.nodeType === Node.TEXT_NODE) return void (node.data = wanted.data);
-  for (const name of node.getAttributeNames()) {
-    if (!wanted.hasAttribute(name)) node.removeAttribute(name);
-  }
-  for (const { name, value } of wanted.attributes) node.setAttribute(name, value);
-  updateChildren(node, wanted);
 }

@@ -1,13 +1,13 @@
-import { button, element, panel } from "./dom.js";
-import { count, number, sum } from "./format.js";
-import { HISTORY, rateOf, ratesOf } from "./rates.js";
+import { isReady } from "./backends.js";
+import { element, keyed, panel } from "./dom.js";
+import { count, gigabytes, number, sum } from "./format.js";
+import { rateOf } from "./rates.js";
 
-const SMALL_FLEET = 6;
+const MOST_CHIPS = 6;
 
 export function totals({ backends, queued, longest_wait_seconds: wait }) {
-  const ready = sum(backends, (each) => each.state === "up" && !each.draining);
   const tiles = {
-    "Backends ready": `${ready} of ${backends.length}`,
+    "Backends ready": `${sum(backends, isReady)} of ${backends.length}`,
     "In flight": sum(backends, (each) => each.in_flight),
     [queued ? `Queued, up to ${wait.toFixed(1)} s` : "Queued"]: number(queued),
     "Tokens a second": number(Math.round(sum(backends, rateOf))),
@@ -17,97 +17,40 @@ export function totals({ backends, queued, longest_wait_seconds: wait }) {
   );
 }
 
-export function backends({ backends, admin }) {
-  const isCompact = backends.length > SMALL_FLEET;
-  const highest = Math.max(1, ...backends.flatMap(ratesOf)); // one scale, so that charts compare
-  const cards = backends.map((backend) =>
-    element(
-      "article",
-      "",
-      heading(backend, admin),
-      isCompact ? brief(backend) : details(backend, highest),
-      lacks(backend, admin, isCompact),
-    ),
-  );
-  return [element("h2", "", "Backends"), element("div", isCompact ? "cards compact" : "cards", cards)];
-}
-
-function heading({ name, state, draining }, isAdmin) {
-  const shown = state === "up" && draining ? "draining" : state;
-  const toggle = draining ? button("Undrain", "undrain", name) : button("Drain", "drain", name);
-  return element("header", "", element("h3", "", name), element("span", `badge ${shown}`, shown), isAdmin && toggle);
-}
-
-function brief(backend) {
-  const loaded = sum(backend.models, (model) => model.loaded);
-  const facts = `${backend.in_flight} in flight · ${loaded} loaded · ${Math.round(rateOf(backend))} tokens/s`;
-  return backend.state === "up" && element("footer", "", facts);
-}
-
-function details(backend, highest) {
-  const active = backend.models.filter((model) => model.loaded || model.in_flight);
-  const idle = backend.state === "up" && element("li", "dim", "Nothing loaded");
-  const facts = [backend.server, ...backend.labels].filter(Boolean).join(" · ");
-  const rate = `${Math.round(rateOf(backend))} tokens/s`;
-  return [
-    backend.reason && element("p", "warn", `It ${backend.reason}`),
-    element("ul", "slots", active.length ? active.map(slots) : idle),
-    chart(ratesOf(backend), highest),
-    element("footer", "", element("span", "", facts), element("span", "end", rate)),
-  ];
-}
-
-function slots({ name, slots, slots_source: source, in_flight: busy }) {
-  const text = `${Math.min(busy, slots)}/${slots}${busy > slots ? ` +${busy - slots}` : ""}`;
-  const title = `Slots in use, and any request sent ahead. The count is ${source}.`;
-  const bar = element("progress", { max: slots, value: busy });
-  return element("li", "", element("span", "", name), bar, element("span", { title }, text));
-}
-
-function chart(rates, highest) {
-  const step = HISTORY / Math.max(rates.length - 1, 20);
-  const left = HISTORY - step * (rates.length - 1);
-  const points = rates.map((rate, i) => `${left + i * step},${29 - (27 * rate) / highest}`).join(" ");
-  return element(
-    "svg",
-    { viewBox: `0 0 ${HISTORY} 30`, preserveAspectRatio: "none", role: "img", "aria-label": "Tokens a second" },
-    element("polygon", { points: `${left},30 ${points} ${HISTORY},30` }),
-    element("polyline", { points }),
-  );
-}
-
-function lacks({ name, state, lacks, stale, receiving }, isAdmin, isCompact) {
-  if (receiving) {
-    const bar = element("progress", { max: receiving.total, value: receiving.completed });
-    return element("footer", "", element("span", "", `Receiving ${receiving.model} from ${receiving.from}`), bar);
-  }
-  const wanted = [...lacks, ...stale];
-  if (!wanted.length || state === "down") return null;
-  const names = isCompact || wanted.length > 2 ? count(wanted.length, "model") : wanted.join(", ");
-  const text = element("span", { title: wanted.join("\n") }, `Lacks ${names}`);
-  return element("footer", "", text, isAdmin && button("Sync", "sync", name));
-}
-
-export function models({ backends, queued_by_model: queued }) {
+export function models({ backends, queued_by_model: queued, unavailable_models: unavailable }) {
   const copies = backends.flatMap((backend) => backend.models.map((model) => ({ ...model, backend })));
-  const places = [...Map.groupBy(copies, (copy) => copy.name.toLowerCase())];
-  const activity = ([name, held]) => (queued[name] ?? 0) + sum(held, (each) => each.loaded);
-  places.sort((a, b) => Math.sign(activity(b)) - Math.sign(activity(a)) || a[0].localeCompare(b[0]));
-  const rows = places.map(([name, held]) => [
-    name + (queued[name] ? ` (${queued[name]} queued)` : ""),
-    held.length > SMALL_FLEET ? widespread(held, backends) : element("div", "chips", held.map(chip)),
-  ]);
-  return [
-    element("h2", "", "Models"),
-    panel("models", ["Model", "Installed on (● loaded)"], rows, 6, "No models yet"),
-  ];
+  const rows = [...Map.groupBy(copies, (copy) => copy.name.toLowerCase())].map(([name, held]) => {
+    const [running, waiting] = [sum(held, (each) => each.in_flight), queued[name] ?? 0];
+    const now = [running && `${running} running`, waiting && `${waiting} queued`, name in unavailable && "unavailable"];
+    const rank = running + waiting ? 0 : name in unavailable ? 1 : held.some((each) => each.loaded) ? 2 : 3;
+    return { key: name, rank, cells: [name, now.filter(Boolean).join(", "), places(held, backends)] };
+  });
+  rows.sort((a, b) => a.rank - b.rank || a.key.localeCompare(b.key));
+  const few = Math.max(6, sum(rows, (row) => !row.rank));
+  const columns = ["Model", "Now", "Installed on (● loaded)"];
+  return [element("h2", "", "Models"), panel("models", columns, rows, few, "No models yet", "rolling")];
 }
 
-function chip({ backend, loaded, avoided }) {
-  const state = backend.state !== "up" || avoided ? "out" : loaded ? "loaded" : "";
-  return element("span", `chip ${state}`, backend.name + (state === "loaded" ? " ●" : ""));
+function places(held, backends) {
+  const isWidespread = held.length > MOST_CHIPS;
+  const summary = `${held.length} of ${backends.length} backends, loaded on ${sum(held, (each) => each.loaded)}`;
+  const named = isWidespread ? held.filter((each) => each.in_flight) : held;
+  return element("div", "chips", named.map(chip), isWidespread && element("span", "", summary));
 }
 
-function widespread(held, backends) {
-  return `${held.length} of ${backends.length} backends, loaded on ${sum(held, (each) => each.loaded)}`;
+function chip({ backend, loaded, avoided, in_flight: busy }) {
+  const state = !(isReady(backend) || backend.asleep || busy) || avoided ? "out" : loaded ? "loaded" : "";
+  const text = backend.name + (state === "loaded" ? " ●" : "") + (busy ? ` × ${busy}` : "");
+  return keyed(backend.name, element("span", `chip ${state}`, text));
+}
+
+export function syncs({ syncs }) {
+  const line = (each) => {
+    const models = `${each.models_done} of ${count(each.models, "model")}`;
+    const text = `To ${each.to.join(", ")}: ${each.state}, ${models}, ${gigabytes(each.bytes_done)} of ${gigabytes(each.bytes)}`;
+    const bar = element("progress", { max: each.bytes || 1, value: each.bytes_done, "aria-label": "Copied" });
+    const why = each.error && element("p", "bad", each.error);
+    return keyed(each.id, element("li", "", text, " ", each.state === "copying" && bar, why));
+  };
+  return syncs.length ? [element("h2", "", "Copies"), element("ul", "panel lines", syncs.toReversed().map(line))] : [];
 }

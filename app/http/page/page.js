@@ -1,14 +1,19 @@
 import * as accounts from "./accounts.js";
 import * as actions from "./actions.js";
-import { ask, storedKey, Unanswered, Unauthorized } from "./api.js";
-import { button, element, render, toggleFold } from "./dom.js";
+import { ask, Report, storedKey, Unanswered, Unauthorized } from "./api.js";
+import * as backends from "./backends.js";
+import { button, closeAll, element, keyed, toggle } from "./dom.js";
 import * as fleet from "./fleet.js";
+import * as history from "./history.js";
+import * as keys from "./keys.js";
 import { problems } from "./problems.js";
 import { measure } from "./rates.js";
+import { keepingStill, render } from "./render.js";
 import * as requests from "./requests.js";
 
 const STATUS_EVERY = 1000;
 const REPORTS_EVERY = 10_000;
+const MOST_NOTICES = 2;
 
 const part = (selector) => document.querySelector(selector);
 const valuesOf = (form) => Object.fromEntries([...new FormData(form)].filter(([, value]) => value));
@@ -16,9 +21,9 @@ const valuesOf = (form) => Object.fromEntries([...new FormData(form)].filter(([,
 let status = null;
 let answeredAt = null;
 let trouble = "";
-let reports = null; // usage, quotas and keys, or the error that reading them gave
 let wantsToSignIn = false;
-const notices = new Map(); // they stay until they are dismissed
+const reports = { usage: new Report(), quotas: new Report(), keys: new Report() };
+const notices = new Map(); // the latest few stay until they are dismissed
 const underWay = new Set();
 
 async function readStatus() {
@@ -35,8 +40,8 @@ async function readStatus() {
   } catch (error) {
     if (key !== storedKey()) return;
     if (error instanceof Unauthorized) {
-      [status, reports, wantsToSignIn] = [null, null, true];
-      trouble = key ? "That key is not known." : "This Corral needs a key.";
+      forget();
+      [wantsToSignIn, trouble] = [true, key ? "That key is not known." : "This Corral needs a key."];
     } else {
       trouble = error.message + (status ? ` This is how it was at ${answeredAt.toLocaleTimeString()}.` : "");
     }
@@ -44,38 +49,47 @@ async function readStatus() {
   show();
 }
 
-async function readReports() {
+function readReports() {
   if (!status) return;
   const { by, days } = valuesOf(part("#usage-choices"));
-  const key = storedKey();
-  const replies = await Promise.all([
-    ask("GET", `usage?since=${days}d&by=day,${by}`),
-    ask("GET", "quotas"),
-    status.admin ? ask("GET", "keys") : { keys: [] },
-  ]).catch((error) => [{ error: error.message, quotas: [], keys: [] }]);
-  if (key === storedKey()) reports = Object.assign({ days: Number(days) }, ...replies);
-  show();
+  const reads = [reports.usage.read(`usage?since=${days}d&by=day,${by}`), reports.quotas.read("quotas")];
+  if (status.admin) reads.push(reports.keys.read("keys"));
+  for (const read of reads) read.then(show);
+  if (status.keeps_history) history.read(show);
 }
 
 function show() {
-  document.body.classList.toggle("stale", Boolean(trouble));
-  part("main").hidden = !status;
-  part("#sign-in").hidden = !wantsToSignIn;
-  render("#account", account());
-  render("#notices", trouble && element("p", "bad", trouble), [...notices].map(notice));
-  if (!status) return;
+  keepingStill(() => {
+    document.body.classList.toggle("stale", Boolean(trouble));
+    part("#content").hidden = !status;
+    part("#sign-in").hidden = !wantsToSignIn;
+    render("#account", account());
+    render("#notices", trouble && element("p", "bad", trouble), [...notices].slice(-MOST_NOTICES).map(notice));
+    if (status) showFleet();
+  });
+}
+
+function showFleet() {
+  const from = ({ value, error }, draw) => [
+    error && element("p", "bad", error),
+    ...(value ? [draw(value)].flat() : [!error && element("p", "panel dim", "Loading")]),
+  ];
+  const days = Number(valuesOf(part("#usage-choices")).days);
   render("#summary", `${status.version} · ${status.strategy}`);
   render("#problems", problems(status));
   render("#totals", fleet.totals(status));
   render("#failures", requests.failures(status));
-  render("#backends", fleet.backends(status));
+  render("#backends", backends.cards(status));
+  render("#syncs", fleet.syncs(status));
   render("#models", fleet.models(status));
+  part("#history").hidden = !status.keeps_history;
+  history.show();
   render("#recent", requests.recent(status));
+  render("#usage", from(reports.usage, ({ usage }) => accounts.usage(usage, days)));
+  render("#quotas", from(reports.quotas, ({ quotas }) => accounts.quotas(quotas)));
   part("#admin").hidden = !status.admin;
-  const unread = (!reports || reports.error) && element("p", "panel dim", reports?.error ?? "Loading");
-  render("#usage", unread || accounts.usage(reports.usage, reports.days));
-  render("#quotas", accounts.quotas(reports?.quotas ?? []));
-  render("#keys", unread || accounts.keys(reports.keys));
+  render("#keys", from(reports.keys, (listed) => keys.list(listed.keys)));
+  render("#made-keys", keys.made());
 }
 
 function account() {
@@ -86,44 +100,57 @@ function account() {
   ];
 }
 
-function notice([id, { level, content }]) {
-  const text = element("span", "", content).cloneNode(true);
-  return element("p", level, text, button("Dismiss", "dismiss", id));
+function notice([id, text]) {
+  return keyed(id, element("p", "bad", element("span", "", text), button("Dismiss", "dismiss", id)));
+}
+
+// Nothing that one key could see may stay in the page for the next.
+function forget() {
+  status = null;
+  for (const each of [...Object.values(reports), notices, history, keys]) each.clear();
+  closeAll();
+  for (const node of document.querySelectorAll("#content [id]:not(form, input, #history, #admin)")) {
+    node.replaceChildren();
+  }
 }
 
 function useKey(key) {
   if (key) sessionStorage.setItem("key", key);
   else sessionStorage.removeItem("key");
-  [status, reports, trouble, wantsToSignIn] = [null, null, "", false];
-  notices.clear();
-  readStatus();
+  forget();
+  [trouble, wantsToSignIn] = ["", false];
+  readStatus().then(() => part(status ? "#content" : "#sign-in input").focus({ preventScroll: true }));
 }
 
 async function perform(action, subject, fields) {
   const id = `${action} ${subject}`;
   if (underWay.has(id)) return;
   underWay.add(id);
+  notices.delete(id);
   try {
-    const content = await actions[action](subject, fields);
-    if (content) notices.set(`done ${id}`, { level: "", content });
-    notices.delete(id);
+    const warning = await actions[action](subject, fields, status);
+    if (warning) notices.set(id, warning);
   } catch (error) {
-    notices.set(id, { level: "bad", content: `Could not ${id}: ${error.message}` });
+    notices.set(id, `Could not ${id}: ${error.message}`);
   }
   underWay.delete(id);
   await readStatus();
-  await readReports();
+  readReports();
 }
 
 const ownActions = {
-  fold: toggleFold,
+  toggle,
   dismiss: (id) => notices.delete(id),
   signIn: () => (wantsToSignIn = !wantsToSignIn),
   signOut: () => useKey(null),
+  explain: (name) => history.explain(name).then(show),
+  wholeSpan: () => history.choose(null, show),
+  copy: (id) => keys.copy(id).then(show),
+  hideKey: keys.hide,
 };
 
 document.onclick = (event) => {
-  const { action, subject } = event.target.dataset;
+  const { action, subject } = event.target.closest("[data-action]")?.dataset ?? {};
   // The second half of a double click would land on the button that undoes the first.
   if (!action || event.detail > 1) return;
   if (action in ownActions) ownActions[action](subject);
@@ -131,6 +158,10 @@ document.onclick = (event) => {
   show();
 };
 part("#usage-choices").onchange = readReports;
+part("#made-keys").onchange = (event) => {
+  keys.chooseClient(event.target.value);
+  show();
+};
 part("#sign-in").onsubmit = (event) => {
   event.preventDefault();
   useKey(valuesOf(event.target).key.trim());
@@ -141,6 +172,7 @@ part("#new-key").onsubmit = (event) => {
   const fields = valuesOf(event.target);
   perform("add", fields.name, fields);
 };
+history.listen(show);
 
 setInterval(readReports, REPORTS_EVERY);
 for (;;) {
