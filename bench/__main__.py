@@ -22,6 +22,7 @@ WORKLOADS = (
     "restore",
     "copy",
     "usage",
+    "history",
     "translation",
     "frozen",
     "batch",

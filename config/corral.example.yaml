@@ -11,6 +11,8 @@ backends:
     labels: [gpu]
     keep_loaded: [llama3.2]        # in its memory from the start
     weight: 2                      # takes about twice the requests in flight
+    # hours: ["Mon-Fri 18:00-08:00", "Sat,Sun"]   # otherwise it is its owner's
+    # wake: {mac: "aa:bb:cc:dd:ee:ff"}            # when it is off, and needed
   - name: laptop
     url: laptop.local
     slots: 1                       # a hard cap; the default, auto, learns it

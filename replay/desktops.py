@@ -88,4 +88,4 @@ def _traffic(traces: Traces, random: Random) -> list[Ask]:
     agents = traces.agents(_AGENTS, 4, CHAT)
     for first_turn in agents:
         first_turn.at = random.uniform(9, 17) * HOUR
-    return traces.many_models(_REQUESTS, 24, [CHAT]) + agents
+    return traces.many_models(_REQUESTS, 24, [CHAT] * 8) + agents

@@ -26,7 +26,9 @@ async def store_a_day(state_file: Path, now: float) -> None:
         pace = 2.2 + 2 * cos(2 * pi * (minute - 200) / _DAY)
         senders = ["simulated-chat"] * round(random.uniform(0, 2 * pace))
         senders += ["simulated-scripts"] * 25 * (minute in _BATCH)
-        made = [_request(random, start, each, random.choice(present), minute) for each in senders]
+        made = [
+            made_up_request(random, start, each, random.choice(present), minute) for each in senders
+        ]
         for name in (GPU, DESKTOP, LAPTOP):
             own = [each for each in made if each.backend == name]
             loading = round(sum(each.load_seconds for each in own))
@@ -39,7 +41,7 @@ async def store_a_day(state_file: Path, now: float) -> None:
     await store.close()
 
 
-def _request(random: Random, start: float, client: str, backend: str, minute: int) -> Record:
+def made_up_request(random: Random, start: float, client: str, backend: str, minute: int) -> Record:
     prompt, answer = random.randint(50, 3000), random.randint(40, 400)
     model = LARGE if backend != LAPTOP and random.random() < 0.3 else SMALL
     queue = random.uniform(15, 45) * (minute in _BATCH)

@@ -9,7 +9,7 @@ import typer
 from app.cli import cli
 from app.protocol.faults import NOBODYS_FAULT, Fault
 from app.protocol.routes import ROUTES
-from app.settings import Settings, load_settings, schema
+from app.settings import BackendSettings, Settings, load_settings, schema
 from app.settings.fields import Section
 from app.settings.pipelines import PipelineSettings, StepSettings
 from simulator.processes import ROOT
@@ -31,7 +31,7 @@ def test_every_setting():
     for name, field in Settings.model_fields.items():
         inner = type(field.default).model_fields if isinstance(field.default, Section) else None
         names += [f"{name}.{key}" for key in inner] if inner else [name]
-    for entry in (schema.BackendSettings, schema.AliasSettings, schema.ClientSettings):
+    for entry in (BackendSettings, schema.AliasSettings, schema.ClientSettings):
         names += entry.model_fields
     assert missing(names, "settings.md") == []
     assert (

@@ -97,6 +97,7 @@ async def test_the_demo_prints_a_request_that_works(fleet):
         corral = fleet.client(url.removesuffix("/api/generate"))
         assert (await corral.get("/corral/keys")).json["keys"]
         assert (await corral.status())["failures"]
+        assert all((await corral.get("/corral/timeline")).json["backends"]["simulated-gpu"][0][:2])
     finally:
         demo.terminate()
     assert await demo.wait() == 0

@@ -92,7 +92,7 @@ def test_fastest_measures_the_others_before_it_settles_on_a_slow_one():
 
 
 @pytest.mark.parametrize(
-    ("slow", "rounds", "is_advised"), [(20, 20, True), (20, 6, False), (1.1, 400, False)]
+    ("slow", "rounds", "is_advised"), [(20, 100, True), (20, 20, False), (1.1, 400, False)]
 )
 def test_status_advises_fastest_only_after_enough_calls_have_lost_much(slow, rounds, is_advised):
     desk = Desk(routing={"hedge": False}, a=ONE, b=ONE)

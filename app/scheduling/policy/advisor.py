@@ -8,11 +8,11 @@ from app.scheduling.state import Lease, Runner
 
 _WINDOW = 1800.0
 """Seconds over which it averages."""
-_LEAST_CALLS, _LEAST_SPAN = 30, 300.0
+_LEAST_CALLS, _LEAST_SPAN = 100, 600.0
 """Less traffic than this, in calls or in seconds, proves nothing."""
 _WORTH_FORECASTING = 0.2
 """Seconds in a slot. For shorter answers the forecast would be a noticeable part of the cost."""
-_CLEAR, _STILL_CLEAR = 0.25, 0.2
+_CLEAR, _STILL_CLEAR = 0.28, 0.25
 """The share of time lost. The second is lower, so that the advice does not come and go."""
 
 
