@@ -4,9 +4,12 @@ import sys
 
 import pytest
 
-from app.scheduling.policy import filters
+from app.fleet.pins import Pins
+from app.scheduling.scheduler import Scheduler
 from app.telemetry.trace import Trace
 from app.upstream import ollama
+from simulation.checks import check
+from simulation.run import play
 from simulation.seeds import judge
 from tests.support.processes import run, skip_if_quick
 
@@ -27,16 +30,22 @@ async def test_a_seed_gives_the_same_run_in_any_process():
     assert first.stdout == second.stdout
 
 
+async def _unpinned(self, wanted):
+    return wanted
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "bug", "finding"),
     [
         (Trace, "absorb", lambda self, part: None, "promise 5: the bill"),
-        (filters, "is_suitable", lambda runner, wanted: True, "promise 2"),
+        (Pins, "applied_to", _unpinned, "promise 2"),
         (ollama, "plainly_fits", lambda request, context: True, "promise 1"),
+        (Scheduler, "set_paused", lambda *_: None, "promise 12"),
     ],
+    ids=["bill", "builds", "cut", "pause"],
 )
 def test_the_checks_find_a_planted_bug(monkeypatch, owner, name, bug, finding):
     skip_if_quick()
     monkeypatch.setattr(owner, name, bug)
-    kinds = (kind for seed in range(17, 25) for kind in judge(seed, requests=300).stories)
-    assert any(kind.startswith(finding) for kind in kinds)
+    findings = (each for seed in range(1, 40) for each in check(play(seed, requests=300)))
+    assert any(f"promise {each.promise}: {each.what}".startswith(finding) for each in findings)

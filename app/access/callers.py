@@ -37,6 +37,10 @@ class Caller:
         return self.client.name if self.client else None
 
     @property
+    def sender(self) -> str:
+        return self.name or self.address
+
+    @property
     def needs_key(self) -> bool:
         """Callers must be known clients."""
         return self._admittance is not Admittance.ANYONE

@@ -1,4 +1,8 @@
-"""Keys that are added and revoked while Corral runs. Only their hashes are stored."""
+"""Keys that are added and revoked while Corral runs. Only their hashes are stored.
+
+A store that is full, read-only or damaged elsewhere still gives its keys. One that has never been
+read, or is lost after it had keys, admits only the clients in the settings.
+"""
 
 import asyncio
 import json

@@ -83,7 +83,7 @@ class Core(Service):
         self.entry = chain(self._links(), relay)
         """Takes any call for a model: a client's, a pipeline step's or a batch row's."""
         self.services = [
-            *(self.pins, self.pauses, self.memory, self, self.membership),
+            *(self.pins, self.memory, self, self.membership, self.pauses),
             *(self.waker, sleeper, self.templates, self.problems),
         ]
         RunnerTests(self.scheduler, self.drivers).run_when_due(self.spawn)
@@ -113,6 +113,7 @@ class Core(Service):
         self.memory.recall()
 
     async def start(self) -> None:
+        await self.pauses.read()  # before any backend can be used
         await self.apply_settings()
 
     async def run(self) -> None:

@@ -245,6 +245,9 @@ class Proxy(Service):
             # The new process would clear away a copy's temporary names.
             if self._copier.running or self._sync_jobs.running:
                 raise ApiError(409, "a model is being copied; try again when that is done")
+            for name, backend in self.core.pool.backends.items():
+                if backend.is_falling_asleep or self.core.waker.is_waking(backend):
+                    raise ApiError(409, f"{name} is waking or going to sleep; try again shortly")
             await self.core.memory.save()  # the new process reads this, and today's usage
             await self._ledger.save()
             successor = await start_successor(self._first.listen.authority, self._listener)

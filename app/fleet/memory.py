@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import count
 from time import monotonic
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from app.fleet.problems import Problem
-from app.protocol.inventory import ModelInfo
+from app.protocol.inventory import Listing, ModelInfo
 from app.protocol.replies import InvalidReply
 from app.protocol.servers import ServerInfo
 from app.runtime.services import Service
@@ -19,7 +21,7 @@ from app.storage.state import StateStore
 from app.upstream.drivers import Drivers
 from app.upstream.errors import UpstreamError
 
-_SAVE_EVERY = 1.0
+_SAVE_EVERY, _SAVES_A_RETRY = 1.0, 30
 _SHOWN_WITHIN = 5.0
 
 
@@ -39,6 +41,7 @@ class ModelMemory(Service):
         self._scheduler = scheduler
         self._drivers = drivers
         self._stored = Documents(store, "inventories", _Inventory)
+        self._noted: WeakKeyDictionary[Backend, tuple[Listing, ServerInfo]] = WeakKeyDictionary()
 
     def shown(self, runner: Runner) -> dict[str, Any] | None:
         inventory = self._stored.by_name.get(runner.backend.settings.machine)
@@ -61,19 +64,26 @@ class ModelMemory(Service):
         await self._stored.sync()
 
     async def run(self) -> None:
-        while True:
+        for turn in count():
             await asyncio.sleep(_SAVE_EVERY)
-            await self.save()
-            for backend in (each for each in self._listed() if each.settings.wake):
-                self._note(backend, await self._ask_to_show(backend))
+            changed = await self.save()
+            for backend in changed if turn % _SAVES_A_RETRY else self._listed():
+                is_wanted = backend.settings.wake and not backend.is_paused
+                if is_wanted and (shown := await self._ask_to_show(backend)):
+                    self._note(backend, shown)
 
     async def stop(self) -> None:
         await self.save()
 
-    async def save(self) -> None:
-        for backend in self._listed():
+    async def save(self) -> list[Backend]:
+        """Returns those that have changed. That is quick, as the others keep the same listing."""
+        changed = [
+            each for each in self._listed() if self._noted.get(each) != (each.listed, each.server)
+        ]
+        for backend in changed:
             self._note(backend, {})
         await self._stored.save()
+        return changed
 
     def _listed(self) -> list[Backend]:
         backends = self._scheduler.pool.backends.values()
@@ -87,13 +97,10 @@ class ModelMemory(Service):
 
     def _note(self, backend: Backend, shown: dict[str, dict[str, Any]]) -> None:
         settings, known = backend.settings, self._known(backend.settings)
-        if settings.discover:  # its addresses come and go, and would pile up
-            return
-        if shown or not known or (known.models, known.server) != (backend.listed, backend.server):
-            digests = {each.digest for each in backend.listed.values()}
-            shown = {
-                d: e for d, e in (known.shown if known else {}).items() if d in digests
-            } | shown
+        self._noted[backend] = backend.listed, backend.server
+        digests = {each.digest for each in backend.listed.values()}
+        shown = {d: e for d, e in (known.shown if known else {}).items() if d in digests} | shown
+        if not settings.discover:  # its addresses come and go, and would pile up
             inventory = _Inventory(backend.server, backend.listed, settings.rename, shown)
             self._stored.set(settings.machine, inventory)
 

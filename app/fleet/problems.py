@@ -24,6 +24,8 @@ class Problem(NamedTuple):
     text: str
     model: str = ""
     """If it has one, only those who may use that model are told."""
+    client: str = ""
+    """If it names one, only that client and admins are told."""
 
 
 class ProblemLog(Service):

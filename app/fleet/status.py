@@ -12,7 +12,10 @@ from app.scheduling.state import Backend, Runner
 
 
 def fleet_status(
-    scheduler: Scheduler, problem_log: ProblemLog, may_see: Callable[[str], bool] = bool
+    scheduler: Scheduler,
+    problem_log: ProblemLog,
+    may_see: Callable[[str], bool] = bool,
+    client: str | None = None,
 ) -> dict[str, Any]:
     now = monotonic()
     waits = [
@@ -22,6 +25,7 @@ def fleet_status(
         for ticket in lane.tickets
     ]
     problems = [each for each in problem_log.find() if not each.model or may_see(each.model)]
+    problems = [each for each in problems if client is None or each.client in ("", client)]
     return {
         "strategy": scheduler.routing.strategy,
         "queued": scheduler.queued,

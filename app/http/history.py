@@ -99,7 +99,7 @@ def history_routes(store: HistoryStore, recorder: HistoryRecorder) -> APIRouter:
 
 
 def _whose(caller: Caller) -> str | None:
-    return None if caller.is_admin else caller.name or "anonymous"
+    return None if caller.is_admin else caller.sender
 
 
 def _as_seen_by(client: str | None, ahead: Counter[str]) -> Counter[str]:

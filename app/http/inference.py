@@ -25,7 +25,7 @@ class Inference:
         call = Call(
             Request(route, b"", forwarded, exchange.query),
             trace,
-            caller.name or caller.address,
+            caller.sender,
             caller.priority(headers.asked_priority(given)),
             headers.asked_labels(given),
             headers.asked_backend(given),

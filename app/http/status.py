@@ -14,7 +14,7 @@ from app.relay.waiting import LeaseQueue
 from app.runtime.services import Service
 from app.scheduling.state import Lease
 from app.telemetry.reporter import Reporter
-from app.telemetry.results import RequestContext, RequestResult
+from app.telemetry.results import RequestResult
 
 _MOST_SHOWN = 32
 
@@ -33,9 +33,11 @@ class Status:
         self._reporter = reporter
         self._services = services
 
-    def whole(self, may_see: Callable[[str], bool] = lambda model: True) -> dict[str, Any]:
+    def whole(
+        self, may_see: Callable[[str], bool] = lambda model: True, client: str | None = None
+    ) -> dict[str, Any]:
         status: dict[str, Any] = {"version": __version__} | fleet_status(
-            self._scheduler, self._problems, may_see
+            self._scheduler, self._problems, may_see, client
         )
         status["queued"] += self._queue.waiting_for_lock
         for service in self._services:
@@ -46,9 +48,10 @@ class Status:
         is_admin = caller.is_admin
 
         def is_shown(result: RequestResult) -> bool:
-            return is_admin or _is_from(result.context, caller)
+            return is_admin or result.context.sender == caller.sender
 
-        status, pool = self.whole(caller.may_use), self._scheduler.pool
+        status = self.whole(caller.may_use, None if is_admin else caller.sender)
+        pool = self._scheduler.pool
         for entry in status["backends"]:  # not in `whole`, since it is slow on a large fleet
             entry["lacks"] = [
                 *filter(caller.may_use, lacked_by(pool.backends[entry["name"]], pool))
@@ -72,10 +75,6 @@ class Status:
                 if is_shown(latest)
             ],
         }
-
-
-def _is_from(context: RequestContext, caller: Caller) -> bool:
-    return context.client == caller.name if caller.name else context.address == caller.address
 
 
 def _describe(result: RequestResult) -> dict[str, Any]:
@@ -103,7 +102,7 @@ def _describe(result: RequestResult) -> dict[str, Any]:
 
 def _running(lease: Lease, caller: Caller, is_admin: bool) -> dict[str, Any]:
     demand, model = lease.demand, lease.demand.constraints.model or ""
-    is_shown = is_admin or demand.client == (caller.name or caller.address)
+    is_shown = is_admin or demand.client == caller.sender
     stage = "loading" if lease.is_cold else "reading" if demand.streams else "working"
     return {
         "model": model if caller.may_use(model) else None,

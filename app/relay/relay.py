@@ -162,14 +162,19 @@ class CallRun:
         self, waiter: Waiter
     ) -> tuple[Lease | None, dict[Demand, TargetState]]:
         """No backend can take it now. One may be woken, or be about to come back."""
-        retries, woken = self._retries, set[Backend]()
+        retries, woken, waker = self._retries, set[Backend](), self._relay.catalog.waker
+        is_new = not (waiter.has_waited or self._call.is_admitted or retries.attempts)
+        if is_new and any(waker.wakeable(each.constraints) for each in retries.targets):
+            self._relay.queue.refuse_if_full()
         grace = self._relay.settings.current.queue.outage_grace
         while True:
             began, wanted = monotonic(), [each.constraints for each in retries.targets]
-            wakes_by = self._relay.catalog.waker.wake_for(wanted, woken)
+            wakes_by = waker.wake_for(wanted, woken)
             if (until := wakes_by or retries.outage_ends(grace)) <= began:
                 return None, {}
             demands = retries.demands(waits_until=until)
+            for demand in demands if wakes_by else ():
+                demand.keep_place(since=waiter.began)
             try:
                 if lease := await waiter.acquire([*demands], fallback_after=0):
                     return lease, demands

@@ -1,4 +1,7 @@
-"""Tells frozen from slow, and ends the attempts that have waited too long."""
+"""Tells frozen from slow, and ends the attempts that have waited too long.
+
+A timer for each token would be costly. So an attempt counts its reads, and this compares them.
+"""
 
 from collections.abc import Sequence
 from math import inf

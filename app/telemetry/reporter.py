@@ -68,9 +68,15 @@ class Reporter:
 
     def _note_failure(self, result: RequestResult) -> None:
         kinds, context = self._failures[result.outcome], result.context
-        sender = context.address if context.client == "anonymous" else context.client
         causes = frozenset(each.failure for each in result.attempts)
-        kind = (sender, context.path, result.asked_model, result.status, result.error, causes)
+        kind = (
+            context.sender,
+            context.path,
+            result.asked_model,
+            result.status,
+            result.error,
+            causes,
+        )
         kinds[kind] = Repeats(result, 1 + (kinds.pop(kind).times if kind in kinds else 0))
         if len(kinds) > _KINDS_KEPT:
             del kinds[next(iter(kinds))]

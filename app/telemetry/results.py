@@ -39,6 +39,11 @@ class RequestContext(Struct, frozen=True):
     pipeline: str = ""
     step: str = ""
 
+    @property
+    def sender(self) -> str:
+        """Without keys, a client is an address."""
+        return self.address if self.client == "anonymous" else self.client
+
 
 class Bill(Struct, frozen=True):
     """The part of an attempt's work that its client is charged for."""

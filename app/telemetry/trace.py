@@ -45,7 +45,7 @@ class Trace:
         self.is_inference = True
 
     def model_asked_for(self, name: str) -> None:
-        self.asked_model = name[:200]
+        self.asked_model = _storable(name[:200])
 
     def model_resolved(self, model: str) -> None:
         self.model = model
@@ -106,7 +106,7 @@ class Trace:
             self.is_inference,
             status,
             outcome or Outcome.of(status),
-            error,
+            error and _storable(error),
             monotonic() - self.context.started,
             self.asked_model,
             self.model,
@@ -118,3 +118,8 @@ class Trace:
             self._first_token_seconds,
             self._attempts,
         )
+
+
+def _storable(text: str) -> str:
+    """JSON can spell half of a character, which no file or reply can hold."""
+    return text.encode(errors="replace").decode()

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import shutil
 import time
 from datetime import datetime
 from urllib.parse import quote
@@ -8,6 +9,7 @@ import pytest
 
 from app.features.history import store
 from app.settings.units import parse_moment
+from simulator.processes import ROOT
 from simulator.spec import NEW, OLD
 from simulator.wire import Refusal
 from tests.support.processes import run_corral
@@ -206,3 +208,50 @@ async def test_the_command_lists_explains_and_exports(fleet):
     assert ",'=cmd()," in table.stdout
     assert len(json.loads(document.stdout)["requests"]) == 2
     assert (absent.returncode, absent.stderr) == (1, "corral: no request matches\n")
+
+
+@virtual
+async def test_without_keys_a_client_is_an_address(fleet):
+    corral = await fleet.corral(await fleet.backend(), trusted_proxies=["127.0.0.1"])
+    one, other = ({"X-Forwarded-For": f"192.0.2.{each}"} for each in (1, 2))
+    await corral.chat(headers=one)
+    assert [each["client"] for each in await past(corral, who=one)] == ["192.0.2.1"]
+    assert await past(corral, who=other) == []
+
+
+async def test_a_file_in_format_1_opens_whole(fleet, tmp_path):
+    shutil.copy(ROOT / "tests" / "fixtures" / "history-format-1.db", tmp_path / "state-history.db")
+    state = {"path": tmp_path / "state.db", "history_max_age": "36500d"}
+    (row,) = await past(await fleet.corral(await fleet.backend(), state=state))
+    assert datetime.fromisoformat(row.pop("time")).timestamp() == 1_798_000_000
+    assert [*row.values()][:-1] == [
+        *("id", "client", "user", "model", "backend", 200, "ok", 30, 1, 2, 3, 4, 5, 6, 7),
+        *("/path", "step", "error", "degraded", True, 8, 9, 10),
+        [{"backend": "a", "seconds": 11, "why": "why", "fault": "load", "cause": "cause"}],
+    ]
+
+
+@virtual
+async def test_a_wait_that_ended_in_a_timeout_is_explained_too(fleet):
+    a = await fleet.backend(tokens_per_second=2)
+    corral = await fleet.corral(a.entry(slots=1), queue={"timeout": 3})
+    await corral.chats(2)
+    (late,) = await past(corral, f"id={(await past(corral, 'failed=1'))[0]['id']}")
+    assert late["cause"].endswith("it waited 3.0 s behind 1 request from 127.0.0.1")
+
+
+@virtual
+async def test_half_a_character_in_a_name_spoils_neither_status_nor_history(fleet):
+    corral = await fleet.corral(await fleet.backend())
+    await corral.chat()
+    assert (await corral.chat(model="\ud800")).status == 400
+    assert (await corral.status())["failures"][0]["asked_model"] == "?"
+    assert len(await past(corral)) == 2
+
+
+@virtual
+async def test_whose_prompts_are_cut_is_told_only_to_them_and_to_admins(fleet):
+    corral = await fleet.corral(await fleet.backend(context=512), clients=CLIENTS)
+    await corral.chat("word " * 900, headers=SCRIPTS)
+    told = [bool((await corral.status(who))["warnings"]) for who in (SCRIPTS, BOSS, ANA)]
+    assert told == [True, True, False]

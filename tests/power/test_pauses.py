@@ -145,3 +145,11 @@ async def test_a_foreign_page_on_the_owners_machine_is_not_the_owner(fleet):
     foreign = {"Origin": "https://example.com"}
     assert (await corral.post("/corral/backends/a/pause", headers=foreign)).status == 403
     assert (await corral.post("/corral/backends/a/pause")).status == 200
+
+
+async def test_a_stop_just_after_a_pause_still_unloads(fleet):
+    corral = await fleet.corral(a := await fleet.backend())
+    await corral.chat()
+    await corral.post("/corral/backends/a/pause")
+    await corral.stop()
+    assert not loaded(a)

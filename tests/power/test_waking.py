@@ -212,3 +212,18 @@ async def test_status_says_how_to_learn_the_models_of_a_machine_never_seen_awake
     assert (
         "run `corral wake a` once" in (await problems(await fleet.corral(desk.entry())))["unseen"]
     )
+
+
+async def test_calls_that_wait_for_it_keep_within_the_queues_limit(asleep):
+    corral, _ = await asleep(queue={"max_requests": 2})
+    assert sorted(each.status for each in await corral.chats(3)) == [200, 200, 503]
+
+
+async def test_a_call_stops_waiting_for_a_machine_that_is_paused_as_it_wakes(asleep):
+    corral, desk = await asleep(queue={"outage_grace": 0})
+    desk.obeys, began, chat = False, time.monotonic(), asyncio.ensure_future(corral.chat())
+    await eventually(lambda: desk.calls)
+    assert "desk is waking" in (await corral.post("/corral/restart")).json["error"]
+    await corral.post("/corral/backends/desk/pause")
+    assert "desk is paused" in (await chat).json["error"]
+    assert time.monotonic() - began < 6

@@ -20,8 +20,7 @@ class Truncations:
     def note(self, result: RequestResult) -> None:
         if not (result.degraded and result.was_truncated and self._catalog.knows(result.model)):
             return
-        context = result.context
-        who = context.address if context.client == "anonymous" else context.client
+        who = result.context.sender
         self._last_cut.pop((who, result.model), None)
         self._last_cut[who, result.model] = monotonic()
         if len(self._last_cut) > _MOST_SHOWN:
@@ -32,4 +31,4 @@ class Truncations:
         for (who, model), when in self._last_cut.items():
             if monotonic() < when + _SHOWN_FOR:
                 text = f"{who}'s prompts for {model} are being cut to fit; {remedy}"
-                yield Problem("truncated", "", text, model)
+                yield Problem("truncated", "", text, model, who)

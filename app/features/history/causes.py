@@ -4,14 +4,18 @@ from collections import Counter
 
 from app.features.history.records import Record
 
-_NAMED = 2
+_NAMED, _A_REAL_WAIT = 2, 0.5
 
 
 def main_cause(record: Record, ahead: Counter[str] | None = None) -> str:
     """`ahead` counts the requests that it waited behind, by whom they are to be said to be from."""
     faults = [*dict.fromkeys(f"{e.backend} {e.cause}" for e in record.attempts if e.cause)]
+    if record.error and record.queue_seconds > max(record.seconds / 2, _A_REAL_WAIT):
+        return (
+            f"{record.error}; it waited {_time(record.queue_seconds)} {_behind(ahead or Counter())}"
+        )
     if record.outcome not in ("ok", "skipped", "cancelled"):
-        return "; ".join(faults) if faults and record.status != 503 else record.error
+        return "; ".join(faults) if faults and record.status < 503 else record.error
     if record.error:
         return f"{record.error}, after {_time(record.seconds)}"
     cut = f"its prompt was cut to fit a context{_of(record.context)}"

@@ -43,8 +43,8 @@ class HistoryRecorder(Service):
 
     def note(self, result: RequestResult) -> None:
         """Not strangers' requests, with which anyone could push the others out."""
-        is_wanted = (result.is_inference or is_failure(result)) and result.status != 401
-        if is_wanted and self.is_on and len(self._results) < _MOST_UNSAVED:
+        is_wanted = result.is_inference or (result.asked_model and is_failure(result))
+        if is_wanted and result.status != 401 and self.is_on and len(self._results) < _MOST_UNSAVED:
             self._results.append(result)
 
     async def run(self) -> None:

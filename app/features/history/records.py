@@ -51,7 +51,7 @@ def record_of(result: RequestResult, clock_offset: float) -> Record:
     return Record(
         context.id,
         context.started + clock_offset,
-        context.client,
+        context.sender,
         context.user,
         result.model or result.asked_model,
         result.backend,

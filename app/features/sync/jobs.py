@@ -9,6 +9,7 @@ from typing import Any
 from app.features.sync.copier import Copier
 from app.features.sync.plan import Copy
 from app.features.sync.syncer import Syncer, Wishes
+from app.fleet.placement import why_skipped
 from app.fleet.progress import Line
 from app.protocol.errors import ApiError
 from app.runtime.services import Service
@@ -57,6 +58,7 @@ class SyncJobs(Service):
 
     async def _carry_out(self, job: _Job, wishes: Wishes) -> None:
         sizes: list[int] = []
+        skips = [f"{name} {why}" for name, why in why_skipped(wishes.targets).items()]
 
         async def note(lines: list[Line]) -> None:
             for line in (each for each in lines if "from" in each):  # a copy begins
@@ -70,7 +72,8 @@ class SyncJobs(Service):
             await self._syncer.sync(wishes, note)
         except ApiError as error:
             job.error = str(error)
-        arrived = [*filter(_has_arrived, copies)]
+        arrived = [*filter(_has_arrived, copies)] if job.error else copies
+        job.error = "\n".join(filter(None, (job.error, *skips)))
         job.models_done, job.bytes_done = len(arrived), sum(each.info.size for each in arrived)
         job.state = "failed" if job.error else "done"
 

@@ -2,9 +2,11 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from datetime import datetime
 from time import monotonic
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from app.fleet.fanout import results_on_each
 from app.fleet.monitor import Monitor
@@ -53,7 +55,7 @@ class Pauses(Service):
         self._is_shared = settings.current.cluster.url is not None
         # Replicas share drains with their leases, and their store keeps them.
         self._drains = Documents(None if self._is_shared else store, "drains", Document)
-        self._unloaded_at: dict[Backend, float] = {}
+        self._unloaded_at: WeakKeyDictionary[Backend, float] = WeakKeyDictionary()
         self._paused_at: dict[Backend, float] = {}
         """Zero if it was paused already when Corral started."""
         self._problems = Problems()
@@ -73,7 +75,8 @@ class Pauses(Service):
         return await self._choices.save()
 
     async def drain(self, backend: Backend, is_draining: bool) -> str:
-        self._drains.set(backend.name, Document() if is_draining else None)
+        if not backend.settings.discover:  # another machine may get its address
+            self._drains.set(backend.name, Document() if is_draining else None)
         self._scheduler.set_draining(backend, is_draining, monotonic())
         return await self._drains.save()
 
@@ -92,11 +95,9 @@ class Pauses(Service):
                 log.info("backend %s is %s", name, "paused" if is_paused else "no longer paused")
                 self._paused_at[backend] = monotonic() if backend.health.was_probed else 0
                 self._scheduler.set_paused(backend, is_paused, monotonic())
-            if not self._is_shared and backend.is_draining != (name in self._drains.by_name):
+            is_stored = not (self._is_shared or backend.settings.discover)
+            if is_stored and backend.is_draining != (name in self._drains.by_name):
                 self._scheduler.set_draining(backend, not backend.is_draining, monotonic())
-
-    async def start(self) -> None:
-        await self._read()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as unloads:
@@ -107,18 +108,21 @@ class Pauses(Service):
                     for backend in self._due_to_unload():
                         self._unloaded_at[backend] = float("inf")
                         unloads.create_task(self._unload(backend))
-                await self._read()
+                await self.read()
 
     async def stop(self) -> None:
         await self._choices.save()
         await self._drains.save()
+        with suppress(TimeoutError):  # the next process could not tell which models were Corral's
+            async with asyncio.timeout(_UNLOAD_AGAIN_AFTER):
+                await asyncio.gather(*map(self._unload, self._due_to_unload()))
 
     def add_to_status(self, status: dict[str, Any]) -> None:
         for entry in (each for each in status["backends"] if each["paused"]):
             entry["paused_until"] = self.of(self._scheduler.pool.backends[entry["name"]]).until
         status["warnings"] += self._problems.values()
 
-    async def _read(self) -> None:
+    async def read(self) -> None:
         await self._choices.sync()
         await self._drains.sync()
 

@@ -21,10 +21,12 @@ def backlogs_outlasting(
     for model in scheduler.queues.keys() & backend.runners.keys():
         runner, lanes = backend.runners[model], scheduler.queues[model].lanes.values()
         if own := [each for each in lanes if filters.is_suitable(runner, each.constraints)]:
-            slots = sum(e.slots.count for e in scheduler.pool.candidates(own[0].constraints, now))
+            awake = scheduler.pool.candidates(own[0].constraints, now)
+            slots = sum(each.slots.count for each in awake)
             work = sum(len(each.tickets) for each in own) * runner.fleet_speed.slot_time.value
             # Where the forecast has proved wrong, a wait is taken to last as long again.
-            waited = now - min(each.tickets[0].submitted for each in own)
+            oldest = min(each.tickets[0].submitted for each in own)
+            waited = now - max([oldest, *(each.backend.health.up_since for each in awake)])
             if slots and max(work / slots, waited) > start + forecast.load_time(runner):
                 models.add(model)
     return models

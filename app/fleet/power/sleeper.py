@@ -17,7 +17,7 @@ from app.telemetry.logs import log
 from app.upstream.hooks import run_hook
 
 _LOOK_EVERY = 0.5
-_DOWN_WITHIN = 60.0
+_PROBED_WITHIN, _DOWN_WITHIN = 3.0, 60.0
 _TRUSTED_FOR = 60.0
 """After a longer absence, Corral cannot know that the owner has not switched it off and on."""
 
@@ -58,6 +58,8 @@ class Sleeper(Service):
         backends = self._scheduler.pool.backends
         if any(each.settings.sleep for each in backends.values()):
             await self._stored.sync()
+        if self._stored.by_name:
+            await self._monitor.settle(_PROBED_WITHIN)
         for name, woken in self._stored.by_name.items():
             if name in backends and 0 <= time.time() - woken.seen < _TRUSTED_FOR:
                 self.adopt(backends[name])

@@ -20,6 +20,8 @@ from app.telemetry.logs import log
 from app.upstream.hooks import run_hook
 
 _LOOK_EVERY = 0.5
+_ASK_AGAIN_AFTER = 5.0
+"""It may have been paused meanwhile, or have come up without the model."""
 _PACKET_EVERY = 5.0
 """A packet may be lost. Other hooks run once, since they might toggle the power."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 60.0, 3600.0
@@ -56,17 +58,17 @@ class Waker(Service):
         return sorted(filter(self._is_worth_trying, absent), key=self._rank)
 
     def wake_for(self, wanted: Iterable[Constraints], tried: set[Backend]) -> float:
-        """Returns until when the call should wait, or zero. Each is tried once for a call."""
+        """Returns when the call should ask again, or zero. Each is tried once for a call."""
         for backend in (each for constraints in wanted for each in self.wakeable(constraints)):
             if backend.is_falling_asleep:
                 return monotonic() + _LOOK_EVERY
-            if backend not in tried:
+            if backend not in tried or self.is_waking(backend):
                 tried.add(backend)
-                return self.wake(backend, "a request")
+                self.wake(backend, "a request")
+                return min(self._tries[backend].deadline, monotonic() + _ASK_AGAIN_AFTER)
         return 0
 
-    def wake(self, backend: Backend, why: str) -> float:
-        """Returns when it will be given up on."""
+    def wake(self, backend: Backend, why: str) -> None:
         tries, settings = self._tries.setdefault(backend, _Tries()), backend.settings.wake
         if settings and not self.is_waking(backend):
             log.info("waking %s for %s", backend.name, why)
@@ -75,7 +77,6 @@ class Waker(Service):
             if former := self._tasks.get(backend):
                 former.cancel()
             self._tasks[backend] = asyncio.create_task(self._wake(backend, settings, tries))
-        return tries.deadline
 
     def is_waking(self, backend: Backend) -> bool:
         return bool(self._failures(backend)) and monotonic() < self._tries[backend].deadline

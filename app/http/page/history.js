@@ -12,6 +12,7 @@ const part = (selector) => document.querySelector(selector);
 const [timeline, found] = [new Report(), new Report()];
 const causes = new Map(); // those that say what a request waited behind, which a list leaves out
 let chosenAt = null; // the start of the chosen stretch, which stays as the timeline moves on
+let typing;
 let drawn = { value: null, state: "" };
 
 export function clear() {
@@ -28,7 +29,8 @@ export async function read(show) {
 export function choose(index, show) {
   if (!timeline.value) return;
   chosenAt = index === null ? null : timeAt(timeline.value, index);
-  if (index !== null && !part("#search").order.value) part("#search").order.value = "slowest";
+  const { order } = part("#search");
+  if (order.value !== "failed") order.value = index === null ? "" : "slowest";
   find(show);
   show();
 }
@@ -46,7 +48,10 @@ export function listen(show) {
     chosenAt = null;
     read(show);
   };
-  part("#search").oninput = () => find(show);
+  part("#search").oninput = () => {
+    clearTimeout(typing); // each search scans the whole history
+    typing = setTimeout(find, 300, show);
+  };
   part("#search").onsubmit = (event) => event.preventDefault();
   part("#step").oninput = (event) => choose(event.target.valueAsNumber, show);
   part("#timeline").onclick = (event) => {
