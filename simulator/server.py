@@ -63,6 +63,8 @@ class SimulatedOllama:
     async def kill(self) -> None:
         runner, self._runner = self._runner, None
         if runner and runner.server:
+            while _is_accepting():  # noqa: ASYNC110
+                await asyncio.sleep(0)
             for site in runner.sites:
                 await site.stop()
             await asyncio.sleep(0)  # a connection that was just accepted has yet to be listed
@@ -157,6 +159,11 @@ class SimulatedOllama:
             return await self.inference.generate(request, model, body)
         finally:
             self.in_flight -= 1
+
+
+def _is_accepting() -> bool:
+    """asyncio leaks a connection whose server closes between its accept and its transport."""
+    return any("_accept_connection" in repr(each.get_coro()) for each in asyncio.all_tasks())
 
 
 def _openai_model(name: str) -> dict[str, Any]:

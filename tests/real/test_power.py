@@ -20,7 +20,8 @@ async def test_a_pause_in_mid_answer_leaves_it_whole_and_the_server_empty(fleet,
         answer = Answer(beginning + await response.read())
     assert answer.is_complete
     assert answer.text.count(answer.text[:20]) == 1, "it started again"
-    assert await corral.metric("corral_choices_total", why="moved") == 1
+    (stored,) = (await corral.get("/corral/requests")).json["requests"]
+    assert [each["backend"] for each in stored["attempts"]] == ["a", "b"]
 
     async def is_empty():
         return not await direct.model_names("/api/ps")

@@ -115,7 +115,8 @@ async def test_thousands_of_hang_ups_leak_nothing(fleet):
         return len(asyncio.all_tasks()), psutil.Process().num_fds()
 
     await corral.chat(limit=1)
-    await corral.get("/corral/usage")  # which opens the state file
+    for report in ("usage", "requests"):  # which open their files
+        await corral.get(f"/corral/{report}")
     tasks, sockets = footprint()
     for _ in range(40):
         await asyncio.gather(*map(hang_up, range(50)))

@@ -115,11 +115,11 @@ class HistoryStore:
         query = """
             SELECT client, count() FROM requests
             WHERE time BETWEEN ?1 - ?5 AND ?2 AND time + seconds > ?1 AND time + waited < ?2
-                AND (model = ?3 OR backend = ?4) AND backend != '' AND time != ?1
+                AND (model = ?3 OR backend = ?4) AND backend != '' AND (time, id) != (?1, ?6)
             GROUP BY client"""
         served_at = record.time + record.wake_seconds + record.queue_seconds
         values = [record.time, served_at, record.model, record.backend, _LONGEST_IN_THE_WAY]
-        return Counter(dict(await self._all(query, values)))
+        return Counter(dict(await self._all(query, [*values, record.id])))
 
     async def traffic(self, first: int, step: int, client: str | None) -> list[Any]:
         """For each step from the first minute: requests, failures, their waits, and the longest."""
