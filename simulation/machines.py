@@ -9,6 +9,7 @@ from typing import Any
 
 from aiohttp import web
 
+from simulation.checks.evidence import NOTICED_WITHIN
 from simulation.history import History, Period, Visit, version
 from simulation.setup import CONTEXTS, MachinePlan
 from simulator.inference import Sabotage
@@ -69,7 +70,9 @@ class Machine:
 
     async def switch_off(self) -> None:
         """As its owner would, of a machine that can be woken. It cuts what is running."""
-        self._history.periods.append(Period("unplugged", self.name, monotonic(), monotonic() + 1))
+        if not self._asleep:  # it is a fault for as long as Corral cannot know of it
+            noticed = monotonic() + NOTICED_WITHIN
+            self._history.periods.append(Period("unplugged", self.name, monotonic(), noticed))
         await self.sleep()
 
     async def _get_up(self) -> None:

@@ -16,7 +16,7 @@ class SleepingModels(Link):
 
     def run(self, call: Call, sink: Sink) -> Awaitable[None]:
         is_description = call.request.route in (routes.SHOW, routes.OPENAI_MODEL)
-        if is_description and any(e.is_asleep for e in self._catalog.pool.backends.values()):
+        if is_description and any(e.settings.wake for e in self._catalog.pool.backends.values()):
             return self._describe(call, sink)
         return self.next.run(call, sink)
 

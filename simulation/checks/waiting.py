@@ -1,5 +1,6 @@
 """Promises 8 and 9: nobody starves, no slot idles while a call waits, and work is not wasted."""
 
+import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
@@ -65,7 +66,8 @@ def turns_are_kept(history: History) -> Iterator[Finding]:
         if winner and after[0].model == stopped.model and after[0].start < stopped.end + _A_MOMENT:
             first_turn = history.visits_of[winner.ask.id][0] is after[0]
             is_rival = not (winner.ask.backend or _is_low(winner))
-            if first_turn and winner.start < stopped.start - 1 and is_rival:
+            was_passed = first_turn and winner.start < stopped.start - 1 and is_rival
+            if was_passed and not _was_moved(history, outcome):
                 yield Finding(8, "it earned a turn, and lost it to an earlier call", outcome)
 
 
@@ -129,6 +131,12 @@ def _had_an_idle_alternative(history: History, hedge: Visit) -> bool:
             if is_idle and not machine.entry.get("tier") and machine.fits_every_model:
                 return True
     return False
+
+
+def _was_moved(history: History, outcome: Outcome) -> bool:
+    """To a backend that would begin it sooner, and so for its own sake."""
+    line = re.compile(rf"'id': '{outcome.ask.id}'[^}}]*'why': 'moved'")
+    return any(line.search(text) for when, text in history.log if when >= outcome.start)
 
 
 def _is_low(outcome: Outcome) -> bool:

@@ -221,6 +221,7 @@ QUESTIONS = ["Why is the sky blue?", "If so, why not, then?", "Who; or what?"]
         *((CLEAN.partition("\n")[2], column, {}, ROWS) for column in "12"),
         *((delimited_by(each).partition("\n")[2], "2", {}, ROWS) for each in (";", "\t", "|")),
         ("7;a, b, c\n8;d\n", "2", {}, [["7", "a, b, c"], ["8", "d"]]),
+        ("sep=;\n7;a\n8;b\n", "2", {}, [["7", "a"], ["8", "b"]]),
     ],
 )
 def test_a_table_with_no_header(saved, wanted, options, rows):

@@ -227,3 +227,11 @@ async def test_a_call_stops_waiting_for_a_machine_that_is_paused_as_it_wakes(asl
     await corral.post("/corral/backends/desk/pause")
     assert "desk is paused" in (await chat).json["error"]
     assert time.monotonic() - began < 6
+
+
+async def test_a_machine_that_is_going_to_sleep_is_described_from_memory(asleep):
+    corral, desk = await asleep()
+    await corral.chat()
+    await eventually(lambda: "off" in desk.calls, timeout=40)
+    assert (await corral.post("/api/show", {"model": "only"})).json["template"]
+    await asyncio.sleep(6)

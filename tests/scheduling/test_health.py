@@ -1,3 +1,4 @@
+from app.protocol.faults import Fault
 from app.protocol.requests import LoadOptions
 from app.scheduling.health.state import BackendHealth
 from app.settings.schema import HealthSettings
@@ -60,3 +61,11 @@ def test_a_context_that_does_not_fit_keeps_no_other_request_away():
     desk["a"].runners["m"].penalties.avoid(LoadOptions(10**6), desk.now)
     assert {desk.ask(num_ctx=10**6).on for _ in range(4)} == {"b"}
     assert desk.ask().on == "a"
+
+
+def test_failures_whose_calls_end_long_after_it_has_recovered_eject_nothing():
+    desk = Desk(a=MANY, b=MANY)
+    failures = [desk.fail(desk.ask(backend="a"), Fault.BROKEN) for _ in range(3)]
+    desk.run(backend="a")
+    winner = desk.run(120, backend="b").lease
+    assert not any(desk.scheduler.health.call_ended(each, winner, desk.now) for each in failures)

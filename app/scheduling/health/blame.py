@@ -17,6 +17,8 @@ from app.scheduling.state import Backend, Lease, Runner
 from app.settings.schema import HealthSettings
 
 _UNCERTAIN = (Fault.CRASH, Fault.UNEXPLAINED, Fault.BROKEN, Fault.GARBAGE)
+_LATE_VERDICT = 30.0
+"""A call that ends this long after its failure is no evidence if the runner has since worked."""
 _LEAST_PATIENCE = 0.25
 """A caller who gives up sooner says nothing about the backend."""
 
@@ -37,6 +39,7 @@ class PendingFailure(NamedTuple):
     runner: Runner
     fault: Fault
     cause: str
+    at: float
 
 
 class Health:
@@ -110,7 +113,7 @@ class Health:
         elif runner and fault in _UNCERTAIN:
             runner.penalties.pending_failures += 1
             runner.penalties.gave_garbage |= fault is Fault.GARBAGE
-            return [PendingFailure(lease, runner, fault, cause)]
+            return [PendingFailure(lease, runner, fault, cause, now)]
         return []
 
     def call_ended(
@@ -122,10 +125,12 @@ class Health:
         # One call is one piece of evidence, however often it was tried on the same backend.
         latest = {failure.lease.backend: failure for failure in failures}
         ejected = []
-        for backend, (lease, runner, fault, cause) in latest.items():
+        for backend, (lease, runner, fault, cause, at) in latest.items():
             # With no second opinion, only a broken connection speaks for itself.
             speaks_for_itself = fault is Fault.BROKEN and len(latest) == 1
             if not (winner.backend is not backend if winner else speaks_for_itself):
+                continue
+            if now > at + _LATE_VERDICT and runner.penalties.last_success > at:
                 continue
             runner.penalties.strikes += 1
             if fault is Fault.BROKEN or (fault is not Fault.CRASH and _is_sick_as_a_whole(backend)):

@@ -107,12 +107,14 @@ def _find_layout(path: Path, options: ReadOptions) -> tuple[_Style, int, list[st
     styles = (_Style(encoding, delimiter) for delimiter in delimiters)
     tops = {style: top for style in styles if (top := _top(path, style))}
     if not tops:
-        raise BatchError("it has no header that can be read; is it empty, or a quote left open?")
+        raise BatchError("it has no row that can be read; is it empty, or a quote left open?")
     if not options.has_header:
         style, width = _layout_of_rows(tops, options)
+        top = tops[style]
         if style.delimiter == "\t" and not _uses_quotes(path, style, width):
             style = style._replace(has_quoting=False)
-        return style, -1, [""] * width
+        names_its_separator = style.delimiter.join(top[0])[:5] == f"sep={style.delimiter}"
+        return style, 0 if names_its_separator else -1, [""] * width
 
     layouts = []
     for style, top in tops.items():
