@@ -9,7 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from app.fleet.problems import Problem
-from app.protocol.inventory import Listing, ModelInfo
+from app.protocol.inventory import ModelInfo
 from app.protocol.replies import InvalidReply
 from app.protocol.servers import ServerInfo
 from app.runtime.services import Service
@@ -41,7 +41,7 @@ class ModelMemory(Service):
         self._scheduler = scheduler
         self._drivers = drivers
         self._stored = Documents(store, "inventories", _Inventory)
-        self._noted: WeakKeyDictionary[Backend, tuple[Listing, ServerInfo]] = WeakKeyDictionary()
+        self._noted: WeakKeyDictionary[Backend, object] = WeakKeyDictionary()
 
     def shown(self, runner: Runner) -> dict[str, Any] | None:
         inventory = self._stored.by_name.get(runner.backend.settings.machine)
@@ -76,10 +76,8 @@ class ModelMemory(Service):
         await self.save()
 
     async def save(self) -> list[Backend]:
-        """Returns those that have changed. That is quick, as the others keep the same listing."""
-        changed = [
-            each for each in self._listed() if self._noted.get(each) != (each.listed, each.server)
-        ]
+        """Returns those that have changed, or have come up again."""
+        changed = [each for each in self._listed() if self._noted.get(each) != _state(each)]
         for backend in changed:
             self._note(backend, {})
         await self._stored.save()
@@ -97,7 +95,7 @@ class ModelMemory(Service):
 
     def _note(self, backend: Backend, shown: dict[str, dict[str, Any]]) -> None:
         settings, known = backend.settings, self._known(backend.settings)
-        self._noted[backend] = backend.listed, backend.server
+        self._noted[backend] = _state(backend)
         digests = {each.digest for each in backend.listed.values()}
         shown = {d: e for d, e in (known.shown if known else {}).items() if d in digests} | shown
         if not settings.discover:  # its addresses come and go, and would pile up
@@ -113,3 +111,8 @@ class ModelMemory(Service):
                         reply = await self._drivers.of(backend).show(runner.info.name)
                         shown[runner.info.digest] = reply | {"tensors": None}  # which is large
         return shown
+
+
+def _state(backend: Backend) -> object:
+    """Comparing is quick, since an unchanged listing is the same object."""
+    return backend.listed, backend.server, backend.health.up_since

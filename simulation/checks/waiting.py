@@ -17,6 +17,7 @@ _LOAD_PROBE = 5.0
 _PENALTIES_LAST = 320.0
 _SPLIT_FROM = 32
 _BRIEF = 0.15
+_UNRECORDED = ("unplugged", "frozen", "hung", "killed", "new context", "asleep")
 
 
 def no_idle_slot(history: History) -> Iterator[Finding]:
@@ -32,9 +33,7 @@ def no_idle_slot(history: History) -> Iterator[Finding]:
         is_plain = is_plain and not (ask.padding or outcome.earlier)
         if end - start < _A_MOMENT or not is_plain or not _is_calm(history, start, end):
             continue
-        if history.during(
-            start, end, "unplugged", "frozen", "hung", "killed", "new context", "asleep"
-        ):
+        if history.during(start, end, *_UNRECORDED):
             continue  # it may have been sent to such a machine, which would keep no record
         model = requests.models(ask)[0]
         for machine, build in steady_holders(history, outcome, model, start, end, _PENALTIES_LAST):
@@ -67,7 +66,9 @@ def turns_are_kept(history: History) -> Iterator[Finding]:
             first_turn = history.visits_of[winner.ask.id][0] is after[0]
             is_rival = not (winner.ask.backend or _is_low(winner))
             was_passed = first_turn and winner.start < stopped.start - 1 and is_rival
-            if was_passed and not _was_moved(history, outcome):
+            # It may have been on such a machine, which would keep no record, and not in the queue.
+            was_away = history.during(winner.start, stopped.start, *_UNRECORDED)
+            if was_passed and not (was_away or _was_moved(history, outcome)):
                 yield Finding(8, "it earned a turn, and lost it to an earlier call", outcome)
 
 

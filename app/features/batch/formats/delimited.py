@@ -110,7 +110,7 @@ def _find_layout(path: Path, options: ReadOptions) -> tuple[_Style, int, list[st
         raise BatchError("it has no row that can be read; is it empty, or a quote left open?")
     if not options.has_header:
         style, width = _layout_of_rows(tops, options)
-        top = tops[style]
+        top = tops.get(style, [[]])
         if style.delimiter == "\t" and not _uses_quotes(path, style, width):
             style = style._replace(has_quoting=False)
         names_its_separator = style.delimiter.join(top[0])[:5] == f"sep={style.delimiter}"
