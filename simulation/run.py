@@ -65,6 +65,7 @@ class _Run:
             await self._operator.add_keys()
             await self._play_scenes(scenes)
             await self._settle()
+            await self._let_own_work_end()
             for path in _OWN_ROUTES:
                 history.at_the_end[path] = (await self._operator.send(f"GET {path}")).body
             await self._corral.stop()
@@ -151,6 +152,13 @@ class _Run:
             await self._machines[event.machine].suffer(event.kind, event.seconds)
         else:
             await self._operator.act(event)
+
+    async def _let_own_work_end(self) -> None:
+        """A machine that has just come up gets its `keep_loaded` models."""
+        for _ in range(10):
+            await asyncio.sleep(1)
+            if all(each.end < monotonic() for each in self._history.visits[-10:]):
+                return
 
     async def _settle(self) -> None:
         """Long enough to see a backend come back, and longer while one has yet to catch up."""

@@ -6,6 +6,7 @@ A timer for each token would be costly. So an attempt counts its reads, and this
 from collections.abc import Sequence
 from math import inf
 
+from app.fleet.power.policy import may_be_woken
 from app.protocol.errors import ApiError
 from app.protocol.faults import Fault
 from app.relay.call import ClientGone
@@ -103,7 +104,8 @@ class Watchdog:
         may_move = not lease.demand.constraints.tried  # only once, in case they are all just slow
         if is_late and (is_down or (may_move and self._has_other_holder(activity, now))):
             return Failure(Fault.FROZEN, "did not answer a look-up")
-        if self._scheduler.health.is_frozen(backend, now) and self._has_other_holder(activity, now):
+        is_frozen = self._scheduler.health.is_frozen(backend, now)
+        if is_frozen and (self._has_other_holder(activity, now) or self._may_wake_one(activity)):
             return Failure(Fault.FROZEN, "stopped answering requests and probes")
         return None
 
@@ -112,6 +114,15 @@ class Watchdog:
             backend is not activity.lease.backend
             for target in activity.targets
             for backend in self._scheduler.pool.eligible(target.constraints, now)
+        )
+
+    def _may_wake_one(self, activity: Activity) -> bool:
+        """Its own backend counts until the answer has begun: it may have gone to sleep under it."""
+        lease = activity.lease
+        return any(
+            may_be_woken(backend) and not (backend is lease.backend and lease.first_byte_at)
+            for target in activity.targets
+            for backend in self._scheduler.pool.holding(target.constraints, is_available=False)
         )
 
     def _any_has_room(self, targets: Sequence[TargetState], now: float) -> bool:

@@ -150,7 +150,8 @@ def _preemptible(runner: Runner, pool: BackendPool, now: float) -> list[Lease]:
 def _can_stop(lease: Lease, pool: BackendPool) -> bool:
     """A stream that has begun needs its build, which a change to the model would take away."""
     holders = pool.holders.get(lease.demand.constraints.model or "", ())
-    may_lose_build = not lease.build or any(each.model in each.backend.changes for each in holders)
+    is_current = lease.runner is not None and lease.build == lease.runner.build
+    may_lose_build = not is_current or any(each.model in each.backend.changes for each in holders)
     return not (lease.first_byte_at and may_lose_build) and lease.can_stop()
 
 

@@ -235,3 +235,13 @@ async def test_a_machine_that_is_going_to_sleep_is_described_from_memory(asleep)
     await eventually(lambda: "off" in desk.calls, timeout=40)
     assert (await corral.post("/api/show", {"model": "only"})).json["template"]
     await asyncio.sleep(6)
+
+
+async def test_a_call_on_a_machine_that_falls_silent_wakes_another(fleet, asleep):
+    other = await fleet.backend(host="127.0.0.2", tokens_per_second=1)
+    corral, _ = await asleep(other)
+    chat = asyncio.ensure_future(corral.chat(stream=False))
+    await eventually(lambda: other.in_flight)
+    (network := asyncio.get_running_loop().network).unplug(other.host)
+    assert (await chat).backend == "desk"
+    network.restore(other.host)
