@@ -51,7 +51,8 @@ class ModelMemory(Service):
         for backend in self._scheduler.pool.backends.values():
             is_unknown = backend.installed is None and not backend.health.is_reachable
             if is_unknown and (known := self._known(backend.settings)):
-                self._scheduler.health.server_described(backend, known.server, monotonic())
+                # As of long ago: a sign of life now would excuse the probe that is under way.
+                self._scheduler.health.server_described(backend, known.server, now=0)
                 self._scheduler.installed_listed(backend, known.models, monotonic())
 
     def problems(self) -> Iterator[Problem]:

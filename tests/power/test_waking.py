@@ -245,3 +245,14 @@ async def test_a_call_on_a_machine_that_falls_silent_wakes_another(fleet, asleep
     (network := asyncio.get_running_loop().network).unplug(other.host)
     assert (await chat).backend == "desk"
     network.restore(other.host)
+
+
+async def test_a_silent_machine_is_woken_by_the_first_call_after_a_restart(fleet):
+    desk = Desktop(await fleet.backend(host="127.0.0.2"), await fleet.backend())
+    await (await fleet.corral(desk.entry())).stop()
+    (network := asyncio.get_running_loop().network).unplug("127.0.0.2")
+    desk.obeys, corral = False, await fleet.corral(desk.entry(), health=PROBES, settle=False)
+    chat = asyncio.ensure_future(corral.chat())
+    await eventually(lambda: desk.calls)
+    network.restore("127.0.0.2")
+    assert (await chat).status == 200
