@@ -171,7 +171,9 @@ class CallRun:
             began, wanted = monotonic(), [each.constraints for each in retries.targets]
             wakes_by = waker.wake_for(wanted, woken)
             if (until := wakes_by or retries.outage_ends(grace)) <= began:
-                return None, {}
+                if any(map(waker.failure, woken)) or not retries.seek_room_again(began):
+                    return None, {}
+                until = 0
             demands = retries.demands(waits_until=until)
             for demand in demands if wakes_by else ():
                 demand.keep_place(since=waiter.began)

@@ -99,6 +99,7 @@ class RetryPolicy:
         """Set while the scheduler, and not a failure, is the reason for another attempt."""
         self._preemptions = self._refusals = 0
         self._too_long: Failure | None = None
+        self._seeking_room: TargetState | None = None
         self._was_crowded = False
         if call.build:
             del self.targets[1:]
@@ -142,6 +143,15 @@ class RetryPolicy:
         if not self.may_wait_out_outage or self._call.request.is_lookup:
             return 0
         return max((backend.out_since + grace for backend in absent), default=0)
+
+    def seek_room_again(self, now: float) -> bool:
+        """The larger context that it was sent to has gone, so it is as if that had never been."""
+        target = self._seeking_room
+        if not (target and target.search and self._failure is self._too_long):
+            return False
+        self._seek_room(target.search, target, now)
+        self._seeking_room = None
+        return True
 
     def after_yield(self, target: TargetState, lease: Lease, yielded: Yielded, now: float) -> None:
         why = yielded.why
@@ -258,6 +268,7 @@ class RetryPolicy:
     def _seek_room(self, search: ContextSearch, target: TargetState, now: float) -> None:
         """A prompt that is too long costs no attempt, and is no reason for a fallback."""
         has_begun, self._was_interrupted = self._delivery.has_begun, True
+        self._seeking_room = None if has_begun else target
         others = [each for each in self.targets if each is not target and target.is_fallback]
         has_others = any(self._catalog.is_available(each.constraints) for each in others)
         if wanted := search.next(target.constraints, not (has_begun or has_others), now):

@@ -15,6 +15,8 @@ _A_MOMENT = 0.05
 _LOAD_PROBE = 5.0
 """How long a call may wait while Corral finds out whether two models fit on one machine."""
 _PENALTIES_LAST = 320.0
+_FALLBACK_AFTER = 1.0
+"""A call may join its fallback's queue this much later than its own model's."""
 _SPLIT_FROM = 32
 _BRIEF = 0.15
 _UNRECORDED = ("unplugged", "frozen", "hung", "killed", "new context", "asleep")
@@ -65,7 +67,9 @@ def turns_are_kept(history: History) -> Iterator[Finding]:
         if winner and after[0].model == stopped.model and after[0].start < stopped.end + _A_MOMENT:
             first_turn = history.visits_of[winner.ask.id][0] is after[0]
             is_rival = not (winner.ask.backend or _is_low(winner))
-            was_passed = first_turn and winner.start < stopped.start - 1 and is_rival
+            is_fallback = after[0].model != requests.models(winner.ask)[0]
+            queued = winner.start + _FALLBACK_AFTER * is_fallback
+            was_passed = first_turn and queued < stopped.start - 1 and is_rival
             # It may have been on such a machine, which would keep no record, and not in the queue.
             was_away = history.during(winner.start, stopped.start, *_UNRECORDED)
             if was_passed and not (was_away or _was_moved(history, outcome)):

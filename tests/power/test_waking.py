@@ -97,6 +97,27 @@ async def test_a_prompt_that_fits_only_there_wakes_it_and_is_not_cut(fleet, asle
     assert (reply.backend, reply.headers.get("x-corral-degraded")) == ("desk", None)
 
 
+@pytest.mark.parametrize(("overflow", "status"), [("refuse", 400), ("warn", 200)])
+async def test_a_long_prompt_is_not_lost_when_its_machine_is_paused_while_waking(
+    fleet, asleep, overflow, status
+):
+    small = await fleet.backend(context=512)
+    corral, desk = await asleep(small, spec={"context": 8192}, context={"overflow": overflow})
+    waiting = asyncio.ensure_future(corral.chat("word " * 3000))
+    await eventually(lambda: desk.calls)
+    await corral.post("/corral/backends/desk/pause")
+    reply = await waiting
+    assert reply.status == status
+    assert "512" in reply.json["error"] if status == 400 else reply.headers["x-corral-degraded"]
+
+
+async def test_a_long_prompt_is_not_cut_because_its_machine_does_not_wake(fleet, asleep):
+    small = await fleet.backend(context=512)
+    corral, desk = await asleep(small, spec={"context": 8192}, context={"overflow": "warn"})
+    desk.obeys = False
+    assert "did not wake" in (await corral.chat("word " * 3000)).json["error"]
+
+
 async def test_a_paused_machine_is_never_woken(asleep):
     corral, desk = await asleep()
     await corral.post("/corral/backends/desk/pause")
