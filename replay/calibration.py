@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from random import Random
-from statistics import mean
+from statistics import linear_regression, mean
 from typing import NamedTuple
 
 import aiohttp
@@ -18,7 +18,7 @@ from replay.corral import Corral
 from replay.rows import CHAT
 from replay.traffic import Ask, Traces
 from simulator.real import RealOllama
-from simulator.timing import Hardware, Text
+from simulator.timing import Hardware, Text, TimedMachine
 
 _FITTED_ON, _RUN_ON = 16, 50
 """Requests."""
@@ -44,11 +44,12 @@ async def calibrate(folder: Path, bench: Bench) -> None:
             (own := home / f"ollama-{core}").mkdir()
             stack.callback((server := RealOllama(tool("ollama"), own, core=core)).kill)
             urls.append(server.stock(smol="smol").start().url)
-        fleet = await asyncio.gather(*(_fit(e, completions[:_FITTED_ON], random) for e in urls))
         balancer = start_balancer(DEFAULT_CORRAL, dict.fromkeys(urls, 1), home)
         stack.callback(balancer.process.kill)
-        asks = _paced(chats[:_RUN_ON], fleet[0])
         for path in ("/api/chat", "/v1/chat/completions"):
+            # Each time, since a shared machine's speed drifts.
+            fleet = await asyncio.gather(*(_fit(e, completions[:_FITTED_ON], random) for e in urls))
+            asks = _paced(chats[:_RUN_ON], fleet[0])
             async with client(balancer.url) as session:
                 answers = await asyncio.gather(*(_ask(session, path, e, random) for e in asks))
             real = mean(each.timed.seconds for each in answers)
@@ -62,11 +63,12 @@ async def _fit(url: str, asks: Sequence[Ask], random: Random) -> Hardware:
     async with client(url) as session:
         answers = [await _ask(session, "/api/chat", replace(e, at=0), random) for e in asks]
     del answers[0]  # it loaded the model
-    writing = sum(each.timed.seconds - each.timed.first_token for each in answers)
-    writes = sum(each.tokens - 1 for each in answers) / writing
-    reading = sum(each.timed.first_token - 1 / writes for each in answers)
-    reads = sum(each.prompt_tokens for each in answers) / reading
-    return Hardware("real", 32, writes, reads, loads=1e6)
+    writing = [(e.timed.seconds - e.timed.first_token) / (e.tokens - 1) for e in answers]
+    growth, per_token = linear_regression([each.prompt_tokens for each in answers], writing)
+    machine = Hardware("real", 32, 1 / per_token, 1, loads=1e6, twice_as_slow_at=per_token / growth)
+    reading = sum(each.timed.first_token for each in answers) - sum(writing)
+    work = sum(TimedMachine(machine).reading_time(CHAT, 0, each.prompt_tokens) for each in answers)
+    return machine._replace(reads=work / reading)
 
 
 def _paced(asks: Sequence[Ask], machine: Hardware) -> list[Ask]:

@@ -13,8 +13,6 @@ _SLOWED_BY_EACH = 0.2
 """Each further answer slows the others by this share."""
 _WHILE_READING = 0.1
 """Answers get this share of their speed while a prompt is being read."""
-_TWICE_AS_SLOW_AT = 40_000
-"""Tokens of context."""
 _TOKENS_IN_RAM = 65_536
 """For displaced prompts: 8 GiB, at 128 KB a token."""
 _MOST_LOADED, _GB_A_MODEL = 3, 1
@@ -32,6 +30,11 @@ class Hardware(NamedTuple):
     """Gigabytes a second. The other two are tokens."""
     slots: int = 1
     keep_alive: float = 300
+    twice_as_slow_at: float = 40_000
+    """Tokens of context."""
+
+    def slowness(self, model: "Model", context: float) -> float:
+        return model.active_gigabytes / _REFERENCE_GB * (1 + context / self.twice_as_slow_at)
 
 
 class Model(NamedTuple):
@@ -127,10 +130,11 @@ class TimedMachine:
         return len(models) <= _MOST_LOADED and needed <= self.hardware.gigabytes
 
     def reading_time(self, model: Model, start: int, end: int) -> float:
-        return (end - start) * _slowness(model, (start + end) / 2) / self.hardware.reads
+        slowness = self.hardware.slowness(model, (start + end) / 2)
+        return (end - start) * slowness / self.hardware.reads
 
     def token_time(self, model: Model, context: int) -> float:
-        return _slowness(model, context) / self.hardware.writes
+        return self.hardware.slowness(model, context) / self.hardware.writes
 
     def load_time(self, model: Model) -> float:
         return model.gigabytes / self.hardware.loads
@@ -239,7 +243,3 @@ class TimedMachine:
                 if job.share:
                     left = max(job.to_write if job.spoke else job.to_read, 0)
                     self.next_event = min(self.next_event, self.now + left / job.share)
-
-
-def _slowness(model: Model, context: float) -> float:
-    return model.active_gigabytes / _REFERENCE_GB * (1 + context / _TWICE_AS_SLOW_AT)
