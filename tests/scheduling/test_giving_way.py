@@ -160,3 +160,16 @@ def test_copies_have_a_budget():
         for each in filter(None, (slow.copy, slow)):
             desk.scheduler.release(each.lease, desk.now)
     assert copies == 10
+
+
+def test_a_backend_whose_first_load_was_given_up_on_is_not_tried_again_and_again():
+    desk = Desk("fastest", a=ONE, b=ONE)
+    for _ in range(20):
+        desk.run(5, load_seconds=0.1, backend="a")
+    trial = desk.ask(streams=True)
+    desk.wait(20)
+    assert (trial.on, trial.is_told_to_stop) == ("b", True)
+    desk.scheduler.release(trial.lease, desk.now)
+    desk.scheduler.estimates.was_too_slow(trial.lease, desk.now)
+    desk.loaded("b")
+    assert desk.ask(streams=True).on == "a"

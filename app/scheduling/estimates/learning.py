@@ -85,6 +85,9 @@ class Estimates:
         elif winner and not speed.is_known(generates):
             work = winner.answer_tokens if generates else lease.demand.prompt.size
             (speed.per_token if generates else speed.per_character).add(now - lease.started, work)
+        elif lease.is_cold and not speed.per_token.value:
+            # Hanging up abandons the load, so each further try would end as this one did.
+            speed.per_token.add(_AS_LONG_AGAIN * runner.fleet_speed.per_token.value)
         else:
             return
         speed.measured_at = now
