@@ -1,7 +1,7 @@
 """The links of the chain that decide whether a client's call may go on."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from functools import partial
 
@@ -11,6 +11,7 @@ from app.protocol.routes import Kind
 from app.relay.buffers import Buffers
 from app.relay.call import Call, Link, Sink
 from app.settings import SettingsRef
+from app.settings.schema import ClientSettings
 
 _QUICK_TO_READ = 2**16
 
@@ -44,12 +45,14 @@ class Admission(Link):
         self._limiter = limiter
         self._buffers = buffers
 
-    async def run(self, call: Call, sink: Sink) -> None:
+    def run(self, call: Call, sink: Sink) -> Awaitable[None]:
         assert call.inbound
         client = call.inbound.caller.client
         if client is None or call.request.route.kind is Kind.SHOW:
-            await self._receive(call, sink)
-            return
+            return self._receive(call, sink)
+        return self._within_limits(client, call, sink)
+
+    async def _within_limits(self, client: ClientSettings, call: Call, sink: Sink) -> None:
         user = call.trace.context.user
         admit = self._limiter.admit
         as_user = admit(Subject(client.name, user, client.per_user)) if user else nullcontext()

@@ -6,7 +6,6 @@ A plain `json.loads(body)["model"]` can name a different model from the one that
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any, NoReturn
 
 import msgspec
@@ -66,8 +65,10 @@ class _Member:
     def _read(self, text: bytes | msgspec.Raw) -> Any:
         # Only the slower decoder sees a key that a null repeats, which must not hide an option.
         if self.key in _BULKY or not _NULL.search(text):
-            with suppress(ValueError, RecursionError):  # Go accepts more than msgspec does
+            try:
                 return _decode(text)
+            except (ValueError, RecursionError):
+                pass  # Go accepts more than msgspec does
         return _decode_as_go(bytes(text).decode(errors="replace"), 0)[0]
 
 

@@ -97,13 +97,15 @@ def _json_line(stamp: str, level: str, message: str, fields: Mapping[str, object
 
 
 def _text_line(stamp: str, level: str, message: str, fields: Mapping[str, object]) -> str:
-    return " ".join([stamp, level, message, *map(_text_field, fields, fields.values())])
+    pairs = [
+        f"{name}={value:.3f}" if type(value) is float else _text_field(name, value)
+        for name, value in fields.items()
+    ]
+    return " ".join([stamp, level, message, *pairs])
 
 
 @lru_cache(maxsize=512, typed=True)  # most fields repeat from line to line
 def _text_field(name: str, value: object) -> str:
-    if type(value) is float:
-        return f"{name}={value:.3f}"
     if type(value) is str and _needs_quotes(value):
         return f"{name}={json.dumps(value)}"
     return f"{name}={value}"

@@ -3,6 +3,7 @@
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ FORMAT = 1
 MOST_REQUESTS = 2_000_000
 STATES = ("seen", "busy", "loading", "down", "paused", "asleep")
 """The first is all the time for which Corral watched it."""
+_INSERTED_AT_ONCE = 64
+"""`executemany` would trade the interpreter's lock with the event loop at each row."""
 _PRUNED_AT_ONCE = 5000
 _LONGEST_IN_THE_WAY = 3600
 _SCHEMA = (
@@ -78,11 +81,14 @@ class HistoryStore:
 
     async def add(self, records: Iterable[Record], lanes: Lanes) -> None:
         """The records may be made as they are read, which is in the file's own thread."""
+        remaining = iter(records)
 
         def add(db: sqlite3.Connection) -> None:
             db.execute("BEGIN IMMEDIATE")
             (last,) = db.execute("SELECT coalesce(max(number), 0) FROM requests").fetchone()
-            db.executemany(f"INSERT INTO requests VALUES (NULL{', ?' * 11})", [*map(_row, records)])
+            while some := [*map(_row, islice(remaining, _INSERTED_AT_ONCE))]:
+                marks = ", ".join([f"(NULL{', ?' * len(some[0])})"] * len(some))
+                db.execute(f"INSERT INTO requests VALUES {marks}", [*chain(*some)])
             db.execute(_ADD_TO_MINUTES, [last])
             rows = ((*key, *map(each.__getitem__, STATES)) for key, each in lanes.items())
             db.executemany(_ADD_TO_LANES, rows)

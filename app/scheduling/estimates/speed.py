@@ -91,10 +91,12 @@ def learn_speed(
     fleet.answer_tokens.add(usage.answer_tokens)
     fleet.sequels += (request.demand.prompt.is_dialogue - fleet.sequels) / _PROMPTS_AVERAGED
     unread += _TEMPLATE * request.demand.generates
+    writing = answer_seconds / context_slowness(size)
+    reading = prompt_seconds / context_slowness(size - unread / 2)
     for speed in both:
         speed.slot_time.add(prompt_seconds + answer_seconds)
-        speed.per_token.add(answer_seconds / context_slowness(size), usage.answer_tokens)
-        speed.per_character.add(prompt_seconds / context_slowness(size - unread / 2), unread)
+        speed.per_token.add(writing, usage.answer_tokens)
+        speed.per_character.add(reading, unread)
     return cached
 
 
@@ -129,7 +131,7 @@ def _cached_size(request: Timeline, usage: Usage, seconds: float, here: SpeedSta
     size, expected = request.demand.prompt.size, request.cached_size
     if usage.cached_tokens is not None and usage.prompt_tokens:
         return size * usage.cached_tokens // usage.prompt_tokens
+    if expected <= size * _MOSTLY:
+        return None
     cold = here.per_character.value * size * context_slowness(size / 2)
-    if expected > size * _MOSTLY and seconds > max(cold * _MOSTLY, _TELLING_SECONDS) and cold:
-        return 0
-    return None
+    return 0 if cold and seconds > max(cold * _MOSTLY, _TELLING_SECONDS) else None

@@ -20,6 +20,7 @@ low calls earns one turn, and does not bury the others.
 _READ_IN_AN_ANSWER = 16_000
 """The characters that a GPU reads in the time of a usual answer."""
 _place, _user_place = attrgetter("place"), attrgetter("user_place")
+_priority: Callable[["Lane"], Priority] = attrgetter("priority")
 _NO_OPTIONS = LoadOptions()
 
 
@@ -128,13 +129,14 @@ class ModelQueue:
     def __init__(self) -> None:
         self.lanes: dict[tuple[Constraints, Priority], Lane] = {}
         self._turns = {priority: _Turns() for priority in Priority}
+        self._size = 0
 
     def __len__(self) -> int:
-        return sum(len(lane.tickets) for lane in self.lanes.values())
+        return self._size
 
     @property
     def best_priority(self) -> Priority:
-        return min(lane.priority for lane in self.lanes.values())
+        return min(map(_priority, self.lanes.values()))
 
     def add(self, ticket: Ticket, now: float) -> bool:
         """Returns whether it is the only one in its lane."""
@@ -148,6 +150,7 @@ class ModelQueue:
         if (lane := self.lanes.get(key)) is None:
             lane = self.lanes[key] = Lane(*key, served=now)
         insort(lane.tickets, ticket, key=_place)
+        self._size += 1
         if demand.user and demand.first_queued_at is None:
             lane.users.setdefault(demand.client, _Users()).add(ticket)
         return len(lane.tickets) == 1
@@ -169,7 +172,7 @@ class ModelQueue:
         del lane.tickets[bisect_left(lane.tickets, ticket.place, key=_place)]
         if demand.first_queued_at is None:
             self._turns[demand.priority].leave(demand.client, ticket.work, turn)
-        ticket.place = None
+        ticket.place, self._size = None, self._size - 1
         if not lane.tickets:
             del self.lanes[key]
         if served is not None:
