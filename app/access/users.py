@@ -74,8 +74,7 @@ def _signed_name(client: ClientSettings, token: str) -> str:
         advice = "check the client's user_jwt_secret, and both machines' clocks"
         problem = f"X-OpenWebUI-User-Jwt is not valid ({type(error).__name__}); {advice}"
         raise ApiError(401, problem) from None
-    if not (
-        name := claims.get(_CLAIMS.get(client.user_header or "", "email")) or claims.get("sub")
-    ):
+    name = claims.get(_CLAIMS.get(client.user_header or "", "email")) or claims.get("sub")
+    if not name:
         raise ApiError(401, "X-OpenWebUI-User-Jwt has neither an email nor a sub")
     return str(name).encode(errors="replace").decode()  # no store takes a lone surrogate

@@ -14,6 +14,7 @@ Url = Annotated[
     typer.Option("--url", help="The running Corral. [env: CORRAL_URL; default: 127.0.0.1:11435]"),
 ]
 Key = Annotated[str | None, typer.Option("--key", help="Its API key. [env: CORRAL_KEY]")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Config = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A YAML settings file. [env: CORRAL_CONFIG]")
 ]
@@ -33,6 +34,11 @@ def printable(text: object) -> str:
     return "".join(
         c if c.isprintable() or c == "\n" else "\N{REPLACEMENT CHARACTER}" for c in str(text)
     )
+
+
+def to_the_minute(date: str) -> str:
+    """Of an ISO date and time."""
+    return date[:16].replace("T", " ")
 
 
 def run_async(main: Coroutine[None, None, T]) -> T:

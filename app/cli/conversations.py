@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from app.cli.common import Config, Key, Url, fail, printable, run_async
+from app.cli.common import AsJson, Config, Key, Url, fail, printable, run_async, to_the_minute
 
 if TYPE_CHECKING:
     from app.settings import Settings
@@ -14,7 +14,6 @@ cli = typer.Typer(help="List, show, delete and prune stored conversations.", no_
 
 Id = Annotated[str, typer.Argument(metavar="ID")]
 Client = Annotated[str | None, typer.Option(help="Whose; only an admin may name another client.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 @cli.command("list")
@@ -36,7 +35,7 @@ def list_conversations(
         return
     keys = ("id", "client", "model", "turns", "state", "backend", "saved_on")
     rows = [
-        [*(each.get(name) or "" for name in keys), each["updated_at"][:16].replace("T", " ")]
+        [*(each.get(name) or "" for name in keys), to_the_minute(each["updated_at"])]
         for each in page["conversations"]
     ]
     console().print(table([*map(str.upper, keys), "UPDATED (UTC)"], rows))

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from app.cli.common import Key, Url, fail, printable, warn
+from app.cli.common import AsJson, Key, Url, fail, printable, warn
 
 cli = typer.Typer(
     help="Add, list, change and revoke keys, which take effect at once.",
@@ -85,7 +85,7 @@ def change(
 
 @cli.command("list")
 def list_keys(
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
     url: Url = None,
     key: Key = None,
 ) -> None:

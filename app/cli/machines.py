@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from app.cli.common import Key, Url, fail, printable, warn
+from app.cli.common import Key, Url, fail, printable, to_the_minute, warn
 
 if TYPE_CHECKING:
     from app.cli.remote import Remote
@@ -45,13 +45,13 @@ def pause(
 ) -> None:
     """Give a machine back to its owner: move its answers, and unload its models."""
     until = _tell(name, "pause", url, key, {"for": length})[1]["until"]
-    typer.echo(f"{name} is paused until {_shown(until) if until else 'you resume it'}.")
+    typer.echo(f"{name} is paused until {to_the_minute(until) if until else 'you resume it'}.")
 
 
 def resume(name: Backend, url: Url = None, key: Key = None) -> None:
     """End a pause, even outside the backend's hours."""
     until = _tell(name, "resume", url, key)[1]["until"]
-    typer.echo(f"{name} is no longer paused{f', until {_shown(until)}' if until else ''}.")
+    typer.echo(f"{name} is no longer paused{f', until {to_the_minute(until)}' if until else ''}.")
 
 
 def wake(name: Backend, url: Url = None, key: Key = None) -> None:
@@ -84,7 +84,3 @@ def _next_state(remote: "Remote", name: str) -> dict[str, Any]:
     time.sleep(_ASK_EVERY)
     backends = remote.request("GET", "/corral/status")["backends"]
     return next((each for each in backends if each["name"] == name), {})
-
-
-def _shown(date: str) -> str:
-    return date[:16].replace("T", " ")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from app.cli.common import Key, Url
+from app.cli.common import Key, Url, fail
 
 
 def pin(
@@ -45,7 +45,6 @@ def restart(url: Url = None, key: Key = None) -> None:
 def key(name: Annotated[str, typer.Argument(help="The client's name.")]) -> None:
     """Make an API key and its settings entry."""
     from app.access.keys import new_key
-    from app.cli.common import fail
     from app.settings.fields import check_name, hash_key
 
     try:

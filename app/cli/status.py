@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from app.cli.common import Key, Url
+from app.cli.common import AsJson, Key, Url
 
 
 def status(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every second.")] = False,
     url: Url = None,
     key: Key = None,

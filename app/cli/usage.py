@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from app.cli.common import Key, Url, fail, printable
+from app.cli.common import AsJson, Key, Url, fail, printable
 
 _HEADINGS = ("REQUESTS", "PROMPT", "ANSWER", "OF THOSE, ESTIMATED")
 
@@ -19,7 +19,7 @@ def usage(
         str, Option(help="Any of client, user, model, backend, day and hour.")
     ] = "client,user",
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
     url: Url = None,
     key: Key = None,
 ) -> None:

@@ -49,10 +49,8 @@ class Expiries:
                 if max(other_causes) < since < attempt.began - _EXPIRES_AFTER:
                     kept = exp((record.updated - attempt.ended) / _WINDOW)
                     record.total *= kept if record.reloads else 1
-                    record.reloads, record.lost = (
-                        record.reloads * kept + 1,
-                        record.lost * kept + load,
-                    )
+                    record.reloads = record.reloads * kept + 1
+                    record.lost = record.lost * kept + load
                     record.updated = attempt.ended
                 record.loaded_at = attempt.began
             record.ended[attempt.model] = attempt.ended

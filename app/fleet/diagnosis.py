@@ -16,7 +16,7 @@ def diagnose(pool: BackendPool, settings: Settings) -> Iterator[str]:
     for backend in pool.backends.values():
         if backend.settings.url.is_loopback and backend.settings.url.port == settings.listen.port:
             yield f"{backend.name} is where Corral itself listens; list the Ollama servers instead"
-        elif not (backend.health.is_reachable or backend.is_asleep or backend.is_paused):
+        elif not (backend.is_up_or_asleep or backend.is_paused):
             is_web_port = backend.settings.url.port == 80
             hint = " With http:// the port is 80; Ollama's is :11434" if is_web_port else ""
             yield f"{backend.name} {backend.health.reason}{hint}"

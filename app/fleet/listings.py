@@ -15,7 +15,7 @@ _TRANSLATED_AS = "0.24.0"
 
 def installed(pool: BackendPool, settings: Settings) -> dict[str, ModelInfo]:
     """What can be used now, aliases included, newest first."""
-    usable = (e for e in pool.backends.values() if e.health.is_reachable or e.is_asleep)
+    usable = (e for e in pool.backends.values() if e.is_up_or_asleep)
     models = _merge((backend, backend.installed or {}) for backend in usable)
     aliases = {}
     for name, alias in settings.named_aliases.items():
@@ -33,7 +33,7 @@ def loaded(pool: BackendPool) -> dict[str, ModelInfo]:
 def lowest_version(pool: BackendPool) -> str | None:
     """Clients choose features by version, and every backend must then have them."""
     known = [each for each in pool.backends.values() if each.server != ServerInfo()]
-    usable = [each for each in known if each.health.is_reachable or each.is_asleep]
+    usable = [each for each in known if each.is_up_or_asleep]
     servers = [each.server for each in usable or known]
     versions = [each.version for each in servers if each.is_ollama]
     if servers and not versions:

@@ -94,7 +94,7 @@ def why_out(backend: Backend) -> str:
     """One word, for a backend that takes no work now."""
     if backend.is_paused:
         return "paused"
-    if backend.is_draining and (backend.health.is_reachable or backend.is_asleep):
+    if backend.is_draining and backend.is_up_or_asleep:
         return "draining"
     return "asleep" if backend.is_asleep or backend.is_falling_asleep else "down"
 

@@ -47,11 +47,10 @@ class ProblemLog(Service):
             self.update(self.find())
 
     def update(self, problems: Sequence[Problem]) -> None:
-        current = {each: each for each in problems}
-        for subject in [each for each in self._known if each not in current]:
-            self._known.ended(subject)
-        for subject, problem in current.items():
-            self._known.met(self._known.get(subject, problem.text), subject)
+        for ended in self._known.keys() - problems:
+            self._known.ended(ended)
+        for problem in problems:
+            self._known.met(problem.text, problem)
 
 
 def fleet_problems(scheduler: Scheduler, now: float) -> Iterator[Problem]:

@@ -48,7 +48,7 @@ def fleet_status(
 
 def _can_serve(runner: Runner) -> bool:
     backend = runner.backend
-    return (backend.health.is_reachable or backend.is_asleep) and not backend.is_withdrawn
+    return backend.is_up_or_asleep and not backend.is_withdrawn
 
 
 def _backend(backend: Backend, may_see: Callable[[str], bool], now: float) -> dict[str, Any]:

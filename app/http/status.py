@@ -103,15 +103,18 @@ def _describe(result: RequestResult) -> dict[str, Any]:
 def _running(lease: Lease, caller: Caller, is_admin: bool) -> dict[str, Any]:
     demand, model = lease.demand, lease.demand.constraints.model or ""
     is_shown = is_admin or demand.client == caller.sender
-    stage = "loading" if lease.is_cold else "reading" if demand.streams else "working"
     return {
         "model": model if caller.may_use(model) else None,
         "client": demand.client if is_shown else None,
         "user": demand.user if is_shown else None,
-        "stage": "writing"
-        if lease.first_byte_at
-        else "waiting"
-        if lease.queued_upstream
-        else stage,
+        "stage": _stage(lease),
         "seconds": round(monotonic() - lease.granted, 1),
     }
+
+
+def _stage(lease: Lease) -> str:
+    if lease.first_byte_at:
+        return "writing"
+    if lease.queued_upstream:
+        return "waiting"
+    return "loading" if lease.is_cold else "reading" if lease.demand.streams else "working"

@@ -34,6 +34,9 @@ class Fault(Enum):
     """It ran past the time that its caller allows for one attempt."""
 
 
+REPEAT_LIMIT = "prediction aborted, token repeat limit reached"
+"""Ollama's words from 0.40. Before that, it only stopped."""
+
 # Anchored, because Ollama's messages can go on to quote what the client sent.
 _BY_MESSAGE = {
     Fault.TOO_LONG: (
@@ -83,7 +86,7 @@ _BY_MESSAGE = {
         *("mlx runner exited unexpectedly", "error reading llama-server"),
     ),
     Fault.BUSY: ("server busy", "model limit reached"),
-    Fault.GARBAGE: ("prediction aborted, token repeat limit reached",),
+    Fault.GARBAGE: (REPEAT_LIMIT,),
 }
 _PATTERNS = [(fault, re.compile("|".join(starts), re.I)) for fault, starts in _BY_MESSAGE.items()]
 

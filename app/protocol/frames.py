@@ -5,6 +5,7 @@ import re
 NDJSON = "application/x-ndjson"
 EVENT_STREAM = "text/event-stream"
 
+MAX_FRAME = 16 * 2**20
 _FRAME_END = {NDJSON: re.compile(rb"\n"), EVENT_STREAM: re.compile(rb"\n\r?\n")}
 STREAM_TYPES = frozenset(_FRAME_END)
 

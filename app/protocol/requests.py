@@ -111,6 +111,11 @@ class Request:
         return self.headers.get("content-encoding") == "zstd" and not self.route.is_native
 
     @property
+    def plain_headers(self) -> dict[str, str]:
+        """For a body that Corral writes itself, and does not compress."""
+        return {name: value for name, value in self.headers.items() if name != "content-encoding"}
+
+    @property
     def key(self) -> str | None:
         return self.name.key if self.name else None
 
@@ -149,7 +154,7 @@ class Request:
 
     def overriding(self, changes: Mapping[str, object]) -> Self:
         parsed = self.json().overriding(changes)
-        return replace(self, received=None, parsed=parsed, headers=_uncompressed(self.headers))
+        return replace(self, received=None, parsed=parsed, headers=self.plain_headers)
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         options = _load_options(defaults["options"])
@@ -203,7 +208,7 @@ def read_request(request: Request, path: str = "", prompt: Prompt | None = None)
 def native_request(body: Mapping[str, object], original: Request) -> Request:
     """A request that Corral sends in the original's place, with its ID and other headers."""
     route = routes.CHAT if "messages" in body else routes.GENERATE
-    headers, model = _uncompressed(original.headers), str(body.get("model") or "")
+    headers, model = original.plain_headers, str(body.get("model") or "")
     request = Request(route, None, headers, model=model, parsed=JsonBody.of(body, original.parsed))
     request.keep_alive, request.may_be_cut = _keep_alive(body), original.may_be_cut
     request.options = original.options
@@ -237,10 +242,6 @@ def without_web_search(request: Request) -> Request | None:
         return None
     kept = [tool for tool in tools if not _is_web_search(tool)]
     return read_request(request.overriding({"tools": kept})) if kept else None
-
-
-def _uncompressed(headers: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in headers.items() if name != "content-encoding"}
 
 
 def _read_json(request: Request, fields: JsonBody, prompt: Prompt | None) -> None:

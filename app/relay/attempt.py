@@ -29,9 +29,8 @@ from app.scheduling.scheduler import Scheduler
 from app.telemetry.results import AttemptResult, Bill
 from app.upstream.driver import Driver
 from app.upstream.errors import ErrorReply, Silent, Unreachable, UpstreamError
-from app.upstream.responses import Response
+from app.upstream.responses import MAX_REPLY, Response
 
-MAX_REPLY = 256 * 2**20
 _CHARACTERS_A_TOKEN = 4
 _MOST_GUESSED = 4096
 

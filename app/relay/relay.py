@@ -218,11 +218,8 @@ class CallRun:
 
     def _begin(self, attempt: Attempt) -> None:
         call, retries, target, lease = self._call, self._retries, self._target, attempt.lease
-        model, metrics, activity = (
-            target.constraints.model or "",
-            self._relay.metrics,
-            attempt.activity,
-        )
+        metrics, activity = self._relay.metrics, attempt.activity
+        model = target.constraints.model or ""
         call.trace.model_resolved(model)
         call.trace.routed(lease.backend.name, retries.why or lease.why, target.as_fallback)
         if target.is_fallback and not target.failures and not retries.why:

@@ -5,7 +5,7 @@ from time import monotonic
 from app.protocol import garbage
 from app.protocol.continuation import Leg
 from app.protocol.faults import Fault
-from app.protocol.frames import FrameSplitter
+from app.protocol.frames import MAX_FRAME, FrameSplitter
 from app.protocol.replies import InvalidReply, ReportedError, Usage
 from app.protocol.resume_prompts import NotResumable
 from app.relay.buffers import UNCOUNTED, Reservation
@@ -16,7 +16,6 @@ from app.scheduling.scheduler import Scheduler
 from app.upstream.errors import UpstreamError
 from app.upstream.responses import Response
 
-MAX_FRAME = 16 * 2**20
 _FRESH_READ = 2**15
 """A larger read is a backlog, from a backend that may have moved on to another request.
 
@@ -109,9 +108,8 @@ class Stream:
                 else:
                     self._transcript.read(frame)
                     valid.append(frame)
-            if not (chunk or self._transcript.finished) and (
-                end := self._transcript.codec.missing_end()
-            ):
+            has_stopped_short = not (chunk or self._transcript.finished)
+            if has_stopped_short and (end := self._transcript.codec.missing_end()):
                 self._transcript.read(end)
                 valid.append(end)
             if len(splitter.unfinished) > MAX_FRAME:

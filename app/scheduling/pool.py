@@ -95,7 +95,7 @@ class BackendPool:
     @property
     def is_any_up(self) -> bool:
         """One that can be woken counts."""
-        return any(each.health.is_reachable or each.is_asleep for each in self.backends.values())
+        return any(each.is_up_or_asleep for each in self.backends.values())
 
     @property
     def has_unprobed(self) -> bool:

@@ -109,6 +109,10 @@ class Backend:
         return is_down and self.settings.wake is not None
 
     @property
+    def is_up_or_asleep(self) -> bool:
+        return self.health.is_reachable or self.is_asleep
+
+    @property
     def is_withdrawn(self) -> bool:
         """It takes no new work, whether it is up or not."""
         return self.is_draining or self.is_paused

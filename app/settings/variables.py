@@ -19,9 +19,8 @@ def expand_variables(value: object) -> object:
 
 
 def _value_of(reference: re.Match[str]) -> str:
-    if not (
-        name := reference[1]
-    ):  # left as it is, `${KEY:-x}` would be a key that anyone can guess
+    # Left as it is, `${KEY:-x}` would be a key that anyone can guess.
+    if not (name := reference[1]):
         raise ValueError("write a variable as ${NAME}, with nothing else in the braces")
     if not (value := environment().get(name, "").strip()):
         raise ValueError(f"the variable {name} is not set, or is empty")

@@ -8,13 +8,16 @@ import msgspec
 
 from app.storage.state import StateError, StateStore
 
+_FORMAT = 1
+"""Also that of a record which names none."""
+
 
 class Document(msgspec.Struct, frozen=True, kw_only=True):
-    format: int = 1
+    format: int = _FORMAT
     """One in another format is left in the store, and not read."""
 
 
-D = TypeVar("D", bound=Document)
+D = TypeVar("D", bound=msgspec.Struct)
 
 
 class Documents(Generic[D]):
@@ -63,7 +66,7 @@ class Documents(Generic[D]):
         documents = {}
         for name, text in texts.items():
             with suppress(ValueError):
-                if (document := self._decode(text)).format == Document().format:
+                if getattr(document := self._decode(text), "format", _FORMAT) == _FORMAT:
                     documents[name] = document
         return documents
 

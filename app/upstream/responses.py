@@ -7,13 +7,13 @@ from typing import Self
 
 from app.protocol.codecs.base import Event, TextCodec
 from app.protocol.codecs.native import NativeCodec
-from app.protocol.frames import NDJSON, FrameSplitter
+from app.protocol.frames import MAX_FRAME, NDJSON, FrameSplitter
 from app.protocol.replies import InvalidReply
 from app.protocol.translation.replies import StreamTranslator, joined
 from app.upstream.errors import UpstreamError
 
+MAX_REPLY = 256 * 2**20
 _MAX_EVENTS = 1_000_000
-_MAX_LINE = 16 * 2**20
 
 
 class Response:
@@ -110,6 +110,6 @@ class TranscodedStream(Response):
             events = map(self._decoder.decode, self._splitter.feed(chunk))
             if frames := b"".join(map(self._encoder.encode, events)):
                 return frames
-            if len(self._splitter.unfinished) > _MAX_LINE:
+            if len(self._splitter.unfinished) > MAX_FRAME:
                 raise InvalidReply
         return b""

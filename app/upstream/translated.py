@@ -8,14 +8,14 @@ from app.protocol.codecs.anthropic_requests import effort
 from app.protocol.codecs.base import TextCodec
 from app.protocol.codecs.native import NativeCodec
 from app.protocol.errors import ApiError
+from app.protocol.faults import REPEAT_LIMIT
 from app.protocol.frames import NDJSON
 from app.protocol.replies import ReportedError, error_text
 from app.protocol.requests import Request, as_native, native_request
 from app.protocol.servers import ServerInfo
 from app.protocol.wire import encode
-from app.upstream.responses import JsonResponse, Response, TranscodedStream
+from app.upstream.responses import MAX_REPLY, JsonResponse, Response, TranscodedStream
 
-_MAX_REPLY = 256 * 2**20
 Send = Callable[[Request], Awaitable[Response]]
 
 
@@ -41,7 +41,7 @@ async def send_translated(request: Request, body: dict[str, Any], send: Send) ->
     if response.status != 200:
         return refusal(request, body, response.status, reply)
     if not (event := NativeCodec().decode_reply(reply)).is_last:
-        raise ReportedError("prediction aborted, token repeat limit reached")  # as from 0.40
+        raise ReportedError(REPEAT_LIMIT)
     return JsonResponse(encoder.encode_reply(event))
 
 
@@ -56,4 +56,4 @@ def refusal(request: Request, body: dict[str, Any], status: int, reply: bytes) -
 
 async def read_whole(response: Response) -> bytes:
     with response:
-        return await response.read_up_to(_MAX_REPLY)
+        return await response.read_up_to(MAX_REPLY)

@@ -54,16 +54,12 @@ class _Vectors(msgspec.Struct):
 
 async def _embed(request: Request, send: Send) -> Response:
     fields = request.json().as_sent
-    if (encoding := str(fields.get("encoding_format") or "float").lower()) not in (
-        "float",
-        "base64",
-    ):
+    encoding = str(fields.get("encoding_format") or "float").lower()
+    if encoding not in ("float", "base64"):
         return await send(request)
     body = {name: fields[name] for name in ("model", "input", "dimensions") if name in fields}
-    headers = {k: v for k, v in request.headers.items() if k != "content-encoding"}
-    reply = await read_whole(
-        response := await send(Request.of(routes.EMBED, body | _UNCUT, headers))
-    )
+    response = await send(Request.of(routes.EMBED, body | _UNCUT, request.plain_headers))
+    reply = await read_whole(response)
     if response.status != 200:
         return refusal(request, body, response.status, reply)
     try:

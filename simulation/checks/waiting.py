@@ -57,9 +57,8 @@ def turns_are_kept(history: History) -> Iterator[Finding]:
         return
     visits, outcomes = _by_machine(history), {each.ask.id: each for each in history.outcomes}
     for outcome, stopped in _stopped_by_corral(history):
-        if (
-            not _is_low(outcome) or outcome.ask.model == "soonest"
-        ):  # which may leave for its fallback
+        may_leave_for_a_fallback = outcome.ask.model == "soonest"
+        if not _is_low(outcome) or may_leave_for_a_fallback:
             continue
         own = visits[stopped.machine]
         after = own[bisect_left(own, stopped.end, key=lambda each: each.start) :]

@@ -59,7 +59,7 @@ class Sender:
 
     def _judge(self, error: ApiError) -> None:
         """Returns if the request should be sent again."""
-        # A Corral that has restarted does not know the models of a machine that is off.
+        # A Corral that has restarted may not know the models of a machine that is off.
         is_out = error.status == 503 or (error.status == 404 and self._has_answered)
         if self._on_waiting and is_out and error.code not in _OVERLOADED:
             if not self._out_since:

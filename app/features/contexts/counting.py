@@ -46,9 +46,8 @@ class TokenCounts(Link):
                         driver = self._drivers.of(backend)
                         if tokens := await driver.count_tokens(request.for_model(model)):
                             return tokens
-            if (
-                backends or self._catalog.only_asleep(wanted) or wanted.model is None
-            ):  # a cloud model
+            is_in_the_cloud = wanted.model is None
+            if backends or self._catalog.only_asleep(wanted) or is_in_the_cloud:
                 runner = backends[0].runners.get(wanted.model or "") if backends else None
                 return max(forecast.prompt_tokens(runner, request.prompt.size), 1)
         raise self._catalog.explain(request, plan)

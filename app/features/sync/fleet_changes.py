@@ -47,10 +47,8 @@ class FleetChanges:
                 if not made or change.path == "/api/pull":
                     return {}
                 # Creating from files records each server's folder, and so gives several digests.
-                first, same_engine = (
-                    made[0],
-                    (e for e in made if e.info.engine == made[0].info.engine),
-                )
+                first = made[0]
+                same_engine = (each for each in made if each.info.engine == first.info.engine)
                 unlike = [
                     each.backend for each in same_engine if each.info.digest != first.info.digest
                 ]

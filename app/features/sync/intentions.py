@@ -28,9 +28,8 @@ from app.runtime.cancel_scope import CancelScope
 from app.runtime.services import Service
 from app.scheduling.scheduler import Scheduler
 from app.scheduling.state import Backend
-from app.storage.state import StateError, StateStore
-
-_KIND = "missed-changes"
+from app.storage.documents import Documents
+from app.storage.state import StateStore
 
 Hold = Callable[[str], AbstractAsyncContextManager[object]]
 """Keeps other replicas from the thing named. Raises ApiError while their store is down."""
@@ -45,14 +44,11 @@ class Superseded(ApiError):
 
 class Intentions(Service):
     def __init__(self, store: StateStore, scheduler: Scheduler, monitor: Monitor, hold: Hold):
-        self._store = store
+        self._stored = Documents(store, "missed-changes", Missed)
         self._scheduler = scheduler
         self._pool = scheduler.pool
         self._monitor = monitor
         self._hold = hold
-        self._unsaved: dict[tuple[str, str], Missed | None] = {}
-        """They take effect at once, and are saved when the store allows."""
-        self._saving = asyncio.Lock()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._background: dict[str, CancelScope] = {}
         self._committing: set[str] = set()
@@ -124,41 +120,22 @@ class Intentions(Service):
     async def record(self, backends: Iterable[Backend], model: str, missed: Missed | None) -> None:
         """What they have yet to do, in place of anything earlier. None if they are in step."""
         for backend in backends:
-            by_name, by_machine = (backend.name, model), (backend.settings.machine, model)
-            if by_name in self._pool.missed:
-                self._unsaved[by_name] = None
-            if missed or by_machine in self._pool.missed:
-                self._unsaved[by_machine] = missed
-        if self._unsaved:
-            self._publish(self._pool.missed)
+            self._stored.set(json.dumps((backend.name, model)), None)  # as earlier releases had it
+            self._stored.set(json.dumps((backend.settings.machine, model)), missed)
+        if self._publish():
             await self.refresh()
 
     async def refresh(self) -> None:
         """Other replicas write to the store too. Status says so if it cannot be used."""
-        async with self._saving:
-            with suppress(StateError):
-                await self._save()
-                self._publish(_parse(await self._store.documents(_KIND)))
+        await self._stored.sync()
+        self._publish()
 
-    async def _save(self) -> None:
-        for key, missed in [*self._unsaved.items()]:
-            if missed:
-                await self._store.put(_KIND, json.dumps(key), msgspec.json.encode(missed).decode())
-            else:
-                await self._store.delete(_KIND, json.dumps(key))
-            if self._unsaved[key] is missed:
-                del self._unsaved[key]
-
-    def _publish(self, stored: MissedChanges) -> None:
-        missed = {key: each for key, each in {**stored, **self._unsaved}.items() if each}
-        if missed != self._pool.missed:
+    def _publish(self) -> bool:
+        """Returns whether anything had changed."""
+        missed: MissedChanges = {}
+        for name, each in self._stored.by_name.items():
+            with suppress(ValueError):
+                missed[msgspec.json.decode(name, type=tuple[str, str])] = each
+        if has_changed := missed != self._pool.missed:
             self._scheduler.changes_missed(missed, monotonic())
-
-
-def _parse(documents: dict[str, str]) -> MissedChanges:
-    missed = {}
-    for name, document in documents.items():
-        with suppress(ValueError):
-            key = msgspec.json.decode(name, type=tuple[str, str])
-            missed[key] = msgspec.json.decode(document, type=Missed)
-    return missed
+        return has_changed

@@ -24,7 +24,7 @@ from app.protocol.wire import encode
 
 GAVE_UP = ("abort", "error")
 """Finish reasons with which vLLM and SGLang end an answer that is not whole."""
-_SAME_NAME = ("temperature", "top_p", "seed", "stop", "frequency_penalty", "presence_penalty")
+OPENAI_OPTIONS = ("temperature", "top_p", "seed", "stop", "frequency_penalty", "presence_penalty")
 _IMAGE_TYPES = {"/9j/": "jpeg", "R0lG": "gif", "UklG": "webp"}
 """By how their Base64 begins."""
 
@@ -60,7 +60,7 @@ class OpenAICodec(ChatCodec):
 
     option_names = MappingProxyType(
         {"max_tokens": "num_predict", "max_completion_tokens": "num_predict"}
-        | {name: name for name in _SAME_NAME}
+        | {name: name for name in OPENAI_OPTIONS}
     )
     sampling_defaults = MappingProxyType({"temperature": 1.0, "top_p": 1.0})
     _chunk_kind, _reply_kind = "chat.completion.chunk", "chat.completion"

@@ -180,12 +180,8 @@ def _model(
 def _sole_purpose(listed: Listed) -> str:
     """Empty for a model that chats. Only a router says how each was started."""
     if args := listed.state.args:
-        is_reranker = {"--rerank", "--reranking"} & {*args}
-        return (
-            "rerank"
-            if is_reranker
-            else "embedding" * bool({"--embedding", "--embeddings"} & {*args})
-        )
+        embeds = {"--embedding", "--embeddings"} & {*args}
+        return "rerank" if {"--rerank", "--reranking"} & {*args} else "embedding" * bool(embeds)
     return "rerank" if _RERANKS.search(listed.id) else "embedding" * bool(_EMBEDS.search(listed.id))
 
 

@@ -8,11 +8,9 @@ import msgspec
 from app.protocol.codecs.base import Event, Fields
 from app.protocol.codecs.native import NativeCodec, envelope
 from app.protocol.codecs.openai import OpenAICodec
-from app.protocol.frames import EVENT_STREAM, FrameSplitter
+from app.protocol.frames import EVENT_STREAM, MAX_FRAME, FrameSplitter
 from app.protocol.replies import InvalidReply, ReportedError, Usage, native_counts, v1_usage
 from app.protocol.wire import encode
-
-_MAX_FRAME = 16 * 2**20
 
 
 class StreamTranslator:
@@ -47,7 +45,7 @@ class StreamTranslator:
                 events.append(self._last_event(now))
         if self._finish_reason and not chunk:  # not every server sends [DONE]
             events.append(self._last_event(now))
-        if len(self._splitter.unfinished) > _MAX_FRAME:
+        if len(self._splitter.unfinished) > MAX_FRAME:
             raise InvalidReply
         return events
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from app.protocol.bodies import fold
 from app.protocol.codecs.base import Fields, Message
 from app.protocol.codecs.native import GenerateCodec, NativeCodec
-from app.protocol.codecs.openai import OpenAICodec
+from app.protocol.codecs.openai import OPENAI_OPTIONS, OpenAICodec
 from app.protocol.errors import ApiError
 from app.protocol.resume_prompts import images_in
 
@@ -17,7 +17,6 @@ CHAT_PATH, COMPLETIONS_PATH = "/v1/chat/completions", "/v1/completions"
 
 LLAMA_CPP, VLLM, SGLANG = "llamacpp", "vllm", "sglang"
 """As each names itself in `/v1/models`."""
-_OPENAI_OPTIONS = ("temperature", "top_p", "seed", "stop", "frequency_penalty", "presence_penalty")
 _OTHER_OPTIONS = ("top_k", "min_p", "typical_p", "repeat_penalty", "repeat_last_n")
 """The rest of Ollama's options only say how to load a model, or are ignored by Ollama too."""
 _VLLM_NAMES = {"top_k": "top_k", "min_p": "min_p", "repeat_penalty": "repetition_penalty"}
@@ -82,7 +81,7 @@ def embedding(fields: Fields, is_legacy: bool, abilities: Abilities) -> dict[str
 def sampling(options: Fields, abilities: Abilities) -> dict[str, Any]:
     """Ollama's options, as fields."""
     limit, names = options.get("num_predict"), _NAMES_ON.get(abilities.server, {})
-    body = {name: options[name] for name in _OPENAI_OPTIONS if options.get(name) is not None}
+    body = {name: options[name] for name in OPENAI_OPTIONS if options.get(name) is not None}
     for name in (each for each in _OTHER_OPTIONS if options.get(each) is not None):
         if name not in names:
             raise Unsupported(f"cannot honour the option `{name}`, which OpenAI's API lacks")
