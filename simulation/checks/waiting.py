@@ -107,9 +107,8 @@ def no_needless_work(history: History) -> Iterator[Finding]:
 
 def _stopped_by_corral(history: History) -> Iterator[tuple[Outcome, Visit]]:
     """Healthy work that ended early, although its client went on waiting."""
-    for outcome in (
-        each for each in history.outcomes if each.ask.texts < _SPLIT_FROM
-    ):  # not in pieces
+    unsplit = (each for each in history.outcomes if each.ask.texts < _SPLIT_FROM)
+    for outcome in unsplit:
         for visit in history.visits_of[outcome.ask.id]:
             is_early = visit.end < outcome.end - outcome.ask.reads_after - _A_MOMENT
             is_early = is_early and not history.during(

@@ -9,6 +9,7 @@ from simulator.wire import Refusal
 from tests.support.browser import (
     BOSS,
     HOSTILE,
+    LONG_NAMES,
     PHONE,
     button,
     fits_the_screen,
@@ -104,7 +105,7 @@ async def test_stale_data_looks_stale_at_the_foot_of_the_page(fleet, page, statu
 
 
 async def test_on_a_large_fleet_a_phone_and_a_keyboard_show_what_runs_where(fleet, page):
-    names = [f"hf.co/some-organisation/A-Long-Name-{n:02}-Instruct-GGUF:Q4_K_M" for n in range(50)]
+    names = LONG_NAMES
     backends = [await fleet.backend(*names[n:]) for n in range(20)]
     corral = await fleet.corral(*[e.entry(slots=1) for e in backends], health={"interval": "1s"})
     await corral.chats(20, model=names[0])

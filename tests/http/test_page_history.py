@@ -1,21 +1,43 @@
 """The status page in Chromium: the timeline."""
 
 import time
+from collections import Counter
 
 from playwright.async_api import expect
 
+from app.features.history.store import HistoryStore
 from simulator.past import store_a_day
-from tests.support.browser import HOSTILE, button, fits_the_screen, serious_violations, tab_to
+from tests.support.browser import (
+    HOSTILE,
+    LONG_NAMES,
+    button,
+    fits_the_screen,
+    serious_violations,
+    tab_to,
+)
+
+
+async def store_busy_days(state, names):
+    now, store = int(time.time() // 60), HistoryStore(state)
+    minutes = range(now - 24 * 60, now)
+    await store.add([], {(m, e): Counter(seen=60, busy=m % 60) for m in minutes for e in names})
+    await store.close()
 
 
 async def test_a_keyboard_on_a_phone_finds_why_a_request_of_yesterday_was_slow(
     fleet, page, tmp_path
 ):
     await store_a_day(state := tmp_path / "state.db", time.time())
-    corral = await fleet.corral(await fleet.backend(), state={"path": state})
+    backends = [(await fleet.backend(*LONG_NAMES[n:])).entry() for n in range(20)]
+    await store_busy_days(state, [each["name"] for each in backends])
+    settings = {"state": {"path": state}, "health": {"interval": "1s"}}
+    corral = await fleet.corral(*backends, **settings)
     await corral.chat(model=HOSTILE, headers={"X-Request-Id": "odd"})
+    await corral.stop()
+    corral = await fleet.corral(*backends, **settings)
     await page.goto(f"{corral.url}/corral/")
     await expect(page.locator(".strip")).to_contain_text(["Requests", "wait", "simulated-desktop"])
+    await expect(page.locator(".lane")).to_have_count(23)
     for state in ("busy", "loading", "down", "paused", "asleep"):
         assert await page.locator(f".lane rect.{state}").count()
 

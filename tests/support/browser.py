@@ -8,6 +8,7 @@ from tests.support.processes import program
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+LONG_NAMES = [f"hf.co/some-organisation/A-Long-Name-{n:02}-Instruct-GGUF:Q4_K_M" for n in range(50)]
 PHONE = {"width": 360, "height": 700}
 BOSS = {"name": "boss", "key": "boss", "admin": True}
 
