@@ -34,8 +34,8 @@ def connect(
     typer.echo(set_up.text(Target(remote.address.url, printable(model), window, remote.key)))
     warn(set_up.usage)
     if set_up.is_agent and window < _AGENTS_NEED:
-        alias = f"coder: {{target: {printable(model)}, options: {{num_ctx: 65536}}}}"
-        warn(f"{window:,} tokens is too few for an agent. Add an alias, such as `{alias}`")
+        advice = "Use an alias that has `options: {num_ctx: 65536}`; see docs/clients.md"
+        warn(f"{window:,} tokens is too few for an agent. {advice}")
 
 
 def _roomiest(remote: "Remote") -> str:

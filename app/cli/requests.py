@@ -104,7 +104,7 @@ def _print_table(rows: list[Row]) -> None:
     from app.cli.status_view import console, table
 
     lines = (
-        [_began(e), e["id"], _who(e), e["model"], e["status"], f"{e['seconds']:.1f}", e["cause"]]
+        [_began(e), e["id"], _who(e), _what(e), e["status"], f"{e['seconds']:.1f}", e["cause"]]
         for e in rows
     )
     console().print(table(["BEGAN", "ID", "CLIENT", "MODEL", "STATUS", "SECONDS", "WHY"], lines))
@@ -134,6 +134,11 @@ def _story(row: Row) -> str:
 
 def _began(row: Row) -> str:
     return f"{datetime.fromisoformat(row['time']).astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def _what(row: Row) -> str:
+    """A pipeline's steps have its ID."""
+    return f"{row['model']} (step {row['step']})" if row["step"] else str(row["model"])
 
 
 def _who(row: Row) -> str:

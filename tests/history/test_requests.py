@@ -255,3 +255,12 @@ async def test_whose_prompts_are_cut_is_told_only_to_them_and_to_admins(fleet):
     await corral.chat("word " * 900, headers=SCRIPTS)
     told = [bool((await corral.status(who))["warnings"]) for who in (SCRIPTS, BOSS, ANA)]
     assert told == [True, True, False]
+
+
+async def test_a_pipeline_and_its_step_are_told_apart(fleet):
+    pipelines = {"p": {"steps": [{"name": "only", "model": "m"}]}}
+    corral = await fleet.corral(await fleet.backend(), pipelines=pipelines)
+    await corral.chat(model="p")
+    printed = (await run_corral("requests", "--url", corral.url)).stdout
+    step, whole = printed.splitlines()[1:]
+    assert ("m:latest (step only)" in step, "its steps took" in whole) == (True, True)

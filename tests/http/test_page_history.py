@@ -37,6 +37,8 @@ async def test_a_keyboard_on_a_phone_finds_why_a_request_of_yesterday_was_slow(
     corral = await fleet.corral(*backends, **settings)
     await page.goto(f"{corral.url}/corral/")
     await expect(page.locator(".strip")).to_contain_text(["Requests", "wait", "simulated-desktop"])
+    await tab_to(page, button(page, "Show all 23 lanes"))
+    await page.keyboard.press("Enter")
     await expect(page.locator(".lane")).to_have_count(23)
     for state in ("busy", "loading", "down", "paused", "asleep"):
         assert await page.locator(f".lane rect.{state}").count()

@@ -35,6 +35,8 @@ def _slowest_part(record: Record, faults: list[str], ahead: Counter[str]) -> str
     parts["other"] = record.seconds - sum(parts.values())
     longest, where = max(parts, key=parts.__getitem__), record.backend or "the fleet"
     time = _time(parts[longest])
+    if longest == "other" and not record.attempts:  # a pipeline's are its steps'
+        return f"its steps took {time}"
     return {
         "writing": f"{where} took {time} to write an answer{_of(record.answer_tokens)}",
         "reading": f"{where} took {time} to read a prompt{_of(record.prompt_tokens)}",
@@ -42,7 +44,7 @@ def _slowest_part(record: Record, faults: list[str], ahead: Counter[str]) -> str
         "wake": f"waited {time} for {where} to wake",
         "queue": f"waited {time} {_behind(ahead)}",
         "retry": f"lost {time} when {'; '.join(faults) or 'it was started again'}",
-        "other": f"took {time} otherwise, as for its steps, an earlier turn or a slow connection",
+        "other": f"spent {time} outside any backend, as on an earlier turn or a slow connection",
     }[longest]
 
 
