@@ -22,6 +22,7 @@ PIPELINE_MODELS = ("open", "m")
 CLIENTS = ("ana", "bob", "bulk", "webui")
 ADMIN_KEY = "secret-of-the-admin"
 HOOKS = ("127.0.3.1", 8123)
+WAKES_WITHIN = 20
 SLEEPS_AFTER = 4
 FIRST_MINUTE = EPOCH + 1020
 """The date at which a run's first whole minute begins."""
@@ -106,7 +107,7 @@ def draw_setup(random: Random) -> Setup:
 def _share_with_its_owner(random: Random, machine: MachinePlan) -> None:
     hooks = "http://{}:{}/{}".format(*HOOKS, machine.name)
     if random.random() < 0.6:
-        machine.entry["wake"] = {"url": f"{hooks}/wake", "timeout": "20s"}
+        machine.entry["wake"] = {"url": f"{hooks}/wake", "timeout": WAKES_WITHIN}
         machine.entry["sleep"] = {"url": f"{hooks}/sleep", "after": SLEEPS_AFTER}
     if machine.name != "gpu-0" and random.random() < 0.4:
         machine.closed_minute = minute = random.choice([0, 1, 2])

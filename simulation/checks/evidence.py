@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from simulation import requests
 from simulation.history import History, Outcome, Period, Visit, version
 from simulation.scenes import MACHINE_FAULTS, Ask
-from simulation.setup import MachinePlan
+from simulation.setup import WAKES_WITHIN, MachinePlan
 
 NOTICED_WITHIN = 9.0
 """Corral learns that a machine is back, or has another model, from its probes."""
 CORRAL_AWAY = ("restart", "kill Corral")
 _LEAST_GARBAGE = 31
+_WAKE_TRIED_AGAIN_AFTER = 61.0
 
 
 def faults(history: History, machine: str, start: float, end: float) -> list[Period]:
@@ -52,7 +53,8 @@ def steady_holders(
         is_out = faults(history, name, start - memory, end) or (
             history.during(start, end, "drain", "pause", subject=name)
             or (
-                history.during(start - NOTICED_WITHIN, end, "asleep", subject=name) and not may_wake
+                history.during(start - NOTICED_WITHIN, end, "asleep", subject=name)
+                and (not may_wake or _failed_to_wake(history, name, start))
             )
         )
         is_current = build and history.outdated.get(version(build), end + 1) > end
@@ -75,6 +77,18 @@ def others_in_flight(history: History, outcome: Outcome, start: float, end: floa
 def needed_models(ask: Ask) -> list[list[str]]:
     """For each call that it takes, the models that may answer."""
     return [["open"], ["m"]] if ask.model == "pipeline" else [requests.models(ask)]
+
+
+def _failed_to_wake(history: History, machine: str, now: float) -> bool:
+    """It went away again before a probe could find it, and is not yet due for another try."""
+    since = now - WAKES_WITHIN - _WAKE_TRIED_AGAIN_AFTER
+    wakes = (when for when, *hook in history.hooks if hook == [machine, "wake"])
+    return any(
+        when < each.start
+        for when in wakes
+        if since < when < now
+        for each in faults(history, machine, when, when + NOTICED_WITHIN)
+    )
 
 
 def _understands(machine: MachinePlan, ask: Ask) -> bool:

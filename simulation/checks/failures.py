@@ -103,9 +103,8 @@ def _no_backend(outcome: Outcome, history: History) -> str | None:
         is_fleet_hit = history.during(span[0] - NOTICED_WITHIN, span[1], *MACHINE_FAULTS)
         if not is_fleet_hit:
             return None
-    needs = (
-        0 if evidence.is_undisturbed(history, outcome) else None
-    )  # or it would be cut or refused
+    # On a calm fleet, a prompt that is too long is cut or refused.
+    needs = 0 if evidence.is_undisturbed(history, outcome) else None
     for models in evidence.needed_models(ask):
         holders = (
             evidence.steady_holders(history, outcome, e, *span, needs=needs, may_wake=True)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from simulation import requests
-from simulation.checks.evidence import is_undisturbed, met_a_fault, steady_holders
+from simulation.checks.evidence import faults, is_undisturbed, steady_holders
 from simulation.checks.findings import Finding
 from simulation.history import History, Outcome, Visit
 
@@ -114,7 +114,9 @@ def _stopped_by_corral(history: History) -> Iterator[tuple[Outcome, Visit]]:
             is_early = is_early and not history.during(
                 visit.end, visit.end, "pause", subject=visit.machine
             )
-            if visit.was_stopped and visit.is_work and is_early and not met_a_fault(history, visit):
+            # A machine that thaws reads the requests that Corral had given up on meanwhile.
+            is_sick = faults(history, visit.machine, visit.start - _A_MOMENT, visit.end)
+            if visit.was_stopped and visit.is_work and is_early and not is_sick:
                 yield from [(outcome, visit)] * _is_calm(history, visit.start, visit.end)
 
 
