@@ -24,7 +24,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-gc.set_threshold(20_000)  # by default, collecting takes a sixth of the tests' CPU time
+gc.disable()  # until the imports are done, since all that they make lives on
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.set_threshold(20_000)  # by default, collecting takes a sixth of the tests' CPU time
+    gc.enable()
 
 
 def pytest_asyncio_loop_factories(item):

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from simulator.virtual.network import Address, Listener, Network
@@ -127,8 +128,17 @@ def _as_the_clock(loop: VirtualLoop) -> Iterator[None]:
 
 
 def _swap(old: dict[str, Any], new: dict[str, Any]) -> None:
-    for module_name, module in [*sys.modules.items()]:
-        if module_name.partition(".")[0] in _USERS_OF_THE_CLOCK:
-            for name, clock in old.items():
-                if vars(module).get(name) is clock:
-                    setattr(module, name, new[name])
+    for names, name in _clock_imports(len(sys.modules)):
+        if names[name] is old[name]:
+            names[name] = new[name]
+
+
+@lru_cache(maxsize=1)
+def _clock_imports(module_count: int) -> list[tuple[dict[str, Any], str]]:
+    """Searched for again only after an import, since there are thousands of modules."""
+    return [
+        (vars(module), name)
+        for module_name, module in [*sys.modules.items()]
+        if module_name.partition(".")[0] in _USERS_OF_THE_CLOCK
+        for name in _real.keys() & vars(module).keys()
+    ]

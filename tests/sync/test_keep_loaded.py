@@ -1,3 +1,5 @@
+import pytest
+
 from app.features.sync.keep_loaded import due_to_load
 from tests.support.scheduling import Desk
 from tests.support.waiting import eventually
@@ -10,6 +12,7 @@ def loaded(backend):
     return sorted(backend.inference.machine.runners)
 
 
+@pytest.mark.virtual
 async def test_they_are_loaded_at_the_start_and_after_a_restart(fleet):
     a = await fleet.backend("m", "embed", "other")
     corral = await fleet.corral(a.entry(keep_loaded=["m", "embed"]))
@@ -20,6 +23,7 @@ async def test_they_are_loaded_at_the_start_and_after_a_restart(fleet):
         await a.start()
 
 
+@pytest.mark.virtual
 async def test_a_load_that_is_cut_is_soon_tried_again(fleet):
     a = await fleet.backend()
 
