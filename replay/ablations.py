@@ -43,7 +43,7 @@ ABLATIONS: dict[str, dict[str, object]] = {
     "A short prompt shows no speed": {"estimates.forecast._TELLING_SHARE": 0},
     "A CPU is slow": {"estimates.forecast._ON_CPU": 0.6},
     "Waiting counts against waiting": {"policy.seconds._IMPATIENCE": 0},
-    "Models run in turns": {"policy.swaps.Swaps.must_wait": _always(False)},
+    "Models run in turns": {"policy.swaps.Swaps._must_wait": _always(False)},
     "One co-load probe at a time": {"policy.swaps.Swaps._should_spare_a_probe": _always(False)},
     "No load for a short backlog": {"policy.swaps.Swaps._ends_before_a_load": _always(False)},
     "Sending ahead": {"state.Runner.useful_ahead": _always(0)},

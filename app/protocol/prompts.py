@@ -60,13 +60,11 @@ def text_size(fields: Mapping[str, Any]) -> int:
 
 def _text_of(value: object, depth: int = 4) -> str:
     """The words of a message in any dialect, whether a string or nested parts."""
-    if isinstance(value, str):
-        return value
+    while depth and isinstance(value, dict):
+        value, depth = value.get("content") or value.get("text") or value.get("output"), depth - 1
     if depth and isinstance(value, list):
         return "".join([_text_of(part, depth - 1) for part in value])
-    if depth and isinstance(value, dict):
-        return _text_of(value.get("content") or value.get("text") or value.get("output"), depth - 1)
-    return ""
+    return value if isinstance(value, str) else ""
 
 
 def _bytes_of(text: str) -> bytes:

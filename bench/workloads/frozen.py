@@ -6,6 +6,7 @@ import subprocess
 import sys
 from time import monotonic
 
+from bench.balancers import tool
 from bench.harness import Bench, scratch
 from bench.traffic import chat, client, said
 from simulator.processes import ROOT, CorralProcess, SimulatedFleet
@@ -31,7 +32,7 @@ async def _seconds_to_recover(drops_packets: bool) -> float:
                 rules = f"tcp dport {port} drop; tcp sport {port} drop;"
                 chain = f"chain incoming {{ type filter hook input priority 0; {rules} }};"
                 table = f"table ip cut {{ {chain} }}"
-                await asyncio.to_thread(subprocess.run, ["nft", table], check=True)
+                await asyncio.to_thread(subprocess.run, [tool("nft"), table], check=True)
             else:
                 victim.signal(signal.SIGSTOP)
             await answers

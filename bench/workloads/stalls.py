@@ -132,7 +132,7 @@ async def _agents(bench: Bench) -> None:
         route = f"{path}{' by an alias' * (model == 'coder')}"
         bench.report(workload, f"{route}: worst pause", impact.worst_pause, "s", _BOUND)
         bench.report(workload, f"{route}: CPU for each", 1000 * cpu[model] / count, "ms")
-    bench.report("stalls", "CPU by an alias over /api/chat", cpu["coder"] / cpu["m"], "x")
+    bench.report("stalls", "CPU by an alias over /api/chat", cpu["coder"] / cpu["m"], "x", 1.5)
 
 
 async def _queued(bench: Bench, count: int) -> None:

@@ -38,7 +38,7 @@ class Picker:
     def choices(self, candidates: Sequence[Runner], priority: Priority, now: float) -> Choices:
         """The lowest tier's runners with a free slot or, if none has one, with room to go ahead."""
         if self._swaps.may_hold_back(now) and not self.strategy.keeps_shares:
-            candidates = [each for each in candidates if not self._swaps.must_wait(each, now)]
+            candidates = self._swaps.not_held_back(candidates, now)
         ready = [each for each in candidates if each.has_room]
         if not self._pool.reclaimable and priority is not Priority.LOW:
             ready = ready or [each for each in candidates if each.can_go_ahead(now)]

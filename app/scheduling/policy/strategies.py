@@ -21,13 +21,9 @@ def in_flight(runners: Sequence[Runner], case: Case) -> list[float]:
 
 def unlikely(runners: Sequence[Runner], case: Case) -> list[bool]:
     def promise(runner: Runner) -> tuple[int, bool, int, int]:
-        backend = runner.backend
-        return (
-            -case.cached_size(runner),
-            not case.is_warm(runner),
-            backend.in_flight,
-            backend.last_turn,
-        )
+        is_warm, backend = case.is_warm(runner), runner.backend
+        cached = case.cached_size(runner) if is_warm else 0
+        return -cached, not is_warm, backend.in_flight, backend.last_turn
 
     likeliest = (
         sorted(runners, key=promise)[:_CONTENDERS] if len(runners) > _CONTENDERS else runners

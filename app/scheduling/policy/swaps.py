@@ -4,7 +4,7 @@ No API tells what fits. A backend is taken to fit anything until it is seen to u
 another. Finding that out wastes a load, so the fleet makes one such co-load probe at a time.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from math import inf
 
 from app.scheduling.estimates import forecast
@@ -55,16 +55,10 @@ class Swaps:
         waiting = ((each, each.runner) for each in backend.leases if not each.first_byte_at)
         return [e for e, own in waiting if own and own.model not in backend.loaded and rivals(own)]
 
-    def must_wait(self, runner: Runner, now: float) -> bool:
-        if runner.leases and self._may_block_a_load(runner, now):
-            return True
-        if not runner.backend.memory.min_overflow_bytes:
-            return self._should_spare_a_probe(runner, now)
-        if rivals(runner):
-            return True
-        if runner.backend.memory.last_used(runner.model) is None:
-            return self._ends_before_a_load(runner)
-        return any(self._is_due(other, runner, now) for other in self.waiting_rivals(runner))
+    def not_held_back(self, candidates: Sequence[Runner], now: float) -> list[Runner]:
+        """Of one model's runners."""
+        running = self.running(candidates[0].model) if candidates else []
+        return [each for each in candidates if not self._must_wait(each, running, now)]
 
     def waiting_rivals(self, runner: Runner) -> list[Runner]:
         if not (overflow := runner.backend.memory.min_overflow_bytes):
@@ -77,6 +71,17 @@ class Swaps:
     def running(self, model: str) -> list[Runner]:
         return [each for each in self._pool.holders.get(model, ()) if each.in_flight]
 
+    def _must_wait(self, runner: Runner, running: list[Runner], now: float) -> bool:
+        if runner.leases and self._may_block_a_load(runner, now):
+            return True
+        if not runner.backend.memory.min_overflow_bytes:
+            return self._should_spare_a_probe(runner, running, now)
+        if rivals(runner):
+            return True
+        if runner.backend.memory.last_used(runner.model) is None:
+            return bool(running) and self._ends_before_a_load(runner, running)
+        return any(self._is_due(other, runner, now) for other in self.waiting_rivals(runner))
+
     def _may_block_a_load(self, runner: Runner, now: float) -> bool:
         """Ollama unloads only an idle model, and one with a backlog would never be idle."""
         return runner not in self._load_due and any(
@@ -84,7 +89,7 @@ class Swaps:
             for each, due in self._load_due.items()
         )
 
-    def _should_spare_a_probe(self, runner: Runner, now: float) -> bool:
+    def _should_spare_a_probe(self, runner: Runner, running: list[Runner], now: float) -> bool:
         """A model that is being served, or has a backlog, can wait for the verdict and heed it."""
         if runner.leases or not _is_unproven(runner):
             return False
@@ -92,11 +97,11 @@ class Swaps:
         is_recent = now - since < min(_LOADS_A_RUN * forecast.load_time(runner), _LONGEST_RUN)
         if now >= self._probe_ends and not (is_recent and _size([runner, *_busy(runner)]) >= size):
             return False
-        return bool(self.running(runner.model)) or len(self._queues.get(runner.model, ())) > _FEW
+        return bool(running) or len(self._queues.get(runner.model, ())) > _FEW
 
-    def _ends_before_a_load(self, runner: Runner) -> bool:
+    def _ends_before_a_load(self, runner: Runner, running: list[Runner]) -> bool:
         """Whether the backlog would be gone before this copy could answer any of it."""
-        timed = [each for each in self.running(runner.model) if each.speed.slot_time.value]
+        timed = [each for each in running if each.speed.slot_time.value]
         if not timed or not runner.backend.memory.victim(runner.model, runner.info.size):
             return False
         queue = self._queues.get(runner.model)
@@ -123,7 +128,8 @@ class Swaps:
 def rivals(runner: Runner) -> list[Runner]:
     """The busy models that would have to stop for this one to run."""
     overflow = runner.backend.memory.min_overflow_bytes
-    return busy if overflow and _size([runner, *(busy := _busy(runner))]) >= overflow else []
+    busy = _busy(runner) if overflow and runner.backend.leases else []
+    return busy if busy and _size([runner, *busy]) >= (overflow or 0) else []
 
 
 def _is_unproven(runner: Runner) -> bool:
