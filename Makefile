@@ -11,10 +11,10 @@ demo: .venv/.run
 	$(BIN)/python -m simulator.demo
 
 quick: .venv/.dev
-	QUICK=1 $(BIN)/pytest -q -rfE -n 3 --dist worksteal --ignore tests/real $(ARGS)
+	QUICK=1 $(BIN)/pytest -q -rfE -n 4 --dist worksteal --ignore tests/real $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest -q -n 4 --dist worksteal $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

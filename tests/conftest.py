@@ -1,4 +1,5 @@
 import asyncio
+import atexit
 import gc
 import os
 
@@ -31,6 +32,7 @@ def pytest_collection_finish():
     gc.freeze()
     gc.set_threshold(20_000)  # by default, collecting takes a sixth of the tests' CPU time
     gc.enable()
+    atexit.register(gc.freeze)  # Python would take seconds to free it all as it exits
 
 
 def pytest_asyncio_loop_factories(item):

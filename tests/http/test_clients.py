@@ -4,7 +4,6 @@ import asyncio
 import json
 from base64 import b64encode
 
-import anthropic
 import ollama
 import openai
 import pytest
@@ -136,7 +135,7 @@ async def test_heartbeats_stay_out_of_a_conversation(slow):
     assert a.bodies()[1]["messages"][1]["content"] == answer_to("hi", 3)
 
 
-async def test_real_clients_do_not_notice_heartbeats(slow):
+async def test_real_clients_do_not_notice_heartbeats(anthropic, slow):
     _, corral = slow
     asked, expected = {"model": "think", "messages": QUESTION}, answer_to("hi", 3)
     async with (

@@ -62,10 +62,11 @@ async def test_waiting_requests_leave_room_for_replies(fleet):
         await fleet.corral(a.entry(slots=1), limits={"max_buffered": "10MB"}),
         asyncio.Event(),
     )
+    vectors = json.dumps({"embeddings": [[0.5] * 200_000]})
 
     async def large_reply(_):
         await gate.wait()
-        return web.json_response({"embeddings": [[0.5] * 200_000]})
+        return web.json_response(text=vectors)
 
     a.answer_with(large_reply)
     body = {"model": "embed", "input": "x" * 100_000}

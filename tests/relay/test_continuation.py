@@ -1,6 +1,5 @@
 """Failures in mid-stream."""
 
-import anthropic
 import ollama
 import openai
 import pytest
@@ -265,7 +264,7 @@ async def test_an_answer_is_never_labelled_as_thought(fleet):
 
 
 @pytest.mark.parametrize("after", [3, 9], ids=["in thought", "in text"])
-async def test_real_clients_assemble_one_message(fleet, after):
+async def test_real_clients_assemble_one_message(anthropic, fleet, after):
     _, _, corral = await cut_fleet(fleet, after=after)
     question = [{"role": "user", "content": CALL_A_TOOL}]
     async with (
@@ -321,7 +320,7 @@ async def test_with_resume_off_a_cut_stream_ends_with_an_error_in_its_dialect(fl
     assert await corral.metric("corral_requests_total", outcome="error") == 1
 
 
-async def test_every_client_library_raises_on_that_error(fleet):
+async def test_every_client_library_raises_on_that_error(anthropic, fleet):
     _, _, corral = await cut_fleet(fleet, settings={"retries": {"resume": False}})
     asked = {"model": "m", "stream": True}
     async with (

@@ -10,7 +10,7 @@ from app.relay.attempt import Attempt
 from simulator.answers import GENERATING
 from simulator.inference import Sabotage
 from simulator.language import answer_to, embed
-from tests.support.fleet import each_generation
+from tests.support.fleet import QUICK_PROBES, each_generation
 from tests.support.waiting import eventually
 
 
@@ -111,7 +111,7 @@ async def test_a_long_prompt_goes_where_the_default_context_holds_it(fleet):
 @pytest.mark.virtual
 async def test_accepted_requests_wait_for_their_only_holder_to_return(fleet, how):
     a = await fleet.backend()
-    corral = await fleet.corral(a.entry(slots=2))
+    corral = await fleet.corral(a.entry(slots=2), health=QUICK_PROBES)
     gate, burst = a.hold(), asyncio.ensure_future(corral.chats(200))
     await eventually(lambda: corral.core.scheduler.queued == 198 and len(a.log) == 2)
     await (a.kill() if how == "restart" else corral.post("/corral/backends/a/drain"))

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from functools import cache
 
 import pytest
 
@@ -39,8 +40,6 @@ INSIDE = [*(APP / "scheduling").rglob("*.py")]
 OUTSIDE = sorted(set(APP.rglob("*.py")) - set(INSIDE))
 CLASSES = classes_in(INSIDE)
 FIELDS = fields_of(CLASSES)
-AMBIGUOUS = FIELDS & fields_of(classes_in(OUTSIDE))
-"""Other classes have these too, so they count only on something named like a scheduler's object."""
 OWNERS = {kind.name.lower() for kind in CLASSES} | {"pool", "health", "slots", "memory", "speed"}
 WRITERS = CONTAINER_WRITERS | {
     method.name
@@ -52,12 +51,18 @@ WRITERS = CONTAINER_WRITERS | {
 }
 
 
+@cache
+def ambiguous():
+    """Other classes have these too, so they count only on something named like the scheduler's."""
+    return FIELDS & fields_of(classes_in(OUTSIDE))
+
+
 def is_the_schedulers(field):
     is_interface = re.search(r"scheduler\.(health|estimates)(\.on_\w+)?$", ast.unparse(field))
     if field.attr not in FIELDS or is_self(field.value) or is_interface:
         return False
     owner = re.findall(r"[a-z]+", re.sub(r"\[.*\]", "", ast.unparse(field.value)))[-1]
-    return field.attr not in AMBIGUOUS or not OWNERS.isdisjoint({owner, owner.removesuffix("s")})
+    return field.attr not in ambiguous() or not OWNERS.isdisjoint({owner, owner.removesuffix("s")})
 
 
 def trespasses(source):

@@ -16,6 +16,7 @@ from app.http.server import listen
 from app.settings import Settings
 from simulator.server import SimulatedOllama
 from simulator.spec import NEW, OLD, Spec
+from simulator.virtual.loop import VirtualLoop
 from tests.support.client import Client
 from tests.support.waiting import eventually
 
@@ -24,6 +25,12 @@ _WITH_SHORT_PAUSES = SimpleNamespace(**vars(asyncio) | {"sleep": lambda _: async
 """uvicorn sleeps twice for a tenth of a second as it stops, which is longer than most tests."""
 
 each_generation = pytest.mark.parametrize("versions", [[OLD], [NEW]], ids=["old", "new"])
+
+
+def _probes():
+    """On the virtual clock a wait costs nothing, but each probe during it does."""
+    is_virtual = isinstance(asyncio.get_running_loop(), VirtualLoop)
+    return QUICK_PROBES | {"interval": "500ms"} if is_virtual else QUICK_PROBES
 
 
 class Backend(SimulatedOllama):
@@ -125,7 +132,7 @@ class Fleet:
 
     async def corral(self, *backends, settle=True, load=None, timings=None, **values):
         entries = [each.entry() if isinstance(each, Backend) else each for each in backends]
-        defaults = {"listen": "127.0.0.1:0", "backends": entries, "health": QUICK_PROBES}
+        defaults = {"listen": "127.0.0.1:0", "backends": entries, "health": _probes()}
         settings = load() if load else Settings.model_validate(defaults | values)
         listener, proxy = listen(settings), _Proxy(settings, load or (lambda: settings), timings)
         corral = Corral(f"http://127.0.0.1:{listener.getsockname()[1]}", proxy)

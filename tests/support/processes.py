@@ -1,6 +1,7 @@
 """Fixtures for tests that need Corral, or a backend, as a process."""
 
 import asyncio
+import importlib
 import os
 import subprocess
 import sys
@@ -12,13 +13,20 @@ from simulator.processes import ROOT, CorralProcess, find_program
 
 def skip_if_quick():
     if os.environ.get("QUICK"):
-        pytest.skip("`make quick` starts no process")
+        pytest.skip("`make quick` uses no other program")
 
 
 def program(*names):
     """The path of a program that the test cannot do without, under any of its names."""
     skip_if_quick()
     return find_program(*names) or pytest.skip(f"needs {' or '.join(names)}")
+
+
+@pytest.fixture(scope="session")
+def anthropic():
+    """A real client, which takes two seconds to import."""
+    skip_if_quick()
+    return importlib.import_module("anthropic")
 
 
 async def run(*command, timeout=120, **variables):
