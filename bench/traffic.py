@@ -18,6 +18,11 @@ class Timed(NamedTuple):
     def text(self) -> str:
         return "".join(json.loads(line)["message"]["content"] for line in self.body.splitlines())
 
+    @property
+    def prompt_seconds(self) -> float:
+        """As the server reports it."""
+        return float(json.loads(self.body.splitlines()[-1])["prompt_eval_duration"]) / 1e9
+
 
 def client(url: str, source: str = "127.0.0.1") -> aiohttp.ClientSession:
     connector = aiohttp.TCPConnector(limit=0, local_addr=(source, 0))

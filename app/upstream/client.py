@@ -5,7 +5,6 @@ CPU. Nearly every default is changed: they suit scripts, not a streaming proxy.
 """
 
 import asyncio
-import io
 import socket
 from collections.abc import AsyncIterator, Mapping
 from contextvars import ContextVar
@@ -23,7 +22,7 @@ from app.settings.certificates import trusting
 from app.upstream.errors import Silent, Unreachable, UpstreamError, explain_connect_failure
 from app.upstream.responses import Response
 
-_LARGE = 2**18
+_SLICE = 2**18
 _LINGER = 1.0
 _STALE_WITHIN = 1.0
 """A connection that breaks later than this was working on the request."""
@@ -81,8 +80,9 @@ class Client:
         timeout = _timeout(connect_timeout)
         session = self._fresh if only_once else self._pooled
         while True:
-            # aiohttp writes bytes in one go, which copies them, but a file in pieces.
-            data = io.BytesIO(body) if isinstance(body, bytes) and len(body) > _LARGE else body
+            data = body
+            if isinstance(body, bytes) and len(body) > _SLICE:
+                data, headers["content-length"] = _in_slices(body), str(len(body))
             opened: list[object] = []
             _sockets_opened.set(opened)
             began = monotonic()
@@ -115,6 +115,13 @@ class Client:
     async def close(self) -> None:
         await self._pooled.close()
         await self._fresh.close()
+
+
+async def _in_slices(body: bytes) -> AsyncIterator[bytes]:
+    """aiohttp would copy the whole of it, even from a file in memory."""
+    for start in range(0, len(body), _SLICE):
+        yield body[start : start + _SLICE]
+        await asyncio.sleep(0)
 
 
 def _trust(backend: BackendSettings) -> SSLContext:

@@ -1,5 +1,6 @@
 """Does history stay quick and small with a million requests in a day, and what does it cost?"""
 
+import asyncio
 import time
 from collections import Counter
 from pathlib import Path
@@ -60,14 +61,18 @@ async def _read(bench: Bench, workload: str, state_file: Path, sought: str) -> f
     return impact.peak_megabytes
 
 
-async def _cost(state_file: Path, max_age: str) -> float:
+async def _cost_ratio(state_file: Path) -> float:
+    """Both run at once, since a shared machine's speed drifts by far more than history costs."""
     async with scratch() as (folder, stack):
-        stack.callback((fleet := SimulatedFleet([Spec(slots=8, answer_tokens=1)] * 4)).kill)
-        state = {"path": str(state_file), "history_max_age": max_age}
-        stack.callback(
-            (corral := CorralProcess(folder, {"backends": fleet.urls, "state": state})).kill
-        )
-        return await per_request(Balancer(corral.url, corral, fleet.urls), connections=32)
+        balancers = []
+        for path, max_age in ((state_file, "7d"), (folder / "off.db", "0")):
+            stack.callback((fleet := SimulatedFleet([Spec(slots=8, answer_tokens=1)] * 4)).kill)
+            state = {"path": str(path), "history_max_age": max_age}
+            corral = CorralProcess(folder, {"backends": fleet.urls, "state": state})
+            stack.callback(corral.kill)
+            balancers.append(Balancer(corral.url, corral, fleet.urls))
+        on, off = await asyncio.gather(*(per_request(each, connections=32) for each in balancers))
+        return on / off
 
 
 async def run(bench: Bench) -> None:
@@ -78,8 +83,6 @@ async def run(bench: Bench) -> None:
             megabytes.append(await _read(bench, f"history, {requests:,} requests", full, sought))
         growth = megabytes[1] / megabytes[0]
         bench.report("history", "memory at ten times the requests", growth, "x", at_most=1.1)
-        ratios = [
-            await _cost(full, "7d") / await _cost(folder / "off.db", "0") for _ in range(_ROUNDS)
-        ]
+        ratios = [await _cost_ratio(full) for _ in range(_ROUNDS)]
     subject = f"a request's CPU, on over off ({min(ratios):.2f} to {max(ratios):.2f})"
     bench.report("history", subject, median(ratios), "x", at_most=1.05)

@@ -16,7 +16,7 @@ from simulator.real import RealOllama
 
 Ask = Callable[[aiohttp.ClientSession, int], Awaitable[object]]
 
-_ROUNDS = 4
+_ROUNDS = 10
 _STORY = [said("Write a very long story about a dragon.")]
 _WORDS = ("road", "blue", "city", "light", "tree", "river", "house", "dog", "runs", "sleeps")
 _BURSTS: dict[str, tuple[int, Ask]] = {
@@ -83,9 +83,10 @@ async def run(bench: Bench) -> None:
             return post(session, "/api/embed", {"model": "mini", "input": texts})
 
         through = balancers[DEFAULT_CORRAL].url
-        urls = (direct[0], through, through, direct[1])
-        calls = [1 / await _rate([url], 1, embed_all) for url in urls]
-        speed_up = (calls[0] + calls[3]) / (calls[1] + calls[2])
+        urls = (direct[0], through, through, direct[1]) * (_ROUNDS // 2)
+        calls = [(url == through, 1 / await _rate([url], 1, embed_all)) for url in urls]
+        split = sum(seconds for is_split, seconds in calls if is_split)
+        speed_up = sum(seconds for is_split, seconds in calls if not is_split) / split
         bench.report(
             "real, one call of 300 texts", DEFAULT_CORRAL, speed_up, "x one server", at_least=1.7
         )

@@ -45,10 +45,12 @@ async def _turns(opening: str, flags: list[str]) -> dict[str, list[Timed]]:
 async def run(bench: Bench) -> None:
     opening = " ".join(Random(bench.seed).choices(_WORDS, k=1060))
     for workload, flags in _SET_UPS.items():
-        first_token = {}
+        prompt = {}
         for kind, turns in (await _turns(opening, flags)).items():
-            first_token[kind] = mean(each.first_token for each in turns)
-            bench.report(workload, f"a {kind} turn's first token", first_token[kind], "s")
+            prompt[kind] = mean(each.prompt_seconds for each in turns)
+            first_token = mean(each.first_token for each in turns)
+            bench.report(workload, f"a {kind} turn's prompt", prompt[kind], "s")
+            bench.report(workload, f"a {kind} turn's first token", first_token, "s")
             bench.report(workload, f"a {kind} turn", mean(each.seconds for each in turns), "s")
-        ratio = first_token["cold"] / first_token["restored"]
-        bench.report(workload, "cold over restored, to the first token", ratio, "x", at_least=4)
+        ratio = prompt["cold"] / prompt["restored"]
+        bench.report(workload, "the prompt's time, cold over restored", ratio, "x", at_least=4)

@@ -41,6 +41,7 @@ async def test_the_original_bytes_go_upstream_without_the_clients_secrets(fleet)
     ]:
         reply = await corral.post(path, body, headers | secrets | {"User-Agent": "Copilot"})
         received = a.log[-1]
+        assert received.headers["Content-Length"] == str(len(body))
         assert (received.path, received.body, reply.body) == (path, body, body)
         assert received.headers["User-Agent"] == "Copilot"
         assert received.headers["Host"] == a.url.removeprefix("http://")
