@@ -62,13 +62,14 @@ async def _read(bench: Bench, workload: str, state_file: Path, sought: str) -> f
 
 
 async def _cost_ratio(state_file: Path) -> float:
-    """Both run at once, since a shared machine's speed drifts by far more than history costs."""
+    """Both share one core at once, since a core's speed drifts by more than history costs."""
     async with scratch() as (folder, stack):
         balancers = []
         for path, max_age in ((state_file, "7d"), (folder / "off.db", "0")):
             stack.callback((fleet := SimulatedFleet([Spec(slots=8, answer_tokens=1)] * 4)).kill)
             state = {"path": str(path), "history_max_age": max_age}
-            corral = CorralProcess(folder, {"backends": fleet.urls, "state": state})
+            settings = {"backends": fleet.urls, "state": state}
+            corral = CorralProcess(folder, settings, wrapper=("taskset", "-c", "0"))
             stack.callback(corral.kill)
             balancers.append(Balancer(corral.url, corral, fleet.urls))
         on, off = await asyncio.gather(*(per_request(each, connections=32) for each in balancers))
