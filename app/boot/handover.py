@@ -63,7 +63,8 @@ async def start_successor(listen: str, listener: socket.socket) -> int:
     finally:
         os.close(given.stderr)
     said = await _first_words(successor)
-    os.write(sys.stderr.fileno(), said.replace(_READY, b""))
+    with suppress(OSError):  # its terminal may have been closed
+        os.write(sys.stderr.fileno(), said.replace(_READY, b""))
     if _READY not in said:
         await asyncio.to_thread(successor.wait)
         lines = said.decode(errors="replace").strip().splitlines()

@@ -202,7 +202,7 @@ class Proxy(Service):
         return admin_app(
             monitoring_routes(core.scheduler, core.catalog, status, core.metrics, core.reporter),
             maintenance_routes(self.reload, self.restart),
-            machine_routes(core.pool, core.pauses, core.waker),
+            machine_routes(core.pool, core.monitor, core.pauses, core.waker),
             conversation_routes(self._archive),
             usage_routes(self._state, self._ledger),
             history_routes(self._history, self._recorder),

@@ -69,8 +69,7 @@ class ModelMemory(Service):
             await asyncio.sleep(_SAVE_EVERY)
             changed = await self.save()
             for backend in changed if turn % _SAVES_A_RETRY else self._listed():
-                is_wanted = backend.settings.wake and not backend.is_paused
-                if is_wanted and (shown := await self._ask_to_show(backend)):
+                if backend.settings.wake and (shown := await self._ask_to_show(backend)):
                     self._note(backend, shown)
 
     async def stop(self) -> None:

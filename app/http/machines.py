@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Depends, Request
 from pydantic import Field
 
+from app.fleet.monitor import Monitor
 from app.fleet.power.pauses import Pauses
 from app.fleet.power.waker import Waker
 from app.http.admin import backend_named, period, read_body, require_admin
@@ -24,7 +25,7 @@ async def _require_owner(name: str, request: Request) -> None:
     request.state.caller.require_owner(name)
 
 
-def machine_routes(pool: BackendPool, pauses: Pauses, waker: Waker) -> APIRouter:
+def machine_routes(pool: BackendPool, monitor: Monitor, pauses: Pauses, waker: Waker) -> APIRouter:
     router = APIRouter(prefix="/corral/backends", tags=["Backends"])
     admins, owners = [Depends(require_admin)], [Depends(_require_owner)]
 
@@ -69,8 +70,10 @@ def machine_routes(pool: BackendPool, pauses: Pauses, waker: Waker) -> APIRouter
         backend = backend_named(pool, name)
         if not backend.settings.wake:
             raise ApiError(409, f"{name} has no `wake` in the settings")
-        if backend.is_asleep and backend.is_paused:
-            raise ApiError(409, f"{name} is paused, and so is never woken; resume it first")
+        await monitor.settle()  # one that was only just added is not yet known to be asleep
+        if backend.is_asleep and backend.is_withdrawn:
+            state, undo = ("paused", "resume") if backend.is_paused else ("drained", "undrain")
+            raise ApiError(409, f"{name} is {state}, and so is never woken; {undo} it first")
         if backend.is_falling_asleep:
             raise ApiError(409, f"{name} is going to sleep; try again in a minute")
         if backend.is_asleep:

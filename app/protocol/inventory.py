@@ -12,6 +12,7 @@ from app.protocol.names import namespace_of, parse_name
 from app.protocol.replies import InvalidReply
 
 _MODELFILE_BYTES = 2**17
+_FOR_EVER = 365 * 86400
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +51,9 @@ class ModelInfo:
     @property
     def details(self) -> dict[str, Any]:
         return details if isinstance(details := self.entry.get("details"), dict) else {}
+
+    def never_expires(self, date: float) -> bool:
+        return self.stamp >= date + _FOR_EVER
 
     def is_like(self, other: "ModelInfo") -> bool:
         """Whether the two may differ only in their Modelfiles."""

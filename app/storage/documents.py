@@ -33,8 +33,12 @@ class Documents(Generic[D]):
 
     def set(self, name: str, document: D | None) -> None:
         if self.by_name.get(name) != document:
-            self._unsaved[name] = document
-            self._take(self.by_name)
+            self.overwrite(name, document)
+
+    def overwrite(self, name: str, document: D | None) -> None:
+        """Even if nothing seems to change, since another process may have stored one meanwhile."""
+        self._unsaved[name] = document
+        self._take(self.by_name)
 
     async def save(self) -> str:
         """Returns why it could not, if it could not."""

@@ -1,6 +1,8 @@
 """`corral restart`, with real processes."""
 
 import asyncio
+import os
+import pty
 import socket
 from collections import Counter
 
@@ -123,3 +125,13 @@ async def test_it_refuses_where_the_new_process_would_die_with_the_old(started, 
     refused = await restart(corral)
     assert refused.status_code == 409
     assert advice in refused.json()["error"]
+
+
+async def test_it_works_after_its_terminal_has_been_closed(started):
+    ends = pty.openpty()
+    # The outer shell leads the session, so that the terminal does not become its own.
+    wrapper = ["sh", "-c", f'sh -c \'exec "$@" 2>{os.ttyname(ends[1])}\' sh "$@"; sleep 60', "sh"]
+    _, corral, _ = await started(wrapper=wrapper)
+    for each in ends:
+        os.close(each)
+    assert (await restart(corral)).status_code == 200

@@ -1,8 +1,9 @@
 import asyncio
 import time
-from datetime import datetime
+from datetime import UTC, datetime
 
 import pytest
+from aiohttp import web
 
 from simulator.answers import Answer
 from tests.support.waiting import eventually
@@ -58,16 +59,42 @@ async def test_an_answer_that_cannot_move_finishes_and_new_work_is_told_why(flee
     await eventually(lambda: not loaded(a))
 
 
-async def test_what_the_owner_loads_during_a_pause_stays_even_across_a_restart(fleet):
-    corral = await fleet.corral(a := await fleet.backend(), health=PROBES)
+@pytest.mark.parametrize(
+    ("kept", "expires_in", "stays"), [([], 1e9, True), (["m"], 300, True), (["m"], 1e9, False)]
+)
+async def test_a_restart_during_a_pause_unloads_only_what_corral_must_have_kept(
+    fleet, kept, expires_in, stays
+):
+    entry = (a := await fleet.backend()).entry(keep_loaded=kept)
+    corral = await fleet.corral(entry, health=PROBES)
     await corral.post("/corral/backends/a/pause")
     await asyncio.sleep(2)
     await fleet.client(a.url).chat()
+    listing = (await fleet.client(a.url).get("/api/ps")).json
+    listing["models"][0]["expires_at"] = datetime.fromtimestamp(
+        time.time() + expires_in, UTC
+    ).isoformat()
+
+    async def list_loaded(_):
+        return web.json_response(listing) if loaded(a) else None
+
+    a.answer_with(list_loaded, "/api/ps")
     await asyncio.sleep(10)
     await corral.stop()
-    await fleet.corral(a, health=PROBES)
+    assert loaded(a), "its owner may load models during a pause"
+    await fleet.corral(entry, health=PROBES)
     await asyncio.sleep(10)
-    assert loaded(a)
+    assert bool(loaded(a)) == stays
+
+
+@pytest.mark.parametrize(("action", "undo"), [("pause", "resume"), ("drain", "undrain")])
+async def test_a_process_that_has_yet_to_read_a_pause_can_end_it(fleet, action, undo):
+    a = await fleet.backend()
+    one, two = await fleet.corral(a), await fleet.corral(a)
+    await one.post(f"/corral/backends/a/{action}")
+    await two.post(f"/corral/backends/a/{undo}")
+    await asyncio.sleep(10)
+    assert [(await each.chat()).status for each in (one, two)] == [200, 200]
 
 
 async def test_a_pause_ends_on_time_and_with_a_drain_survives_a_restart(fleet):

@@ -4,6 +4,7 @@ import time
 import pytest
 from aiohttp import web
 
+from tests.support.fleet import each_generation
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.virtual
@@ -277,3 +278,70 @@ async def test_a_silent_machine_is_woken_by_the_first_call_after_a_restart(fleet
     await eventually(lambda: desk.calls)
     network.restore("127.0.0.2")
     assert (await chat).status == 200
+
+
+@each_generation
+async def test_heartbeats_refuse_no_prompt_that_fits_on_a_sleeping_machine(fleet, asleep):
+    settings = {"timeouts": {"heartbeat": 1}, "context": {"overflow": "refuse"}}
+    corral, desk = await asleep(
+        await fleet.backend(context=512), spec={"context": 8192}, **settings
+    )
+    await corral.chat()  # so that the small one has the model loaded
+    await asyncio.sleep(3)
+    history = [{"role": "user", "content": each} for each in ("word " * 3000, "so?")]
+    reply = await corral.chat(path="/v1/messages", messages=history)
+    assert (reply.answer.is_complete, desk.calls) == (True, ["on"])
+
+
+async def test_a_backlog_that_cannot_fit_there_does_not_wake_it(fleet):
+    large = await fleet.backend(context=8192, tokens_per_second=4)
+    desk = Desktop(await fleet.backend(context=512), await fleet.backend())
+    corral = await fleet.corral(desk.entry(name="desk"), large.entry(slots=1), health=PROBES)
+    for name in ("desk", large.name):
+        await corral.chat(headers={"X-Corral-Backend": name})
+    await asyncio.sleep(3)
+    await desk.backend.kill()
+    await eventually(lambda: corral.has_states(desk="down"))
+    replies = await asyncio.gather(*(corral.chat(f"{n} " + "word " * 1500) for n in range(30)))
+    assert ({each.backend for each in replies}, desk.calls) == ({large.name}, [])
+
+
+async def test_a_model_seen_only_while_paused_can_be_shown(fleet):
+    """`ollama run` begins with a show, and stops if that fails."""
+    desk = Desktop(await fleet.backend("only"), await fleet.backend())
+    await desk.backend.kill()
+    corral = await fleet.corral(desk.entry(name="desk"), health=PROBES)
+    await corral.post("/corral/backends/desk/pause", {"for": "1m"})
+    await desk.backend.start()
+    await asyncio.sleep(30)
+    await desk.backend.kill()
+    await asyncio.sleep(40)
+    assert (await corral.post("/api/show", {"model": "only"})).status == 200
+
+
+async def test_the_command_wakes_a_silent_machine_that_was_only_just_added(fleet):
+    desk = Desktop(await fleet.backend(host="127.0.0.2"), await fleet.backend())
+    asyncio.get_running_loop().network.unplug("127.0.0.2")
+    desk.obeys = False
+    corral = await fleet.corral(desk.entry(name="desk"), settle=False, health=PROBES)
+    assert (await corral.post("/corral/backends/desk/wake")).json["state"] == "down"
+    await eventually(lambda: desk.calls == ["on"])
+
+
+async def test_the_command_does_not_wake_a_drained_machine(asleep):
+    corral, desk = await asleep()
+    await corral.post("/corral/backends/desk/drain")
+    assert "undrain it first" in (await corral.post("/corral/backends/desk/wake")).json["error"]
+    await asyncio.sleep(5)
+    assert not desk.calls
+
+
+async def test_one_that_was_paused_as_it_was_being_woken_is_left_on(asleep):
+    corral, desk = await asleep()
+    desk.obeys = False
+    await corral.post("/corral/backends/desk/wake")
+    await corral.post("/corral/backends/desk/pause", {"for": "5s"})
+    await asyncio.sleep(8)
+    await desk.backend.start()
+    await asyncio.sleep(60)
+    assert desk.calls == ["on"]

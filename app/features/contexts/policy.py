@@ -58,14 +58,15 @@ class EarlyRefusal(Link):
         request, now = call.request, monotonic()
         model, wanted = (await self._catalog.plan(request, call.labels, call.backend)).targets[0]
         backends = self._catalog.pool.holding(wanted, is_available=True)
-        runners = [each.runners[wanted.model or ""] for each in backends]
+        asleep = self._catalog.waker.wakeable(wanted)
+        runners = [each.runners[wanted.model or ""] for each in (*backends, *asleep)]
         contexts = {each: each.context_for(wanted.options, now) or 0 for each in runners}
         if not runners or not all(contexts.values()):
             return None
         largest = max(contexts.values())
         guess = forecast.prompt_tokens(runners[0], request.prompt.size)
         for runner in (each for each in runners if contexts[each] == largest < guess):
-            if runner.is_loaded_for(wanted.options):
+            if runner.backend in backends and runner.is_loaded_for(wanted.options):
                 with suppress(*NO_ANSWER):
                     async with asyncio.timeout(PATIENCE):
                         driver = self._drivers.of(runner.backend)

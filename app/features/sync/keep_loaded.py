@@ -19,7 +19,6 @@ _LOOK_EVERY = 0.5
 _QUIET_FOR = 60.0
 """A model that has answered this recently is running work, and is not unloaded for a kept one."""
 _SETTLES_IN = 2.0
-_FOR_EVER = 365 * 86400
 
 
 def due_to_load(pool: BackendPool, now: float, date: float) -> Iterator[Runner]:
@@ -35,7 +34,7 @@ def due_to_load(pool: BackendPool, now: float, date: float) -> Iterator[Runner]:
 def _is_due(runner: Runner, now: float, date: float) -> bool:
     backend, memory = runner.backend, runner.backend.memory
     if loaded := backend.loaded.get(runner.model):  # but loading with other options would reload it
-        return loaded.stamp < date + _FOR_EVER and not memory.options_of(runner.model).num_ctx
+        return not loaded.never_expires(date) and not memory.options_of(runner.model).num_ctx
     others = [
         each
         for model, each in backend.runners.items()

@@ -62,7 +62,7 @@ class Pauses(Service):
 
     async def pause(self, backend: Backend, seconds: float | None) -> str:
         """This and the next two return why the change is not stored yet, if it is not."""
-        self._choices.set(backend.name, _Choice(True, seconds and time.time() + seconds))
+        self._choices.overwrite(backend.name, _Choice(True, seconds and time.time() + seconds))
         self.apply()
         self._paused_at[backend] = monotonic()
         return await self._choices.save()
@@ -70,13 +70,13 @@ class Pauses(Service):
     async def resume(self, backend: Backend) -> str:
         hours, now = backend.settings.hours, time.time()
         until = hours.next_boundary(now) if hours and not hours.include(now) else None
-        self._choices.set(backend.name, _Choice(False, until) if until else None)
+        self._choices.overwrite(backend.name, _Choice(False, until) if until else None)
         self.apply()
         return await self._choices.save()
 
     async def drain(self, backend: Backend, is_draining: bool) -> str:
         if not backend.settings.discover:  # another machine may get its address
-            self._drains.set(backend.name, Document() if is_draining else None)
+            self._drains.overwrite(backend.name, Document() if is_draining else None)
         self._scheduler.set_draining(backend, is_draining, monotonic())
         return await self._drains.save()
 
@@ -152,7 +152,10 @@ class Pauses(Service):
         await self._monitor.await_loaded(backend)
         # After a restart, only the models that would never expire are sure to be Corral's.
         is_all = self._paused_at.get(backend) or backend.used_at
-        models = [e for e in backend.loaded if is_all or e in backend.settings.kept_keys]
+        kept = {model for model, info in backend.loaded.items() if info.never_expires(time.time())}
+        models = (
+            [*backend.loaded] if is_all else sorted(kept.intersection(backend.settings.kept_keys))
+        )
 
         async def unload(backend: Backend) -> None:
             for model in models:

@@ -145,10 +145,12 @@ class Waker(Service):
 
         async with asyncio.TaskGroup() as group:
             group.create_task(call())
+            was_paused = False
             while self.is_waking(backend):
                 await asyncio.sleep(_LOOK_EVERY)
+                was_paused |= backend.is_paused
                 self._monitor.probe_now(backend)
             if backend.health.up_since >= tries.began:
                 tries.start_seconds = backend.health.up_since - tries.began
-                if not tries.hook_failure:  # otherwise its owner may have switched it on
+                if not (tries.hook_failure or was_paused):  # or its owner may have switched it on
                     self.on_woken(backend)

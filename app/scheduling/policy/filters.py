@@ -68,7 +68,11 @@ def candidates(runners: list[Runner], wanted: Constraints, now: float) -> list[R
     runners = [each for each in runners if is_available(each.backend, wanted)]
     if wanted.labels or wanted.backend or wanted.barred or wanted.pin or wanted.build is not None:
         runners = [each for each in runners if is_suitable(each, wanted)]
-    for passes, applies in PREFERENCES if len(runners) > 1 else ():
+    return preferred(runners, wanted, now) if len(runners) > 1 else runners
+
+
+def preferred(runners: list[Runner], wanted: Constraints, now: float) -> list[Runner]:
+    for passes, applies in PREFERENCES:
         if applies(wanted):
             runners = [each for each in runners if passes(each, wanted, now)] or runners
     return runners
