@@ -192,7 +192,7 @@ class Inference:
         options = body.get("options") or {} if path.startswith("/api/") else {}
         if not isinstance(context := options.get("num_ctx", self._spec.context), int):
             raise Refusal(500, 'option "num_ctx" must be of type integer')
-        return context
+        return min(context, self._spec.trained_context or context)
 
     def _may_cut(self, path: str, body: dict[str, Any]) -> bool:
         """The `/v1` routes ignore `truncate`."""

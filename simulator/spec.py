@@ -30,6 +30,8 @@ class Spec:
     version: str = OLD
     context: int = 4096
     """The default, which Ollama derives from the machine's memory."""
+    trained_context: int | None = None
+    """Ollama lowers a larger `num_ctx` to this."""
     shares_context: bool = False
     """Between its slots, as llama.cpp does by default."""
     is_on_gpu: bool = True

@@ -35,7 +35,7 @@ def requests(
     until: Annotated[str | None, Option(metavar="T")] = None,
     client: Annotated[str | None, Option(metavar="NAME")] = None,
     user: Annotated[str | None, Option(metavar="NAME")] = None,
-    model: Annotated[str | None, Option(metavar="NAME")] = None,
+    model: Annotated[str | None, Option(metavar="NAME", help="For an alias, its target.")] = None,
     failed: Annotated[bool, Option("--failed", help="Only those with no whole answer.")] = False,
     slowest: Annotated[bool, Option("--slowest", help="The slowest first.")] = False,
     as_csv: Annotated[bool, Option("--csv", help="Print all of them as CSV.")] = False,
@@ -56,7 +56,7 @@ def requests(
         typer.echo(json.dumps({"requests": [*rows]}, indent=2))
     elif as_csv:
         _write_csv(rows)
-    elif not (first := [*islice(rows, _SHOWN + 1)]):
+    elif not (first := [*map(_without_newlines, islice(rows, _SHOWN + 1))]):
         is_off = not remote.request("GET", "/corral/status")["keeps_history"]
         text = "none are kept, as state.history_max_age is 0" if is_off else "no request matches"
         fail(text) if id else typer.echo(f"{text[0].upper()}{text[1:]}.")
@@ -88,6 +88,11 @@ def _fetch(remote: "Remote", query: Row) -> Iterator[Row]:
         yield from reply["requests"]
         if not (page := reply["next"]):
             return
+
+
+def _without_newlines(row: Row) -> Row:
+    """A model's name could otherwise pass for a line of Corral's own."""
+    return {k: v.replace("\n", " ") if isinstance(v, str) else v for k, v in row.items()}
 
 
 def _write_csv(rows: Iterator[Row]) -> None:

@@ -63,6 +63,10 @@ def history_routes(store: HistoryStore, recorder: HistoryRecorder) -> APIRouter:
             after=_place(page) if page else None,
             limit=limit,
         )
+        if search.until < search.since:
+            raise ApiError(
+                400, "until is before since; a time alone means the last one that passed"
+            )
         async with reports.turn():
             await recorder.save()
             records, after = await store.find(search)
@@ -115,10 +119,10 @@ def _moment(name: str, text: str | None, default: float) -> float:
         raise ApiError(400, f"{name}: {error}") from None
 
 
-def _spellings(model: str) -> tuple[str, str]:
+def _spellings(model: str) -> tuple[str, str, str]:
     with suppress(ValueError):
-        return model, parse_name(model).key
-    return model, model
+        return model, (key := parse_name(model).key), key.removesuffix(":latest")
+    return model, model, model
 
 
 def _place(page: str) -> tuple[float, int]:

@@ -26,6 +26,7 @@ from app.relay.phases import phases_of
 from app.relay.stream import Stream
 from app.relay.watchdog import Activity
 from app.scheduling.scheduler import Scheduler
+from app.scheduling.state import Runner
 from app.telemetry.results import AttemptResult, Bill
 from app.upstream.driver import Driver
 from app.upstream.errors import ErrorReply, Silent, Unreachable, UpstreamError
@@ -55,12 +56,13 @@ class Attempt:
         self._tokens = (0, 0)
         """The prompt and answer tokens that this attempt adds to the request's."""
         self._failure: tuple[Fault, str] | None = None
-        self.has_caller_left = False
+        self.has_caller_left = self._may_cut = False
         self._slot: int | None = None
 
     async def run(self, request: Request, choose_slot: ChooseSlot | None = None) -> Outcome:
         """Relays all but the last frames, which it returns. Raises what ends the whole call."""
         answer = self._continue if self._delivery.has_begun else self._start
+        self._may_cut = request.may_be_cut
         try:
             with self.activity.scope, self._reservation:
                 if request.received is None and request.size > UNCOUNTED:  # it is written anew
@@ -85,8 +87,6 @@ class Attempt:
 
     def result(self) -> AttemptResult:
         lease, now, (fault, cause) = self.lease, monotonic(), self._failure or (None, "")
-        has_given = self.usage or (lease.first_byte_at and self._delivery.has_begun)
-        options = lease.demand.constraints.options
         return AttemptResult(
             lease.backend.name,
             lease.demand.constraints.model or "",
@@ -96,10 +96,23 @@ class Attempt:
             fault.value if fault and fault not in NOBODYS_FAULT else "",
             lease.why,
             self._bill(),
-            phases_of(lease, self.usage, not (has_given or self.has_caller_left), now),
-            (lease.runner and lease.runner.context_for(options, now)) or 0,
+            phases_of(lease, self.usage, self._useful_until(now), now),
+            self._context(lease.runner, now) if lease.runner else 0,
             fault and (fault.value, cause),
         )
+
+    def _useful_until(self, now: float) -> float:
+        if self.usage or self.has_caller_left:
+            return now
+        if not (self.lease.first_byte_at and self._delivery.has_begun):
+            return 0
+        return max(self.activity.moved_at, self.lease.first_byte_at) if self._failure else now
+
+    def _context(self, runner: Runner, now: float) -> int:
+        """Ollama lowers a `num_ctx` to the model's limit. Before a cut, its listing was read."""
+        asked = runner.context_for(self.lease.demand.constraints.options, now) or 0
+        listed = runner.backend.loaded.get(runner.model) if self._may_cut else None
+        return min(asked, (listed and listed.context_length) or asked)
 
     def _bill(self) -> Bill:
         """Work that the client did not get is free, unless the client itself stopped it."""

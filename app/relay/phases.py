@@ -9,10 +9,11 @@ _LONGEST_OVERHEAD = 0.5
 """Ollama counts its overhead as a load. More than this is a load that Corral did not foresee."""
 
 
-def phases_of(lease: Lease, usage: Usage | None, is_lost: bool, now: float) -> Phases:
-    total = now - lease.granted
-    if is_lost:
-        return Phases(retry=total)
+def phases_of(lease: Lease, usage: Usage | None, useful_until: float, now: float) -> Phases:
+    """The time after `useful_until` came to nothing."""
+    if useful_until <= lease.granted:
+        return Phases(retry=now - lease.granted)
+    total, lost, now = useful_until - lease.granted, now - useful_until, useful_until
     if usage and usage.answer_seconds:
         is_load = lease.is_cold or usage.load_seconds > _LONGEST_OVERHEAD
         load, work = usage.load_seconds * is_load, usage.prompt_seconds + usage.answer_seconds
@@ -28,5 +29,5 @@ def phases_of(lease: Lease, usage: Usage | None, is_lost: bool, now: float) -> P
         usual = forecast.per_character(runner, now) * demand.prompt.size
         load = max(silent - usual, 0) if demand.streams else min(forecast.load_time(runner), silent)
     if demand.streams or not demand.generates:
-        return Phases(waited, load, silent - load, now - spoke)
-    return Phases(waited, load, 0, silent - load)  # nothing shows where the reading ended
+        return Phases(waited, load, silent - load, now - spoke, lost)
+    return Phases(waited, load, 0, silent - load, lost)  # nothing shows where the reading ended

@@ -9,7 +9,8 @@ from pydantic import ByteSize, TypeAdapter
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _QUANTITY = re.compile(r"([0-9]{1,18}(?:\.[0-9]*)?|\.[0-9]+)\s*([a-z]*)")
 _TIME_OF_DAY = re.compile(r"(YESTERDAY )?([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}))?")
-_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
+_DATE = re.compile(r"\d{4}-\d\d-\d\d( \d\d:\d\dZ?|(T\d\d:\d\d| \d\d:\d\d:\d\d).*)?", re.ASCII)
+"""Python alone would read 15.30 as just after three, and 09:00-10:00 as a time with an offset."""
 _LOST_PLUS = re.compile(r"(?<=:[0-9]{2}) (?=[0-9]{2}:?[0-9]{2}$)|(?<=\.[0-9]{3}) ")
 _SIZE = TypeAdapter(ByteSize)
 
@@ -40,7 +41,7 @@ def parse_moment(text: str, now: float) -> float:
             today = datetime.fromtimestamp(now)
             moment = datetime.combine(today, time(int(clock[2]), int(clock[3]), int(clock[4] or 0)))
             return (moment - timedelta(days=bool(clock[1]) or moment > today)).timestamp()
-        if _DATE.match(text):
+        if _DATE.fullmatch(text):
             # In a query, the + of an offset arrives as a space.
             return datetime.fromisoformat(_LOST_PLUS.sub("+", text)).timestamp()
         if text[-1:].isalpha():

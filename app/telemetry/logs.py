@@ -62,6 +62,7 @@ def _fields_of(result: RequestResult) -> dict[str, object]:
         "load_seconds": phases.load,
         "reading_seconds": phases.reading,
         "writing_seconds": phases.writing,
+        "retry_seconds": phases.retry,
         "first_token_seconds": result.first_token_seconds,
         "attempts": len(attempts),
         "faults": ",".join([f"{e.backend}:{e.failure[0]}" for e in attempts if e.failure][:10]),

@@ -109,8 +109,10 @@ class RequestResult(Struct, frozen=True):
     def reason(self) -> str:
         """Why it failed, if it did."""
         if self.outcome is Outcome.CANCELLED and self.first_token_seconds is None:
-            where = f"backend {self.backend} had not begun" if self.backend else "it was queued"
-            return f"the caller gave up while {where}"
+            if not self.backend and self.queue_seconds > self.seconds / 2:
+                return "the caller gave up while it was queued"
+            who = f"backend {self.backend}" if self.backend else "the fleet"
+            return f"the caller gave up before {who} had answered"
         if self.error or self.status < 400 or not self.backend:
             return self.error
         return f"backend {self.backend} refused it; its words went to the client alone"

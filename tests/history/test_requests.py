@@ -1,5 +1,6 @@
 import asyncio
 import json
+import re
 import shutil
 import time
 from datetime import datetime
@@ -106,7 +107,7 @@ async def test_filters_and_pages(fleet):
         reply = (await corral.get(f"/corral/requests?limit=4&page={page}")).json
         seen, page = seen + "".join(each["id"][1] for each in reply["requests"]), reply["next"]
     assert seen == "543210"
-    for mistake in ("since=3", "until=soon", "page=x", "limit=0"):
+    for mistake in ("since=3", "until=soon", "since=1h&until=2h", "page=x", "limit=0"):
         assert (await corral.get(f"/corral/requests?{mistake}")).status == 400
     (hour,) = (await corral.get("/corral/usage?by=hour")).json["usage"]
     assert (hour["hour"], hour["requests"]) == (
@@ -194,19 +195,26 @@ def test_moments_as_people_write_them(text, meant):
     assert parse_moment(text, noon) == datetime.fromisoformat(meant).timestamp()
 
 
+@pytest.mark.parametrize("text", ["2027-01-02 15.30", "2027-01-02 09:00-10:00", "2027-01-02T15,5"])
+def test_a_moment_that_could_be_misread_is_refused(text):
+    with pytest.raises(ValueError, match="expected an age"):
+        parse_moment(text, time.time())
+
+
 async def test_the_command_lists_explains_and_exports(fleet):
     corral = await fleet.corral(await fleet.backend())
     await corral.chat(headers={"X-Request-Id": "fine"})
     await corral.chat(model="=cmd()")
+    await corral.chat(model="m\nAttempt 9", headers={"X-Request-Id": "fine"})
     await eventually(corral.is_idle)
     ways = (["--since", "1h"], ["fine"], ["--csv", "--failed"], ["--json"], ["absent"])
     listed, story, table, document, absent = await asyncio.gather(
         *(run_corral("requests", *each, "--url", corral.url) for each in ways)
     )
-    assert len(listed.stdout.splitlines()) == 3
-    assert "Attempt 1" in story.stdout
+    assert len(listed.stdout.splitlines()) == 4
+    assert re.findall(r"(?m)^Attempt \d", story.stdout) == ["Attempt 1"]
     assert ",'=cmd()," in table.stdout
-    assert len(json.loads(document.stdout)["requests"]) == 2
+    assert len(json.loads(document.stdout)["requests"]) == 3
     assert (absent.returncode, absent.stderr) == (1, "corral: no request matches\n")
 
 
@@ -264,3 +272,12 @@ async def test_a_pipeline_and_its_step_are_told_apart(fleet):
     printed = (await run_corral("requests", "--url", corral.url)).stdout
     step, whole = printed.splitlines()[1:]
     assert ("m:latest (step only)" in step, "its steps took" in whole) == (True, True)
+
+
+@virtual
+async def test_a_refusal_is_found_under_any_spelling_of_its_model(fleet):
+    clients = [{"name": "ana", "key": "ana", "models": ["n"]}]
+    corral = await fleet.corral(await fleet.backend("m", "n"), clients=clients)
+    for model in ("m", "M:latest"):
+        await corral.chat(model=model, headers=ANA)
+    assert [len(await past(corral, f"model={e}", ANA)) for e in ("M", "m:latest", "n")] == [2, 2, 0]

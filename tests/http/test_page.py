@@ -170,7 +170,7 @@ async def test_a_lack_of_memory_is_told_from_a_crash_and_repeats_are_grouped(fle
     await button(page, "Show all 4 failures").click()
     await expect(page.locator("#failures li")).to_contain_text(
         [
-            "Gave up the caller gave up while backend b had not begun",
+            "Gave up the caller gave up before backend b had answered",
             "404 unknown route",
             "(35 times)",
             "Attempt 1: a ran out of memory (status 500)Attempt 2: b had the model crash",

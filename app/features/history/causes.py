@@ -18,9 +18,9 @@ def main_cause(record: Record, ahead: Counter[str] | None = None) -> str:
         return "; ".join(faults) if faults and record.status < 503 else record.error
     if record.error:
         return f"{record.error}, after {_time(record.seconds)}"
-    cut = f"its prompt was cut to fit a context{_of(record.context)}"
-    slowest = _slowest_part(record, faults, ahead or Counter())
-    return f"{cut}; {slowest}" if record.truncated else slowest
+    said = ["the caller left before the end"] * (record.outcome == "cancelled")
+    said += [f"its prompt was cut to fit a context{_of(record.context)}"] * record.truncated
+    return "; ".join([*said, _slowest_part(record, faults, ahead or Counter())])
 
 
 def _slowest_part(record: Record, faults: list[str], ahead: Counter[str]) -> str:
@@ -33,15 +33,19 @@ def _slowest_part(record: Record, faults: list[str], ahead: Counter[str]) -> str
         "retry": record.retry_seconds,
     }
     parts["other"] = record.seconds - sum(parts.values())
-    longest, where = max(parts, key=parts.__getitem__), record.backend or "the fleet"
-    time = _time(parts[longest])
+    longest = max(parts, key=parts.__getitem__)
+    time, attempts = _time(parts[longest]), sorted(record.attempts, key=lambda each: each.seconds)
+    where = attempts[-1].backend if attempts else record.backend or "the fleet"
     if longest == "other" and not record.attempts:  # a pipeline's are its steps'
         return f"its steps took {time}"
+    outside = record.seconds - parts["queue"] - parts["wake"] - sum(e.seconds for e in attempts)
+    if longest == "other" and outside < parts["other"] / 2:
+        return f"spent {time} at {where} beyond its work, as behind other users or a slow reader"
     return {
         "writing": f"{where} took {time} to write an answer{_of(record.answer_tokens)}",
         "reading": f"{where} took {time} to read a prompt{_of(record.prompt_tokens)}",
         "load": f"{where} had to load {record.model}, which took {time}",
-        "wake": f"waited {time} for {where} to wake",
+        "wake": f"waited {time} for {record.backend or where} to wake",
         "queue": f"waited {time} {_behind(ahead)}",
         "retry": f"lost {time} when {'; '.join(faults) or 'it was started again'}",
         "other": f"spent {time} outside any backend, as on an earlier turn or a slow connection",

@@ -61,8 +61,8 @@ class Search(NamedTuple):
     id: str | None = None
     client: str | None = None
     user: str | None = None
-    models: tuple[str, str] | None = None
-    """A name as it was typed, and its key."""
+    models: tuple[str, str, str] | None = None
+    """The spellings of one name, since a refused request has only its client's."""
     is_failed: bool = False
     is_slowest_first: bool = False
     after: tuple[float, int] | None = None
@@ -103,7 +103,7 @@ class HistoryStore:
             "id = ?": search.id and [search.id],
             "client = ?": search.client and [search.client],
             "user = ?": search.user and [search.user],
-            "model IN (?, ?)": search.models,
+            "model COLLATE NOCASE IN (?, ?, ?)": search.models,
             "failed = ?": search.is_failed and [True],
             f"({order}, number) < (?, ?)": search.after,
         }
@@ -117,15 +117,20 @@ class HistoryStore:
         return [_decode(e[2]) for e in rows], rows[-1][:2] if len(rows) == search.limit else None
 
     async def ahead_of(self, record: Record) -> Counter[str]:
-        """By client, the requests that got their slots before it, and held them as it waited."""
+        """By client, the requests that got their slots before it, and held them as it waited.
+
+        Other models have slots of their own, so they count only if its own model had no request.
+        """
         query = """
-            SELECT client, count() FROM requests
+            SELECT client, sum(model = ?3), count(DISTINCT id) FROM requests
             WHERE time BETWEEN ?1 - ?5 AND ?2 AND time + seconds > ?1 AND time + waited < ?2
                 AND (model = ?3 OR backend = ?4) AND backend != '' AND (time, id) != (?1, ?6)
             GROUP BY client"""
         served_at = record.time + record.wake_seconds + record.queue_seconds
         values = [record.time, served_at, record.model, record.backend, _LONGEST_IN_THE_WAY]
-        return Counter(dict(await self._all(query, [*values, record.id])))
+        rows = await self._all(query, [*values, record.id])
+        same_model = +Counter({client: count for client, count, _ in rows})
+        return same_model or Counter({client: count for client, _, count in rows})
 
     async def traffic(self, first: int, step: int, client: str | None) -> list[Any]:
         """For each step from the first minute: requests, failures, their waits, and the longest."""

@@ -36,6 +36,13 @@ class Context:
     messages: list[Message]
     has_had_a_turn: bool = False
     """From then on its calls go ahead of pipelines that have not begun."""
+    _waited_until: float = 0
+
+    def count_wait(self, step: Trace) -> None:
+        """Steps that wait at the same time make the request wait only once."""
+        began = max(step.context.started, self._waited_until)
+        self._waited_until = max(step.context.started + step.queue_seconds, began)
+        self.call.trace.waited(self._waited_until - began)
 
 
 class Steps:
@@ -131,7 +138,7 @@ class Steps:
             asking = self._relay.run(call, answer or (collected := Collector()))
             await within_timeout(step, asking, call.attempts or 1)
         context.has_had_a_turn = True
-        caller.trace.waited(trace.queue_seconds)
+        context.count_wait(trace)
         if answer:
             return None
         caller.trace.degraded(*trace.degradations)
