@@ -28,6 +28,8 @@ from simulator.valkey import Valkey
 
 _CLIENTS = 40
 _MODELS = ("m", "open", "think", "think-open")
+_VERSIONS = (OLD, NEW)
+"""Answers and vectors keep to one build, so each has a machine that fails only with the fleet."""
 _OUTAGE_EVERY = 10
 _KEY = {"X-Api-Key": "chaos"}
 _FEATURES = {
@@ -111,7 +113,8 @@ class Chaos:
         async with AsyncExitStack() as stack:
             sessions = [await stack.enter_async_context(client(e.url)) for e in self._corrals]
             traffic = asyncio.gather(*(keep_asking() for _ in range(_CLIENTS)))
-            torments = (self._torment(*each, traffic) for each in enumerate(machines[1:]))
+            tormented = enumerate(machines[len(_VERSIONS) :])
+            torments = (self._torment(*each, traffic) for each in tormented)
             await asyncio.gather(traffic, self._cut_the_power(machines, traffic), *torments)
 
     async def settle(self) -> tuple[float, int]:
@@ -205,7 +208,8 @@ async def _get(corral: CorralProcess, path: str) -> str:
 async def main(requests: int, seed: int) -> list[str]:
     """Returns what went wrong."""
     async with scratch() as (folder, stack):
-        machines = [Machine(version) for version in Random(seed).sample([OLD, NEW, NEW], 3)]
+        versions = Random(seed).sample(_VERSIONS, len(_VERSIONS))
+        machines = [Machine(version) for version in versions * 2]
         for machine in machines:
             stack.callback(lambda machine=machine: machine.process.kill())  # type: ignore[misc]
         if (binary := find_program("valkey-server", "redis-server")) is None:
