@@ -60,10 +60,16 @@ def text_size(fields: Mapping[str, Any]) -> int:
 
 def _text_of(value: object, depth: int = 4) -> str:
     """The words of a message in any dialect, whether a string or nested parts."""
-    while depth and isinstance(value, dict):
-        value, depth = value.get("content") or value.get("text") or value.get("output"), depth - 1
-    if depth and isinstance(value, list):
-        return "".join([_text_of(part, depth - 1) for part in value])
+    while depth and not isinstance(value, str):
+        depth -= 1
+        if isinstance(value, dict):
+            value = value.get("content") or value.get("text") or value.get("output")
+        elif not isinstance(value, list):
+            break
+        elif len(value) == 1:  # as in most of an agent's hundreds of messages
+            value = value[0]
+        else:
+            return "".join([_text_of(part, depth) for part in value])
     return value if isinstance(value, str) else ""
 
 
