@@ -71,6 +71,8 @@ class OpenAICodec(ChatCodec):
         self._wants_usage = False
         self._tool_calls = 0
         self._has_finished = False
+        self._has_role = False
+        """OpenAI's client joins the strings of all deltas, so the role must come only once."""
         self._calls_read: list[dict[str, Any]] = []
         """Most servers send a tool call in pieces, so they are given out only at the finish."""
 
@@ -151,7 +153,10 @@ class OpenAICodec(ChatCodec):
         data = event_data(frame)
         if not data.startswith(b"{") or "id" not in self._envelope:
             return frame
-        return self.frame(read_line(data) | {"id": self._envelope["id"]})
+        match chunk := read_line(data):
+            case {"choices": [{"delta": dict(delta)}]} if self._has_role:
+                delta.pop("role", None)
+        return self.frame(chunk | {"id": self._envelope["id"]})
 
     def encode(self, event: Event) -> bytes:
         envelope = self._envelope | {"object": self._chunk_kind}
@@ -172,10 +177,14 @@ class OpenAICodec(ChatCodec):
     def decode_tokens(self, frames: bytes) -> list[tuple[str, str]]:
         lines = frames.removeprefix(b"data:").replace(b"\ndata:", b"")
         choices = [each.choices[0] for each in _decode_tokens(lines)]
+        self._has_role = self._has_role or any(each.delta.role for each in choices)
         return [(each.delta.content or each.text, each.delta.reasoning) for each in choices]
 
     def _choice(self, key: str, event: Event) -> dict[str, Any]:
         message = self.from_native(native_message(event))
+        if key == "delta" and self._has_role:
+            del message["role"]
+        self._has_role = True
         for call in message.get("tool_calls", ()):
             call["index"], self._tool_calls = self._tool_calls, self._tool_calls + 1
         has_called = self._tool_calls and event.finish_reason == "stop"
@@ -199,6 +208,7 @@ class OpenAICodec(ChatCodec):
     def _event(self, value: dict[str, Any]) -> Event:
         choice = (value.get("choices") or [{}])[0]
         message = choice.get("delta") or choice.get("message") or {}
+        self._has_role |= bool(message.get("role"))
         event = Event(
             text_in(message.get("content") or choice.get("text")),
             text_in(message.get("reasoning") or message.get("reasoning_content")),

@@ -1,0 +1,40 @@
+"""A request or an answer means the same after it has been translated."""
+
+
+import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletionChunk
+
+from app.protocol.codecs.base import Event
+from app.protocol.codecs.openai import OpenAICodec
+from app.protocol.transcript import Transcript
+
+LAST = Event(finish_reason="stop", is_last=True)
+
+
+def writer():
+    return OpenAICodec().answering({}, "m", "1")
+
+
+def assembled(frames):
+    """By OpenAI's own client."""
+    state = ChatCompletionStreamState()
+    for frame in frames.split(b"\n\n")[:-2]:
+        state.handle_chunk(ChatCompletionChunk.model_validate_json(frame.removeprefix(b"data: ")))
+    return state.current_completion_snapshot.choices[0]
+
+
+@pytest.mark.parametrize("how", ["translated", "continued", "continued unread", "run again"])
+def test_a_stream_names_its_role_once(how):
+    codec, other = writer(), writer()
+    frames = (codec if how == "translated" else writer()).encode(Event(thinking="Hmm"))
+    transcript, rest = Transcript(codec), [Event("Hel"), Event("lo"), LAST]
+    if how == "continued unread":
+        assert transcript.defer(frames)
+        transcript.flush()
+    elif how != "translated":
+        transcript.read(frames)
+    if how == "run again":
+        frames += codec.start_again(True) + codec.splice(other.encode(rest.pop(0)))
+    message = assembled(frames + b"".join(map(codec.encode, rest))).message
+    assert (message.role, message.content) == ("assistant", "Hello")
