@@ -1,11 +1,13 @@
 """A request or an answer means the same after it has been translated."""
 
+import json
 
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
 from app.protocol.codecs.base import Event
+from app.protocol.codecs.native import NativeCodec
 from app.protocol.codecs.openai import OpenAICodec
 from app.protocol.transcript import Transcript
 
@@ -38,3 +40,12 @@ def test_a_stream_names_its_role_once(how):
         frames += codec.start_again(True) + codec.splice(other.encode(rest.pop(0)))
     message = assembled(frames + b"".join(map(codec.encode, rest))).message
     assert (message.role, message.content) == ("assistant", "Hello")
+
+
+def test_logprobs_come_back_from_ollamas_own_route():
+    chances = [{"token": "Hi", "logprob": -0.5, "bytes": [72, 105], "top_logprobs": []}]
+    line = {"message": {"content": "Hi"}, "logprobs": chances, "done": True}
+    event = NativeCodec().decode(json.dumps(line).encode())
+    assert assembled(writer().encode(event)).logprobs.content[0].logprob == -0.5
+    (choice,) = json.loads(writer().encode_reply(event))["choices"]
+    assert choice["logprobs"] == {"content": chances}

@@ -189,7 +189,9 @@ class OpenAICodec(ChatCodec):
             call["index"], self._tool_calls = self._tool_calls, self._tool_calls + 1
         has_called = self._tool_calls and event.finish_reason == "stop"
         reason = "tool_calls" if has_called else event.finish_reason
-        return {"index": 0, key: message, "finish_reason": reason or None}
+        choice = {"index": 0, key: message, "finish_reason": reason or None}
+        logprobs = (event.native_fields or {}).get("logprobs")
+        return choice | {"logprobs": {"content": logprobs}} if logprobs else choice
 
     def _decode(self, frame: bytes) -> Event:
         data = event_data(frame)
