@@ -6,6 +6,7 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
+from app.protocol.bodies import JsonBody
 from app.protocol.codecs.base import Event
 from app.protocol.codecs.native import NativeCodec
 from app.protocol.codecs.openai import OpenAICodec
@@ -49,3 +50,27 @@ def test_logprobs_come_back_from_ollamas_own_route():
     assert assembled(writer().encode(event)).logprobs.content[0].logprob == -0.5
     (choice,) = json.loads(writer().encode_reply(event))["choices"]
     assert choice["logprobs"] == {"content": chances}
+
+
+def native(codec, **fields):
+    return codec.native_request(JsonBody.parse(json.dumps(fields).encode()))
+
+
+def test_images_stay_beside_their_captions():
+    def said(*words):
+        parts = [
+            {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{each}"}}
+            if each.isupper()
+            else {"type": "text", "text": each}
+            for each in words
+        ]
+        body = native(OpenAICodec, messages=[{"role": "user", "content": parts}])
+        return [(each["content"], each.get("images")) for each in body["messages"]]
+
+    assert said("mine:", "AAAA", "yours:", "BBBB") == [
+        ("mine:", None),
+        ("", ["AAAA"]),
+        ("yours:", None),
+        ("", ["BBBB"]),
+    ]
+    assert said("which?", "AAAA", "BBBB") == [("which?", ["AAAA", "BBBB"])]

@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import groupby
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -119,7 +120,9 @@ class OpenAICodec(ChatCodec):
 
     @classmethod
     def _native_request(cls, fields: Fields) -> dict[str, Any]:
-        messages = [*map(cls.to_native, cls.messages(fields))]
+        messages = [
+            cls.to_native(part) for each in cls.messages(fields) for part in _in_order(each)
+        ]
         calls = (call for message in messages for call in message.get("tool_calls") or ())
         names = {call.get("id"): call["function"]["name"] for call in calls}
         for message in messages:
@@ -256,6 +259,14 @@ class CompletionsCodec(OpenAICodec):
 
     def _choice(self, key: str, event: Event) -> dict[str, Any]:
         return {"text": event.text, "index": 0, "finish_reason": event.finish_reason or None}
+
+
+def _in_order(message: Message) -> list[Message]:
+    """A native message has its images together. To keep text between them, Ollama splits it."""
+    if message.get("role") != "user" or not isinstance(parts := message.get("content"), list):
+        return [message]
+    runs_of_media = sum(is_media for is_media, _ in groupby(e["type"] != "text" for e in parts))
+    return [message | {"content": [each]} for each in parts] if runs_of_media > 1 else [message]
 
 
 def _is_whole(call: dict[str, Any]) -> bool:
