@@ -7,9 +7,11 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
 from app.protocol.bodies import JsonBody
+from app.protocol.codecs.anthropic import AnthropicCodec
 from app.protocol.codecs.base import Event
 from app.protocol.codecs.native import NativeCodec
 from app.protocol.codecs.openai import OpenAICodec
+from app.protocol.codecs.responses import ResponsesCodec
 from app.protocol.transcript import Transcript
 
 LAST = Event(finish_reason="stop", is_last=True)
@@ -74,3 +76,37 @@ def test_images_stay_beside_their_captions():
         ("", ["BBBB"]),
     ]
     assert said("which?", "AAAA", "BBBB") == [("which?", ["AAAA", "BBBB"])]
+
+
+def test_a_null_in_a_schema_is_kept():
+    schema = {"type": "object", "properties": {"none": {"const": None}}}
+    wish, unset = {"type": "json_schema", "schema": schema}, {"description": None}
+    function = {"name": "f", "parameters": schema} | unset
+    bodies = [
+        native(
+            OpenAICodec,
+            response_format={"type": "json_schema", "json_schema": wish},
+            tools=[{"type": "function", "function": function}],
+        ),
+        native(ResponsesCodec, text={"format": wish}, tools=[{"type": "function"} | function]),
+        native(
+            AnthropicCodec,
+            messages=[],
+            output_config={"format": wish},
+            tools=[{"name": "f", "input_schema": schema} | unset],
+        ),
+    ]
+    for body in bodies:
+        assert body["format"] == body["tools"][0]["function"]["parameters"] == schema
+
+
+def test_a_null_argument_is_kept_and_a_null_field_is_not_set():
+    call = {"type": "tool_use", "id": "1", "name": "assign", "input": {"owner": None}}
+    results = [
+        {"type": "tool_result", "tool_use_id": "1", "content": None},
+        {"type": "text", "text": None},
+    ]
+    messages = [{"role": "assistant", "content": [call]}, {"role": "user", "content": results}]
+    calling, result = native(AnthropicCodec, messages=messages)["messages"]
+    assert calling["tool_calls"][0]["function"]["arguments"] == {"owner": None}
+    assert result == {"role": "tool", "tool_call_id": "1", "content": ""}

@@ -2,26 +2,27 @@
 
 from typing import Any
 
-from app.protocol.codecs.base import Fields, Message
+from app.protocol.codecs.base import Fields, Message, as_sent
 
 
 def to_native(fields: Fields) -> dict[str, Any]:
     texts = (each for each in _blocks(fields.get("system", "")) if each.get("type") == "text")
     system = "".join(each.get("text", "") for each in texts)
     messages = [{"role": "system", "content": system}] if system else []
-    for message in fields["messages"]:
+    for message in as_sent(fields)["messages"]:
         messages += _messages(message["role"].lower(), message["content"])
     # Asking for thought is the default, and `/api/chat` would refuse it for a model without any.
     think = False if fields.get("thinking", {}).get("type") == "disabled" else None
     return {
         "messages": messages,
-        "tools": [*map(_tool, fields.get("tools", ()))] or None,
+        "tools": [*map(_tool, as_sent(fields).get("tools", ()))] or None,
         "think": think,
         "format": output_schema(fields),
     }
 
 
 def output_schema(fields: Fields) -> object:
+    fields = as_sent(fields)
     config = fields.get("output_config")
     wish = (isinstance(config, dict) and config.get("format")) or fields.get("output_format")
     return wish.get("schema") if isinstance(wish, dict) else None
@@ -46,10 +47,10 @@ def _messages(role: str, content: Any) -> list[Message]:
             case "tool_result":
                 called = block.get("tool_use_id", "")
                 messages.append(result := {"role": "tool", "tool_call_id": called, "content": ""})
-                for part in _blocks(block.get("content", "")):
+                for part in _blocks(block.get("content") or ""):
                     _add_content(result, part)
             case "tool_use":
-                function = {"name": block["name"], "arguments": block.get("input", {})}
+                function = {"name": block["name"], "arguments": block.get("input") or {}}
                 message.setdefault("tool_calls", []).append(
                     {"id": block["id"], "function": function}
                 )
@@ -62,7 +63,7 @@ def _messages(role: str, content: Any) -> list[Message]:
 
 def _add_content(message: Message, block: dict[str, Any]) -> None:
     if (kind := block.get("type")) == "text":
-        message["content"] += block.get("text", "")
+        message["content"] += block.get("text") or ""
     elif kind == "image":
         message.setdefault("images", []).append(block["source"]["data"])
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 import msgspec
 
+from app.protocol.bodies import JsonBody
 from app.protocol.errors import ApiError, ErrorCode
 from app.protocol.frames import EVENT_STREAM
 from app.protocol.replies import InvalidReply, Usage, read_line
@@ -190,6 +191,11 @@ class ChatCodec(TextCodec):
 
     @abstractmethod
     def _event(self, value: dict[str, Any]) -> Event: ...
+
+
+def as_sent(fields: Fields) -> Fields:
+    """With the nested nulls, which in a schema or a tool's arguments are values."""
+    return fields.as_sent if isinstance(fields, JsonBody) else fields
 
 
 def event_data(frame: bytes) -> bytes:

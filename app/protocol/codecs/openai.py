@@ -15,6 +15,7 @@ from app.protocol.codecs.base import (
     Fields,
     Message,
     Plain,
+    as_sent,
     event_data,
     text_in,
     think_for,
@@ -112,7 +113,7 @@ class OpenAICodec(ChatCodec):
 
     @classmethod
     def format(cls, fields: Fields) -> object:
-        if not isinstance(wish := fields.get("response_format"), dict):
+        if not isinstance(wish := as_sent(fields).get("response_format"), dict):
             return fields.get("format")
         described = wish.get("json_schema")
         schema = described.get("schema") if isinstance(described, dict) else None
@@ -130,7 +131,7 @@ class OpenAICodec(ChatCodec):
                 called = names.get(message.get("tool_call_id"), "")
                 message["tool_name"] = message.get("name") or called
         effort = fields.get("reasoning", {}).get("effort") or fields.get("reasoning_effort")
-        kept = {name: fields.get(name) for name in ("tools", "logprobs", "top_logprobs")}
+        kept = {name: as_sent(fields).get(name) for name in ("tools", "logprobs", "top_logprobs")}
         return kept | {
             "messages": messages,
             "format": cls.format(fields),

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from app.protocol.codecs import responses_tools
-from app.protocol.codecs.base import Fields, Message, think_for
+from app.protocol.codecs.base import Fields, Message, as_sent, think_for
 from app.protocol.errors import ApiError
 
 KEEPS_NO_HISTORY = "keeps no `previous_response_id`; send the whole history in `input`"
@@ -16,10 +16,10 @@ def to_native(fields: Fields) -> dict[str, Any]:
     given, instructions = fields.get("input", []), fields.get("instructions")
     messages = [{"role": "system", "content": instructions}] if instructions else []
     messages += _messages([{"role": "user", "content": given}] if isinstance(given, str) else given)
-    wish = fields.get("text", {}).get("format", {})
+    wish = as_sent(fields).get("text", {}).get("format") or {}
     return {
         "messages": messages,
-        "tools": [*responses_tools.to_native(fields.get("tools", []))] or None,
+        "tools": [*responses_tools.to_native(as_sent(fields).get("tools", []))] or None,
         "format": wish.get("schema") if wish.get("type") == "json_schema" else None,
         "think": fields.get("think", think_for(fields.get("reasoning", {}).get("effort"))),
     }

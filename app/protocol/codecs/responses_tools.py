@@ -14,7 +14,7 @@ SEARCH = "tool_search"
 def to_native(tools: list[Tool]) -> Iterator[Tool]:
     for namespace, tool in _members(tools):
         is_search = tool["type"] == SEARCH
-        if is_search and tool.get("execution", "client") != "client":
+        if is_search and tool.get("execution") not in (None, "client"):
             raise ValueError
         function = {
             "name": SEARCH if is_search else qualified(namespace, tool.get("name", "")),
@@ -53,6 +53,6 @@ def call_item(fields: Fields, name: str) -> dict[str, Any]:
 def _members(tools: list[Tool], namespace: str = "") -> Iterator[tuple[str, Tool]]:
     for tool in tools:
         if tool.get("type") == "namespace":
-            yield from _members(tool.get("tools", []), qualified(namespace, tool.get("name", "")))
+            yield from _members(tool.get("tools") or [], qualified(namespace, tool.get("name", "")))
         else:
             yield namespace, tool
