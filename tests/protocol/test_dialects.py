@@ -110,3 +110,24 @@ def test_a_null_argument_is_kept_and_a_null_field_is_not_set():
     calling, result = native(AnthropicCodec, messages=messages)["messages"]
     assert calling["tool_calls"][0]["function"]["arguments"] == {"owner": None}
     assert result == {"role": "tool", "tool_call_id": "1", "content": ""}
+
+
+@pytest.mark.parametrize(
+    ("found", "read"),
+    [
+        ([{"type": "web_search_result", "title": "Oslo", "url": "u"}], "- Oslo: u\n"),
+        (
+            {"type": "web_search_tool_result_error", "error_code": "unavailable"},
+            "web_search_tool_result_error: unavailable",
+        ),
+    ],
+)
+def test_an_earlier_web_search_stays_in_the_history(found, read):
+    blocks = [
+        {"type": "server_tool_use", "id": "1", "name": "web_search", "input": {"query": "Oslo"}},
+        {"type": "web_search_tool_result", "tool_use_id": "1", "content": found},
+        {"type": "text", "text": "It rains."},
+    ]
+    body = native(AnthropicCodec, messages=[{"role": "assistant", "content": blocks}])
+    assert body["messages"][1:] == [{"role": "tool", "tool_call_id": "1", "content": read}]
+    assert body["messages"][0]["tool_calls"][0]["function"]["arguments"] == {"query": "Oslo"}

@@ -49,7 +49,10 @@ def _messages(role: str, content: Any) -> list[Message]:
                 messages.append(result := {"role": "tool", "tool_call_id": called, "content": ""})
                 for part in _blocks(block.get("content") or ""):
                     _add_content(result, part)
-            case "tool_use":
+            case "web_search_tool_result":
+                called, found = block["tool_use_id"], _found(block["content"])
+                messages.append({"role": "tool", "tool_call_id": called, "content": found})
+            case "tool_use" | "server_tool_use":
                 function = {"name": block["name"], "arguments": block.get("input") or {}}
                 message.setdefault("tool_calls", []).append(
                     {"id": block["id"], "function": function}
@@ -58,7 +61,14 @@ def _messages(role: str, content: Any) -> list[Message]:
                 message["thinking"] = block.get("thinking", "")
             case _:
                 _add_content(message, block)
-    return [*messages, {"role": role} | message] if any(message.values()) else messages
+    own = [{"role": role} | message] if any(message.values()) else []
+    return messages + own if role == "user" else own + messages
+
+
+def _found(content: Any) -> str:
+    if isinstance(content, dict):
+        return f"{content['type']}: {content['error_code']}"
+    return "".join(f"- {each['title']}: {each['url']}\n" for each in content)
 
 
 def _add_content(message: Message, block: dict[str, Any]) -> None:
