@@ -131,3 +131,21 @@ def test_an_earlier_web_search_stays_in_the_history(found, read):
     body = native(AnthropicCodec, messages=[{"role": "assistant", "content": blocks}])
     assert body["messages"][1:] == [{"role": "tool", "tool_call_id": "1", "content": read}]
     assert body["messages"][0]["tool_calls"][0]["function"]["arguments"] == {"query": "Oslo"}
+
+
+def test_a_result_follows_its_call_although_a_text_was_replayed_between():
+    items = [
+        {"role": "assistant", "content": "First."},
+        {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+        {"type": "reasoning", "encrypted_content": "Hmm"},
+        {"role": "assistant", "content": "Looking."},
+        {"type": "function_call_output", "call_id": "1", "output": "rain"},
+    ]
+    messages = native(ResponsesCodec, input=items)["messages"]
+    assert [each["content"] for each in messages] == ["First.\nLooking.", "rain"]
+    assert (messages[0]["thinking"], messages[0]["tool_calls"][0]["id"]) == ("Hmm", "1")
+
+
+def test_a_thought_that_ends_the_input_is_kept():
+    items = [{"role": "user", "content": "Hi"}, {"type": "reasoning", "encrypted_content": "Hmm"}]
+    assert native(ResponsesCodec, input=items)["messages"][-1].get("thinking") == "Hmm"

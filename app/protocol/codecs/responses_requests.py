@@ -40,6 +40,7 @@ def _messages(items: list[dict[str, Any]]) -> list[Message]:
                 name = responses_tools.qualified(item.get("namespace", ""), item["name"])
                 _add_call(messages, item, name, json.loads(item.get("arguments") or "{}"))
             case "function_call_output":
+                _join_text_to_call(messages, item.get("call_id"))
                 messages.append(_result(item) | _content(item.get("output", "")))
             case "tool_search_call":
                 _add_call(messages, item, responses_tools.SEARCH, item.get("arguments", {}))
@@ -58,7 +59,18 @@ def _messages(items: list[dict[str, Any]]) -> list[Message]:
                 raise ValueError
         if messages[-1]["role"] == "assistant":
             messages[-1], thought = messages[-1] | thought, {}
+    if thought.get("thinking"):
+        messages.append({"role": "assistant", "content": ""} | thought)
     return messages
+
+
+def _join_text_to_call(messages: list[Message], call_id: object) -> None:
+    """A client may replay a text between a call and its result, which templates want together."""
+    match messages[-2:]:
+        case [{"tool_calls": calls} as calling, {"role": "assistant"} as said]:
+            if "tool_calls" not in said and any(each["id"] == call_id for each in calls):
+                text = "\n".join(filter(None, (calling["content"], said["content"])))
+                messages[-2:] = [calling | said | {"content": text}]
 
 
 def _add_call(messages: list[Message], item: Fields, name: str, arguments: object) -> None:
