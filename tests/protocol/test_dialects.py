@@ -13,6 +13,7 @@ from app.protocol.codecs.native import NativeCodec
 from app.protocol.codecs.openai import OpenAICodec
 from app.protocol.codecs.responses import ResponsesCodec
 from app.protocol.transcript import Transcript
+from app.protocol.translation.requests import Abilities, generation
 
 LAST = Event(finish_reason="stop", is_last=True)
 
@@ -149,3 +150,29 @@ def test_a_result_follows_its_call_although_a_text_was_replayed_between():
 def test_a_thought_that_ends_the_input_is_kept():
     items = [{"role": "user", "content": "Hi"}, {"type": "reasoning", "encrypted_content": "Hmm"}]
     assert native(ResponsesCodec, input=items)["messages"][-1].get("thinking") == "Hmm"
+
+
+def for_openai(*messages, server=""):
+    return generation({"messages": [*messages]}, True, Abilities(server))[1]
+
+
+def calling(name, **id_):
+    return {"role": "assistant", "tool_calls": [{"function": {"name": name}} | id_]}
+
+
+def test_results_find_calls_that_came_in_messages_of_their_own():
+    results = [{"role": "tool", "tool_call_id": each} for each in "ab"]
+    sent = for_openai(calling("f", id="a"), calling("g", id="b"), *results)["messages"]
+    assert [each["tool_call_id"] for each in sent[2:]] == ["a", "b"]
+
+    results = [{"role": "tool", "tool_name": each} for each in "gf"]
+    sent = for_openai(calling("f"), calling("g"), *results)["messages"]
+    ids = [each["tool_calls"][0]["id"] for each in sent[:2]]
+    assert [each.get("tool_call_id") for each in sent[2:]] == ids[::-1]
+
+
+@pytest.mark.parametrize(("said", "answered"), [({}, "b"), ({"tool_call_id": "a"}, "a")])
+def test_a_call_of_an_earlier_turn_is_answered_only_by_its_id(said, answered):
+    history = [calling("f", id="a"), {"role": "user", "content": "No"}, calling("f", id="b")]
+    sent = for_openai(*history, {"role": "tool"} | said)["messages"]
+    assert sent[-1]["tool_call_id"] == answered

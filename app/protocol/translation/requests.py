@@ -153,7 +153,8 @@ def _folded_schema(schema: dict[str, Any]) -> dict[str, Any]:
 
 def _messages(messages: list[Message]) -> Iterator[Message]:
     """OpenAI's API ties a tool's result to its call by an ID, which Ollama's clients leave out."""
-    unanswered: list[dict[str, Any]] = []
+    unanswered: list[tuple[int, dict[str, Any]]] = []
+    turn = 0  # a client may keep each frame of one answer as a message
     for number, native in enumerate(messages):
         message = OpenAICodec.from_native(native | {"role": native.get("role", "").lower()})
         if "reasoning" in message:
@@ -162,19 +163,21 @@ def _messages(messages: list[Message]) -> Iterator[Message]:
             for index, call in enumerate(calls):
                 call["id"] = call.get("id") or f"c{number:04}{index:04}"  # Mistral wants 9 letters
                 call["function"].pop("index", None)
-            unanswered = [*calls]
+            unanswered += ((turn, call) for call in calls)
         if message["role"] == "tool" and unanswered:
-            call = _call_answered_by(message, unanswered)
-            unanswered.remove(call)
-            message["tool_call_id"] = call["id"]
+            message["tool_call_id"] = _take_answered(message, unanswered)["id"]
+        turn += message["role"] != "assistant"
         yield message
 
 
-def _call_answered_by(result: Message, calls: list[dict[str, Any]]) -> dict[str, Any]:
-    return min(
-        calls,
-        key=lambda call: (
+def _take_answered(result: Message, calls: list[tuple[int, dict[str, Any]]]) -> dict[str, Any]:
+    """The call with its ID, or else one of the latest turn, by name if it can be."""
+    ranks = [
+        (
             call["id"] != result.get("tool_call_id"),
+            -turn,
             call["function"].get("name") != result.get("name"),
-        ),
-    )
+        )
+        for turn, call in calls
+    ]
+    return calls.pop(ranks.index(min(ranks)))[1]
