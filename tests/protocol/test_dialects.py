@@ -176,3 +176,18 @@ def test_a_call_of_an_earlier_turn_is_answered_only_by_its_id(said, answered):
     history = [calling("f", id="a"), {"role": "user", "content": "No"}, calling("f", id="b")]
     sent = for_openai(*history, {"role": "tool"} | said)["messages"]
     assert sent[-1]["tool_call_id"] == answered
+
+
+@pytest.mark.parametrize("server", ["vllm", "sglang"])
+def test_an_answer_that_the_client_began_is_taken_up(server):
+    asked, begun = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well,"}
+    going_on = {"continue_final_message": True, "add_generation_prompt": False}
+    assert for_openai(asked, begun, server=server).items() >= going_on.items()
+    for last in (asked, calling("f") | begun):
+        assert going_on.keys().isdisjoint(for_openai(asked, last, server=server))
+
+
+def test_an_empty_last_answer_is_left_out():
+    asked = {"role": "user", "content": "Hi"}
+    sent = for_openai(asked, {"role": "assistant", "content": ""}, server="llamacpp")
+    assert sent["messages"] == [asked]

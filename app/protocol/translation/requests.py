@@ -61,7 +61,7 @@ def generation(fields: Fields, is_chat: bool, abilities: Abilities) -> tuple[str
     try:
         messages, tools = _folded(messages), _folded(tools)
         needs = {"tools": tools, "vision": images_in({"messages": messages})}
-        body["messages"] = [*_messages(messages)]
+        body |= _left_open([*_messages(messages)], abilities)
     except (AttributeError, LookupError, TypeError):
         raise ApiError(400, "a message has content or a tool call of an unknown shape") from None
     for capability in filter(needs.get, abilities.lacks):
@@ -126,6 +126,22 @@ def _thinking(think: object) -> dict[str, Any]:
         return {}
     level = {"reasoning_effort": think} if isinstance(think, str) else {}
     return level | {"chat_template_kwargs": level | {"enable_thinking": bool(think)}}
+
+
+def _left_open(messages: list[Message], abilities: Abilities) -> dict[str, Any]:
+    """Ollama goes on from a last message of the assistant's. llama.cpp does so unasked."""
+    *earlier, last = messages or [{}]
+    if not earlier or last["role"] != "assistant" or last.get("tool_calls"):
+        return {"messages": messages}
+    if not (last["content"] or last.get("reasoning")):
+        return {"messages": earlier}  # llama.cpp would have the model write the role's name
+    if last["content"] and abilities.server in (VLLM, SGLANG):
+        return {
+            "messages": messages,
+            "continue_final_message": True,
+            "add_generation_prompt": False,
+        }
+    return {"messages": messages}
 
 
 def _folded(value: Any) -> Any:
