@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Iterable, Sequence
 from time import monotonic
 from typing import Any
 
-from app.protocol import faults, routes
+from app.protocol import faults, routes, v1_fields
 from app.protocol.codecs.native import GenerateCodec, NativeCodec
 from app.protocol.errors import ApiError
 from app.protocol.faults import Fault
@@ -97,7 +97,9 @@ class OpenAIDriver(Driver):
         with response:
             body = await response.read_up_to(MAX_LINE)
         if request.defaults:  # as for Ollama, where an alias's options make any dialect work
-            counted = request.asking_for_counts()
+            if "tool_choice" in v1_fields.ignored_by_ollama(request):
+                raise Unsupported(f"lacks {request.route.path}, which this `tool_choice` needs")
+            counted = v1_fields.for_ollama(request, self._backend.server).asking_for_counts()
             native = native_body(counted, self._backend.server, may_think=False)
             return await send_translated(counted, native, self.send)
         return _error(request.route, response.status, body)

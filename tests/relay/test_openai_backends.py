@@ -406,3 +406,15 @@ async def test_an_aliass_options_do_not_hide_what_the_server_can_do(fleet, serve
     assert server.asked[0].items() >= (own | {"top_k": 5}).items()
     assert "x-corral-degraded" not in reply.headers
     assert (await corral.chat(path="/v1/messages", model="long")).answer.text == "Hello"
+
+
+async def test_a_route_that_it_lacks_loses_no_choice_of_tool_or_format(fleet, server):
+    aliases = {"long": {"target": "Org/Big-7B", "options": {"num_ctx": 8192}}}
+    corral = await fleet.corral(server.entry(), aliases=aliases)
+    asked = {"input": "Hi", "model": "long", "tools": [{"type": "function", "name": "f"}]}
+    as_json = {"text": {"format": {"type": "json_object"}}}
+    await corral.post("/v1/responses", asked | as_json | {"tool_choice": "none"})
+    assert "tools" not in server.asked[0]
+    assert server.asked[0]["response_format"]["json_schema"]["schema"] == {"type": "object"}
+    refused = await corral.post("/v1/responses", asked | {"tool_choice": "required"})
+    assert (refused.status, "tool_choice" in refused.answer.error) == (400, True)
