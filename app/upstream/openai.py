@@ -22,6 +22,7 @@ from app.upstream.driver import MAX_LINE, Driver
 from app.upstream.errors import OtherKind
 from app.upstream.responses import JsonResponse, Response, TranslatedStream
 from app.upstream.translated import native_body, read_whole, send_translated
+from app.upstream.uncut import send_uncut
 
 
 class OpenAIDriver(Driver):
@@ -59,6 +60,9 @@ class OpenAIDriver(Driver):
             raise Unsupported("runs this model as a reranker, whose vectors mean nothing")
         if route.is_native and route.kind is Kind.EMBED:
             return await self._embed(request, info)
+        is_shortened = route is routes.OPENAI_EMBED and request.json().get("dimensions")
+        if is_shortened and self._abilities(info).is_llama_cpp:  # which would give whole vectors
+            return await send_uncut(request, self._backend.server, self.send, may_think=False)
         return await self._in_its_dialect(request, info)
 
     def ignored(self, request: Request) -> list[str]:

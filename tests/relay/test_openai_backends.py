@@ -418,3 +418,12 @@ async def test_a_route_that_it_lacks_loses_no_choice_of_tool_or_format(fleet, se
     assert server.asked[0]["response_format"]["json_schema"]["schema"] == {"type": "object"}
     refused = await corral.post("/v1/responses", asked | {"tool_choice": "required"})
     assert (refused.status, "tool_choice" in refused.answer.error) == (400, True)
+
+
+async def test_dimensions_are_heeded_on_v1_although_llama_cpp_ignores_them(fleet, server):
+    server.listed["owned_by"] = "llamacpp"
+    corral = await fleet.corral(server.entry(rename={"Org/Big-7B": "m"}))
+    reply = await corral.post("/v1/embeddings", {"model": "m", "input": [*"ab"], "dimensions": 2})
+    vectors = [each["embedding"] for each in reply.json["data"]]
+    assert vectors == [pytest.approx([0.6, 0.8]), [0, 1]]
+    assert (reply.json["model"], reply.json["usage"]["prompt_tokens"]) == ("m", 4)
