@@ -39,6 +39,8 @@ class Pin:
     def __init__(self) -> None:
         self.builds: frozenset[str] = frozenset()
         self.is_unsaved = False
+        self.is_guess = False
+        """It was chosen while the store was out of reach, so a stored one overrules it."""
         self.moved_at: float | None = None
 
     def __contains__(self, build: object) -> bool:
@@ -92,6 +94,7 @@ class Pins(Service):
                 await self._store.put(_KIND, model, _encode(builds))
             pin = self._pins.setdefault(model, Pin())
             pin.builds, pin.is_unsaved, pin.moved_at = builds, False, None
+            pin.is_guess = False
         self._scheduler.wake(monotonic())
 
     def refusal(self, model: str) -> ApiError | None:
@@ -154,22 +157,21 @@ class Pins(Service):
             pin.builds = frozenset()
         else:
             return
-        pin.is_unsaved, pin.moved_at = True, monotonic()
+        pin.is_unsaved, pin.is_guess, pin.moved_at = True, False, monotonic()
         self._has_moved.set()
 
     async def _choose(self, model: str, pin: Pin, builds: frozenset[str]) -> None:
         """Of two calls or replicas that choose at once, the first wins."""
-        store, chosen = self._store, _encode(builds)
+        store = self._store
         async with self._turn:
             if pin.builds:
                 return
             try:
-                if store and not await store.put(_KIND, model, chosen, only_if_new=True):
-                    await store.replace(_KIND, model, _encode(frozenset()), chosen)
+                if store and not await _put_first(store, model, builds):
                     self._take(await store.documents(_KIND))
             except StateError as error:
                 log.warning("the build that gives %s's vectors was not saved: %s", model, error)
-                pin.is_unsaved = True
+                pin.is_unsaved = pin.is_guess = True
             pin.builds = pin.builds or builds
 
     async def _sync(self) -> None:
@@ -185,7 +187,10 @@ class Pins(Service):
         for model, pin in [*self._pins.items()]:
             if pin.is_unsaved:
                 builds = pin.builds
-                await store.put(_KIND, model, _encode(builds))
+                if pin.is_guess:
+                    await _put_first(store, model, builds)
+                else:
+                    await store.put(_KIND, model, _encode(builds))
                 pin.is_unsaved = pin.builds != builds
 
     def _take(self, documents: dict[str, str]) -> None:
@@ -196,6 +201,13 @@ class Pins(Service):
                 if stored.format == _FORMAT and not pin.is_unsaved and stored.builds != pin.builds:
                     pin.builds = stored.builds
                     self._scheduler.wake(monotonic())
+
+
+async def _put_first(store: StateStore, model: str, builds: frozenset[str]) -> bool:
+    """Leaves a stored choice alone. False if the store must be read to learn which it holds."""
+    if not (is_new := await store.put(_KIND, model, _encode(builds), only_if_new=True)):
+        await store.replace(_KIND, model, _encode(frozenset()), _encode(builds))
+    return is_new
 
 
 def _encode(builds: frozenset[str]) -> str:

@@ -1,10 +1,13 @@
 """One name, one behaviour: the same model file on Ollamas of different generations."""
 
 import asyncio
+from contextlib import contextmanager
 
 import pytest
 from aiohttp import web
 
+from app.storage.sqlite import SqliteState
+from app.storage.state import StateError
 from simulator.inference import Sabotage
 from simulator.language import answer_to
 from simulator.other_servers import SimulatedLlamaCpp
@@ -95,6 +98,35 @@ async def test_a_stored_pin_of_format_1_is_read(fleet):
     build = b.library.models["embed:latest"]["digest"] + " on Ollama 0.30 to 0.39"
     await corral.proxy._state.put("pins", "embed:latest", f'{{"format":1,"builds":["{build}"]}}')
     assert (await corral.post("/api/embed", {"model": "embed", "input": "x"})).backend == "b"
+
+
+@contextmanager
+def pins_out_of_reach():
+    def failing(method):
+        async def call(store, kind, *others, **named):
+            if kind == "pins":
+                raise StateError("it is down")
+            return await method(store, kind, *others, **named)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("documents", "put"):
+            patch.setattr(SqliteState, name, failing(getattr(SqliteState, name)))
+        yield
+
+
+@virtual
+async def test_a_build_chosen_while_the_store_is_down_does_not_replace_the_stored_one(fleet):
+    a, b = await mixed(fleet, "embed")
+    first = await vectors(corral := await fleet.corral(a))
+    await corral.stop()
+    with pins_out_of_reach():
+        await vectors(corral := await fleet.corral(b))
+    await asyncio.sleep(3)
+    assert "corral pin embed:latest b" in await warnings(corral)
+    await corral.stop()
+    assert await vectors(await fleet.corral(b, a)) == first
 
 
 @virtual
