@@ -77,10 +77,12 @@ class Pins(Service):
         """A call that names its backend gets that backend's vectors."""
         if wanted.backend or (model := wanted.model or "") not in self._holders:
             return wanted
-        if not self._pinned(model):
-            await self._sync()  # another replica may have set or moved it
+        # Another replica may have set or moved it.
+        is_known = bool(self._pinned(model)) or await self._sync()
         pin = self._pins.setdefault(model, Pin())
         if not pin.builds and model in self._holders:
+            if not is_known and len({each.build for each in self._holders[model]}) > 1:
+                raise StateError(f"it says which of the builds of {model} gives its vectors")
             runners = self._scheduler.pool.candidates(wanted, monotonic()) or self._holders[model]
             ((build, _),) = Counter(each.build for each in runners).most_common(1)
             await self._choose(model, pin, frozenset([build]))
@@ -174,14 +176,17 @@ class Pins(Service):
                 pin.is_unsaved = pin.is_guess = True
             pin.builds = pin.builds or builds
 
-    async def _sync(self) -> None:
+    async def _sync(self) -> bool:
+        """False if the store could not be read."""
         if self._store is None:
-            return
+            return True
         async with self._turn:
             with suppress(StateError):  # which status reports
                 await self._write(self._store)
             with suppress(StateError):
                 self._take(await self._store.documents(_KIND))
+                return True
+        return False
 
     async def _write(self, store: StateStore) -> None:
         for model, pin in [*self._pins.items()]:

@@ -130,6 +130,17 @@ async def test_a_build_chosen_while_the_store_is_down_does_not_replace_the_store
 
 
 @virtual
+async def test_no_build_is_guessed_among_several_while_pins_cannot_be_read(fleet):
+    a, b = await mixed(fleet, "embed")
+    first = await vectors(corral := await fleet.corral(a))
+    await corral.stop()
+    with pins_out_of_reach():
+        refusal = await vectors(corral := await fleet.corral(b, a))
+    assert (refusal.status, "stored state" in refusal.json["error"]) == (503, True)
+    assert await vectors(corral) == first
+
+
+@virtual
 async def test_a_stream_goes_on_and_a_hedge_runs_only_on_the_same_build(fleet):
     a, b = await mixed(fleet, tokens_per_second=200)
     corral = await fleet.corral(a.entry(weight=9), b, queue={"outage_grace": 0})
