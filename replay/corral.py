@@ -118,9 +118,7 @@ class Corral(Balancer):
         wanted = lease.demand.constraints
         if faster:
             self.scheduler.estimates.was_too_slow(lease, self.now)
-            wanted = wanted._replace(
-                tried=frozenset(self.scheduler.pool.backends) - {faster.backend.name}
-            )
+            wanted = wanted._replace(moving_to=faster.backend.name)
         self._submit(call, wanted, first_queued_at=call.arrived)
 
     def _submit(

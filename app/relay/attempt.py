@@ -47,7 +47,7 @@ class Attempt:
     ):
         self.activity = activity
         self.lease = activity.lease
-        self._delivery = delivery
+        self.delivery = delivery
         self.driver = driver
         self._scheduler = scheduler
         self._reservation = buffers.reserve()
@@ -61,7 +61,7 @@ class Attempt:
 
     async def run(self, request: Request, choose_slot: ChooseSlot | None = None) -> Outcome:
         """Relays all but the last frames, which it returns. Raises what ends the whole call."""
-        answer = self._continue if self._delivery.has_begun else self._start
+        answer = self._continue if self.delivery.has_begun else self._start
         self._may_cut = request.may_be_cut
         try:
             with self.activity.scope, self._reservation:
@@ -81,10 +81,6 @@ class Attempt:
             failure.was_refused = isinstance(error, Unreachable)
             return failure
 
-    @property
-    def has_streamed(self) -> bool:
-        return self._delivery.has_begun
-
     def result(self) -> AttemptResult:
         lease, now, (fault, cause) = self.lease, monotonic(), self._failure or (None, "")
         return AttemptResult(
@@ -101,10 +97,17 @@ class Attempt:
             fault and (fault.value, cause),
         )
 
+    @property
+    def _has_delivered(self) -> bool:
+        """A hedge's stream goes to nobody."""
+        return (
+            bool(self.lease.first_byte_at) and self.delivery.has_begun and self.lease.why != "hedge"
+        )
+
     def _useful_until(self, now: float) -> float:
         if self.usage or self.has_caller_left:
             return now
-        if not (self.lease.first_byte_at and self._delivery.has_begun):
+        if not self._has_delivered:
             return 0
         return max(self.activity.moved_at, self.lease.first_byte_at) if self._failure else now
 
@@ -118,9 +121,7 @@ class Attempt:
         """Work that the client did not get is free, unless the client itself stopped it."""
         lease, (prompt, answer) = self.lease, self._tokens
         was_stopped = self.has_caller_left and not lease.queued_upstream
-        if not lease.runner and not self.usage:
-            return Bill()
-        if not (self.usage or was_stopped or (lease.first_byte_at and self._delivery.has_begun)):
+        if not (self.usage or (lease.runner and (was_stopped or self._has_delivered))):
             return Bill()
         if self.usage and prompt:
             return Bill(prompt, answer)
@@ -135,7 +136,7 @@ class Attempt:
     async def _start(self, request: Request) -> Reply:
         with await self._send(request) as response:
             if response.status == 200 and response.content_type in STREAM_TYPES:
-                self._delivery.transcript = Transcript(request.route.codec())
+                self.delivery.transcript = Transcript(request.route.codec())
                 return await self._stream(response)
             self._scheduler.reply_began(self.lease, monotonic(), response.status == 200)
             if response.status == 200 and response.content_type.startswith("audio/"):
@@ -149,7 +150,7 @@ class Attempt:
         return reply
 
     async def _continue(self, request: Request) -> Reply:
-        transcript = self._delivery.transcript
+        transcript = self.delivery.transcript
         leg: Leg
         if transcript.pieces:
             leg = Continuation(request, transcript, self.lease.backend.server)
@@ -165,7 +166,7 @@ class Attempt:
             if response.status != 200 or response.content_type not in STREAM_TYPES:
                 await self._read_whole(request, response)
                 raise Failure(Fault.UNEXPLAINED, "did not continue the answer")
-            self._delivery.trace.work_repeated(keeps_answer=isinstance(leg, Continuation))
+            self.delivery.trace.work_repeated(keeps_answer=isinstance(leg, Continuation))
             return await self._stream(response, leg)
 
     async def _render(self, request: Request) -> Rendered:
@@ -176,7 +177,7 @@ class Attempt:
 
     async def _stream(self, response: Response, leg: Leg | None = None) -> Reply:
         stream = Stream(
-            response, self.activity, self._delivery, self._scheduler, self._reservation, leg
+            response, self.activity, self.delivery, self._scheduler, self._reservation, leg
         )
         try:
             # In a task of its own, each token resumes one coroutine and not all its callers.
@@ -188,7 +189,7 @@ class Attempt:
 
     async def _stream_sound(self, request: Request, response: Response) -> Reply:
         """It has no frames, so bytes go out as they come."""
-        activity, delivery = self.activity, self._delivery
+        activity, delivery = self.activity, self.delivery
         delivery.transcript = Transcript(request.route.codec())
         await delivery.begin(relayed_headers(response.headers), self.lease.granted)
         while chunk := await response.read():
@@ -214,9 +215,9 @@ class Attempt:
             if message != said:
                 status = 400 if self.driver.classify(status, message) is Fault.CLIENT else status
                 error = ApiError(status, message)
-                plain = request.route.codec.error(error, self._delivery.trace.context.id)
+                plain = request.route.codec.error(error, self.delivery.trace.context.id)
                 reply = Reply(status, reply.headers, encode(plain))
-            raise self._reported(status, message, reply)
+            raise self._reported(message, status, reply)
         return reply
 
     async def _send(self, request: Request) -> Response:
@@ -226,9 +227,10 @@ class Attempt:
         self._scheduler.health.responded(self.lease.backend, monotonic())
         return response
 
-    def _reported(self, status: int, message: str, reply: Reply | None = None) -> Failure:
-        fault = self.driver.classify(status, message)
-        cause = in_words(fault, message) + (f" (status {status})" if reply else "")
+    def _reported(self, message: str, status: int = 0, reply: Reply | None = None) -> Failure:
+        """It has no status if it came in the middle of a reply."""
+        fault = self.driver.classify(status or 500, message)
+        cause = in_words(fault, message) + (f" (status {status})" if status else "")
         return Failure(fault, KEPT_REPEATING if fault is Fault.GARBAGE else cause, message, reply)
 
     def _as_failure(self, error: Exception) -> Failure:
@@ -236,8 +238,7 @@ class Attempt:
             case Failure():
                 return error
             case ErrorReply(status=status, message=message):
-                fault = self.driver.classify(status, message)
-                return Failure(fault, f"{in_words(fault, message)} (status {status})", message)
+                return self._reported(message, status)
             case Unsupported():
                 return Failure(Fault.UNSUPPORTED, str(error))
             case Unreachable() | Silent():
@@ -245,7 +246,7 @@ class Attempt:
             case InvalidReply():
                 return Failure(Fault.BROKEN, "sent something that is not valid JSON")
             case ReportedError():
-                return self._reported(500, str(error))
+                return self._reported(str(error))
         return Failure(Fault.BROKEN, str(error))
 
 

@@ -69,7 +69,7 @@ class Why(Enum):
 class Yielded(Exception):
     """Corral has stopped it, and nobody is to blame."""
 
-    def __init__(self, why: Why, faster: str = ""):
+    def __init__(self, why: Why, faster: str | None = None):
         self.why = why
         self.faster = faster
         """The backend that it moves to."""

@@ -21,11 +21,10 @@ class ContextSearch:
         self._waker = catalog.waker
         self._too_small: dict[Runner, int] = {}
         """Those that said so, with their contexts, or zero."""
-        self._barred: frozenset[str] = frozenset()
         self._guesses: set[Runner] = set()
         """Those that are being tried without a reason to think that they are larger."""
         self._tokens = 0
-        self.may_cut = False
+        self.may_cut = self._is_too_long_to_cut = False
 
     def was_too_long(self, runner: Runner, options: LoadOptions, message: str, now: float) -> None:
         said = Overflow.read(message)
@@ -33,13 +32,14 @@ class ContextSearch:
         context = said.context or (loaded and loaded.context_length)
         self._too_small[runner] = context or runner.context_for(options, now) or 0
         self._tokens = said.tokens or self._tokens
+        self._is_too_long_to_cut |= self.may_cut
 
     def is_guess(self, runner: Runner | None) -> bool:
         return runner in self._guesses
 
     def next(self, wanted: Constraints, is_cut_allowed: bool, now: float) -> Constraints | None:
         """Where to try now. None if it fits nowhere, and may not be cut."""
-        wanted = wanted._replace(barred=wanted.barred - self._barred, min_context=0)
+        wanted = wanted._replace(only=None, min_context=0)
         model, options = wanted.model or "", wanted.options
         runners = [each.runners[model] for each in self._pool.holding(wanted, True)]
         untried = {e: e.context_for(options, now) for e in runners if e not in self._too_small}
@@ -50,14 +50,13 @@ class ContextSearch:
         ]
         self._guesses = set(chosen) - larger
         chosen = chosen or self._larger_asleep(wanted)
-        if not chosen and self._call.overflow == "warn" and is_cut_allowed and not self.may_cut:
-            self.may_cut, chosen = True, self._largest_that_cut(runners, wanted, now)
-            if not chosen:  # one that refused it may have gone down since, and is worth a wait
-                gone = [each for each in self._too_small if each not in runners]
-                chosen = self._largest_that_cut(gone, wanted, now)
-        self._barred = frozenset(self._pool.backends) - {each.backend.name for each in chosen}
-        self._barred -= wanted.barred
-        return wanted._replace(barred=wanted.barred | self._barred) if chosen else None
+        is_cut_allowed &= self._call.overflow == "warn" and not self._is_too_long_to_cut
+        self.may_cut = is_cut_allowed and not chosen
+        if self.may_cut:
+            chosen = self._largest_that_cut(runners, wanted, now)
+            # One that refused it may have gone down since, and is worth a wait.
+            chosen = chosen or self._largest_that_cut([*self._too_small], wanted, now)
+        return wanted._replace(only=frozenset(e.backend.name for e in chosen)) if chosen else None
 
     def refusal(self) -> ApiError | None:
         """None if the server's own words are better, as when the request itself said not to cut."""

@@ -146,7 +146,7 @@ class CallRun:
 
         try:
             with Waiter(queue, before_waiting, call.is_admitted or bool(retries.why)) as waiter:
-                lease = await waiter.acquire([*demands], retries.plan.fallback_after)
+                lease = await waiter.acquire([*demands], retries.fallback_after)
                 # A newcomer joins those who are already waiting out an outage.
                 retries.may_wait_out_outage |= waiter.has_waited or len(queue.waiters) > 1
                 if not lease:
@@ -226,7 +226,7 @@ class CallRun:
             metrics.fallbacks(model).inc()
         if retries.attempts and not retries.why:
             (metrics.continuations if self._delivery.has_begun else metrics.retries)(model).inc()
-        if retries.plan.fallback_after:
+        if retries.fallback_after:
             activity.fallbacks, activity.fallback_due = retries.fallbacks_after(target, lease)
         # Either may have run out during the wait. Work that Corral itself stopped goes on.
         if call.check_key and not (self._delivery.has_begun or retries.why):
@@ -267,12 +267,12 @@ class CallRun:
             )
         except (ApiError, ClientGone):
             return None
-        if attempt.has_streamed:  # to nobody, although no stream was asked for
+        if attempt.delivery.has_begun or self._delivery.has_begun:  # a stream that nobody asked for
+            attempt.usage = None
             return None
         self._end(attempt)
         for first in self._attempts.values() if isinstance(outcome, Reply) else ():
-            if not self._delivery.has_begun:
-                first.activity.scope.interrupt(Yielded(Why.HEDGE_WON))
+            first.activity.scope.interrupt(Yielded(Why.HEDGE_WON))
         return outcome
 
     def _drop_hedge(self) -> None:

@@ -91,6 +91,7 @@ class RetryPolicy:
         self.plan = plan
         self.targets = [TargetState(*each, index > 0) for index, each in enumerate(plan.targets)]
         """The models that are still worth an attempt, the preferred one first."""
+        self.fallback_after = plan.fallback_after
         self.attempts = 0
         self.waited = 0.0
         self.may_wait_out_outage = False
@@ -99,7 +100,6 @@ class RetryPolicy:
         """Set while the scheduler, and not a failure, is the reason for another attempt."""
         self._preemptions = self._refusals = 0
         self._too_long: Failure | None = None
-        self._seeking_room: TargetState | None = None
         self._was_crowded = False
         if call.build:
             del self.targets[1:]
@@ -145,34 +145,36 @@ class RetryPolicy:
         return max((backend.out_since + grace for backend in absent), default=0)
 
     def seek_room_again(self, now: float) -> bool:
-        """The larger context that it was sent to has gone, so it is as if that had never been."""
-        target = self._seeking_room
-        if not (target and target.search and self._failure is self._too_long):
-            return False
-        self._seek_room(target.search, target, now)
-        self._seeking_room = None
-        return True
+        """The contexts that it was sent to have gone, so it is as if they had never been."""
+        for target in (each for each in self.targets if not self._delivery.has_begun):
+            wanted = target.constraints
+            is_gone = not self._catalog.is_available(wanted._replace(barred=frozenset()))
+            if target.search and is_gone:
+                self._seek_room(target.search, target, now)
+                return bool(self.targets) and target.constraints != wanted
+        return False
 
     def after_yield(self, target: TargetState, lease: Lease, yielded: Yielded, now: float) -> None:
         why = yielded.why
-        if why is Why.FALLBACK_DUE:  # the target remains, last, in case the fallbacks fail
-            turn = self.targets.index(target) + 1
-            self.targets = self.targets[turn:] + self.targets[:turn]
+        turn = self.targets.index(target) + (why is Why.FALLBACK_DUE)
+        self.targets = self.targets[turn:] + self.targets[:turn]  # in case the first of them fail
+        if why is Why.FALLBACK_DUE:
             self.waited += now - lease.granted
             return
         self._was_interrupted = True
         self.may_wait_out_outage, self.why = True, "resumed" if why is Why.PREEMPTED else "moved"
-        self._preemptions += not lease.queued_upstream  # one that had not begun has lost nothing
-        target.constraints = target.constraints._replace(preempted_on=lease.backend.name)
-        for name in self._catalog.pool.backends.keys() - {yielded.faster} if yielded.faster else ():
-            target.avoid(name)
+        if not lease.queued_upstream:  # it had its slot, and so will not settle for a fallback
+            self._preemptions, self.fallback_after = self._preemptions + 1, None
+        target.constraints = target.constraints._replace(
+            preempted_on=lease.backend.name, moving_to=yielded.faster
+        )
         if self._delivery.has_begun:
             self._keep_to_build(target, lease)
 
     def fallbacks_after(self, target: TargetState, lease: Lease) -> tuple[list[TargetState], float]:
         """The targets that follow this one, and when the first of them is due."""
         turn = self.targets.index(target) + 1
-        patience = turn * (self.plan.fallback_after or 0) - self.waited
+        patience = turn * (self.fallback_after or 0) - self.waited
         return self.targets[turn:], lease.granted + patience
 
     def after_failure(
@@ -185,13 +187,15 @@ class RetryPolicy:
     ) -> None:
         """Raises ApiError if the call must end although a backend could still be asked."""
         self._failure, self._failed_on, self.why = failure, lease.backend.name, ""
-        is_refused = failure.was_refused
+        is_refused, self.fallback_after = failure.was_refused, self.plan.fallback_after
         self._was_interrupted |= failure.fault in (Fault.BROKEN, Fault.FROZEN)
         self.may_wait_out_outage |= failure.fault in (Fault.BROKEN, Fault.FROZEN, Fault.CRASH)
         self.may_wait_out_outage |= is_refused and bool(lease.backend.leases)  # it just died
         if failure.fault is Fault.CLIENT:
             self.targets = []
             return
+        if self._delivery.has_begun:
+            self._prepare_to_continue(target, lease, settings)
         if failure.fault is Fault.TOO_LONG and lease.runner:
             search = target.search = target.search or ContextSearch(self._call, self._catalog)
             search.was_too_long(lease.runner, target.constraints.options, failure.detail, now)
@@ -200,14 +204,11 @@ class RetryPolicy:
             return
         if failure.fault is Fault.CROWDED and self._refusals < _MOST_REFUSALS:
             self._refusals, self._was_crowded = self._refusals + 1, True
-            if self._delivery.has_begun:
-                self._prepare_to_continue(target, lease, settings)
             return
         if failure.was_not_tried or self._was_a_bad_guess(target, lease, failure):
             target.bar(lease.backend.name)
             if target.search and not self._catalog.can_be_served(target.constraints):
-                self._failure = self._too_long  # the larger context was of no use to it
-                self._seek_room(target.search, target, now)
+                self._seek_room(target.search, target, now)  # that context was of no use to it
             self.targets = [
                 each for each in self.targets if self._catalog.can_be_served(each.constraints)
             ]
@@ -229,8 +230,6 @@ class RetryPolicy:
             self._broke_at = now
             # A schema can kill Ollama itself, and would go on to kill every other.
             target.crashes += not self._delivery.has_begun and has_grammar(self._call.request)
-        if self._delivery.has_begun:
-            self._prepare_to_continue(target, lease, settings)
         limit = self._call.attempts or settings.attempts
         self._is_out_of_attempts = target.failures >= limit and not may_retry_same
         self.targets = [each for each in self.targets if not each.is_spent(limit)]
@@ -268,7 +267,7 @@ class RetryPolicy:
     def _seek_room(self, search: ContextSearch, target: TargetState, now: float) -> None:
         """A prompt that is too long costs no attempt, and is no reason for a fallback."""
         has_begun, self._was_interrupted = self._delivery.has_begun, True
-        self._seeking_room = None if has_begun else target
+        self._failure = self._too_long
         others = [each for each in self.targets if each is not target and target.is_fallback]
         has_others = any(self._catalog.is_available(each.constraints) for each in others)
         if wanted := search.next(target.constraints, not (has_begun or has_others), now):

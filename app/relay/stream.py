@@ -76,9 +76,9 @@ class Stream:
                 is_routine = is_unaltered and not self._splitter.unfinished
 
             if frames:
+                activity.is_writing = True  # first, or this very token could have it pre-empted
                 if len(chunk) < _FRESH_READ:
                     chunk_received(lease, monotonic())
-                activity.is_writing = True
                 await write(frames)
                 activity.is_writing = False
                 activity.steps += 1

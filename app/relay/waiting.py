@@ -68,7 +68,6 @@ class Waiter:
         self._before_waiting = before_waiting
         self._is_admitted = is_admitted
         self._tickets: list[Ticket] = []
-        self._unanswered = 0
         self._lease: Lease | None = None
         self._changed: asyncio.Future[None] | None = None
         self.began = monotonic()
@@ -108,14 +107,13 @@ class Waiter:
         queue, widen_at, joined = self._queue, self.began, 0
         deadline = inf if self._is_admitted else self.began + queue.settings.current.queue.timeout
         while self._lease is None:
-            now = monotonic()
-            if joined < len(demands) and (now >= widen_at or not self._unanswered):
+            now, is_queued = monotonic(), any(each.place for each in self._tickets)
+            if joined < len(demands) and (now >= widen_at or not is_queued):
                 demand, joined = demands[joined], joined + 1
                 widen_at = min(now, widen_at) + pause if demands[joined:] else inf
-                self._unanswered += 1
                 self._tickets.append(Ticket(demand, self._answer))
                 queue.scheduler.submit(self._tickets[-1], now)
-            elif not self._unanswered:
+            elif not is_queued:
                 break
             elif now >= deadline:
                 raise queue.timed_out("no slot came free")
@@ -137,7 +135,6 @@ class Waiter:
             timer.cancel()
 
     def _answer(self, lease: Lease | None) -> None:
-        self._unanswered -= 1
         if lease:
             self._lease = lease
             self._withdraw()
@@ -146,4 +143,3 @@ class Waiter:
     def _withdraw(self) -> None:
         while self._tickets:
             self._queue.scheduler.withdraw(self._tickets.pop())
-        self._unanswered = 0

@@ -93,7 +93,10 @@ class Watchdog:
         if silent_for > max(timeouts.stall, timeouts.first_byte):
             within = f"{timeouts.first_byte:g}s (timeouts.first_byte)"
             return ApiError(504, f"backend {backend.name} sent nothing for {within}")
-        if not lease.first_byte_at and quiet_for > timeouts.first_byte:
+        if (
+            not lease.first_byte_at
+            and min(quiet_for, _had_a_slot_for(lease, now)) > timeouts.first_byte
+        ):
             if self._scheduler.health.reply_never_began(lease, now):
                 log_ejection(backend, now)
             within = f"{timeouts.first_byte:g}s (timeouts.first_byte)"
@@ -131,6 +134,12 @@ class Watchdog:
             for constraints in (target.constraints for target in targets)
             for backend in self._scheduler.pool.eligible(constraints, now)
         )
+
+
+def _had_a_slot_for(lease: Lease, now: float) -> float:
+    """One that was sent ahead is waiting for those before it, which have their own time limits."""
+    others = lease.runner.leases if lease.runner and lease.queued_upstream else ()
+    return now - lease.started if all(each.queued_upstream for each in others) else 0
 
 
 def log_ejection(backend: Backend, now: float) -> None:

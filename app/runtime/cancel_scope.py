@@ -15,11 +15,14 @@ class CancelScope:
 
     def interrupt(self, reason: Exception) -> None:
         """Only the first reason counts: a second cancellation could cut the clean-up short."""
-        if self._task and not self._reason:
+        if not self._reason:
             self._reason = reason
-            self._task.cancel()
+            if self._task:
+                self._task.cancel()
 
     def __enter__(self) -> Self:
+        if self._reason:
+            raise self._reason
         self._task = asyncio.current_task()
         return self
 

@@ -29,6 +29,8 @@ class Constraints(NamedTuple):
     tried: frozenset[str] = frozenset()
     """Used only if there is no other."""
     barred: frozenset[str] = frozenset()
+    only: frozenset[str] | None = None
+    """The backends that are left for a prompt that was too long for another."""
     options: LoadOptions = LoadOptions()
     takes_slot: bool = True
     route: str = ""
@@ -36,6 +38,7 @@ class Constraints(NamedTuple):
     min_context: int = 0
     preempted_on: str | None = None
     """It was running there when Corral stopped it, so a drain or a pause does not bar it."""
+    moving_to: str | None = None
 
 
 @dataclass(slots=True, eq=False)

@@ -102,6 +102,9 @@ class BackendPool:
         """A new backend has yet to be probed, so a call with no backend may be about to get one."""
         return not all(backend.health.was_probed for backend in self.backends.values())
 
+    def leases(self) -> list[Lease]:
+        return [lease for backend in self.backends.values() for lease in backend.leases]
+
     def candidates(self, constraints: Constraints, now: float) -> list[Runner]:
         return filters.candidates(self.holders.get(constraints.model or "", []), constraints, now)
 
@@ -134,6 +137,5 @@ class BackendPool:
                 # A model that was removed and is back may still have requests running.
                 for lease in backend.leases:
                     if lease.runner and lease.runner.model == model:
-                        lease.runner = runner
-                        runner.leases[lease] = None
+                        runner.leases[lease], lease.runner = lease.runner.leases.pop(lease), runner
             backend.runners[model].info = info

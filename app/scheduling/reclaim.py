@@ -43,7 +43,7 @@ def queued_claims(pool: BackendPool, queue: ModelQueue, now: float) -> Iterator[
 def outside_claims(pool: BackendPool, wanted: dict[Runner, float], now: float) -> Iterator[Claim]:
     """Other replicas' wishes stay on record for a moment after they have been met."""
     yield from (Claim([e], wanted[e], 0) for e in wanted if now - e.preempted_at > PATIENCE)
-    for lease in (each for backend in pool.backends.values() for each in backend.leases):
+    for lease in pool.leases():
         if lease.runner and lease.queued_upstream and not lease.first_byte_at:
             yield Claim([lease.runner], lease.demand.priority, now - lease.granted)
 
@@ -66,44 +66,42 @@ def stragglers(
     pool: BackendPool, queues: Mapping[str, ModelQueue], strategy: Strategy, now: float
 ) -> Iterator[tuple[Lease, Runner]]:
     """Each with the runner that would finish it much sooner."""
-    backends = pool.backends.values()
-    spare = {each for each in backends if not each.load_elsewhere and _has_a_free_slot(each)}
-    leases = (lease for each in backends for lease in each.leases) if spare else ()
-    running = [lease for lease in leases if now - lease.granted > _LEAST_GAIN]
+    spare = {e for e in pool.backends.values() if not e.load_elsewhere and _has_a_free_slot(e)}
+    running = [e for e in pool.leases() if now - e.granted > _LEAST_GAIN] if spare else ()
     for lease in sorted(running, key=lambda each: each.granted):
-        demand, slow, wanted = lease.demand, lease.runner, lease.demand.constraints
+        demand, slow = lease.demand, lease.runner
         if not slow or lease.was_hedged or lease.is_stopping or slow.model in queues:
             continue
         is_waiting = lease.queued_upstream and not lease.first_byte_at
         if demand.streams and not (strategy.moves_streams or is_waiting):
             continue
-        if lease.chunks_received or not demand.streams:
-            wanted = wanted._replace(build=lease.build)
-        others = (e for e in pool.candidates(wanted, now) if e.backend in spare and e is not slow)
-        helpers = [each for each in others if _can_help(each, lease, now)]
+        helpers = [
+            e for e in _others(lease, pool, now) if e.backend in spare and _is_idle(e, lease)
+        ]
         fast = min(helpers, key=lambda each: forecast.run_time(each, demand, 0, now), default=None)
-        if fast and _is_much_sooner(lease, slow, fast, now) and _can_stop(lease, pool):
+        if fast and _is_much_sooner(lease, slow, fast, now) and can_stop(lease, pool, now):
             spare.remove(fast.backend)
             yield lease, fast
 
 
 def rescues(pool: BackendPool, now: float) -> Iterator[tuple[Lease, Runner]]:
     """Silent streams, each with a runner, even a busy one, that would begin it sooner."""
-    leases = (lease for each in pool.backends.values() for lease in each.leases)
-    for lease in [each for each in leases if each.demand.streams and not each.first_byte_at]:
+    for lease in [each for each in pool.leases() if each.demand.streams and not each.first_byte_at]:
         slow, wanted = lease.runner, lease.demand.constraints
-        if not slow or lease.was_hedged or lease.is_stopping or wanted.tried:
+        if not slow or lease.was_hedged or lease.is_stopping or wanted.tried or wanted.moving_to:
             continue
         if (here := _time_to_begin(lease, slow, now)) < _WORTH_RESCUING:
             continue
-        others = (each for each in pool.candidates(wanted, now) if each is not slow)
-        there = {
-            each: _time_to_begin_on(each, lease.demand, now)
-            for each in others
-            if (each.speed.per_character.value or slow.is_on_cpu) and _may_relieve(each, lease, now)
-        }
+        known = (
+            e for e in _others(lease, pool, now) if e.speed.per_character.value or slow.is_on_cpu
+        )
+        there = {each: _time_to_begin_on(each, lease.demand, now) for each in known}
         fast = min(there, key=there.__getitem__, default=None)
-        if fast and here > _MUCH_SOONER * there[fast] + _WORTH_RESCUING and lease.can_stop():
+        if (
+            fast
+            and here > _MUCH_SOONER * there[fast] + _WORTH_RESCUING
+            and can_stop(lease, pool, now)
+        ):
             yield lease, fast
 
 
@@ -111,11 +109,18 @@ def evacuations(pool: BackendPool, now: float) -> Iterator[Lease]:
     """What was running when its backend was paused, and another backend can take over."""
     for backend in [each for each in pool.backends.values() if each.is_paused]:
         for lease in [e for e in backend.leases if e.runner and e.granted <= backend.out_since]:
-            wanted = lease.demand.constraints._replace(preempted_on=backend.name)
-            wanted = wanted._replace(build=lease.build) if lease.chunks_received else wanted
-            others = pool.candidates(wanted, now)
-            if others and lease.runner not in others and _can_stop(lease, pool):
+            if lease.runner not in _successors(lease, pool, now) and can_stop(lease, pool, now):
                 yield lease
+
+
+def can_stop(lease: Lease, pool: BackendPool, now: float) -> bool:
+    """An answer that has begun needs its build, which a change to the model would take away."""
+    if not (lease.runner and lease.owner and _successors(lease, pool, now)):
+        return False
+    is_changing = any(e.model in e.backend.changes for e in pool.holders[lease.runner.model])
+    may_lose_build = is_changing or lease.build != lease.runner.build
+    needs_build = lease.first_byte_at or lease.demand.constraints.build
+    return not (needs_build and may_lose_build) and lease.owner.can_stop(lease)
 
 
 def has_paused_streams(model: str, pool: BackendPool, queues: Mapping[str, ModelQueue]) -> bool:
@@ -135,7 +140,7 @@ def _wait(runner: Runner, now: float) -> float:
 def _preemptible(runner: Runner, pool: BackendPool, now: float) -> list[Lease]:
     def can_give_way(lease: Lease) -> bool:
         is_low = lease.demand.priority is Priority.LOW and not lease.has_aged
-        return is_low and lease.demand.may_be_preempted and _can_stop(lease, pool)
+        return is_low and lease.demand.may_be_preempted and can_stop(lease, pool, now)
 
     if rivals := [lease for each in swaps.rivals(runner) for lease in each.leases]:
         return rivals if all(map(can_give_way, rivals)) else []
@@ -147,12 +152,25 @@ def _preemptible(runner: Runner, pool: BackendPool, now: float) -> list[Lease]:
     return [*ahead, min(running, key=lambda lease: _loss(lease, now))]
 
 
-def _can_stop(lease: Lease, pool: BackendPool) -> bool:
-    """A stream that has begun needs its build, which a change to the model would take away."""
-    holders = pool.holders.get(lease.demand.constraints.model or "", ())
-    is_current = lease.runner is not None and lease.build == lease.runner.build
-    may_lose_build = not is_current or any(each.model in each.backend.changes for each in holders)
-    return not (lease.first_byte_at and may_lose_build) and lease.can_stop()
+def _successors(lease: Lease, pool: BackendPool, now: float) -> list[Runner]:
+    """Where it could go on, or start again, if it were stopped."""
+    wanted = lease.demand.constraints._replace(preempted_on=lease.backend.name)
+    return pool.candidates(
+        wanted._replace(build=lease.build) if lease.first_byte_at else wanted, now
+    )
+
+
+def _others(lease: Lease, pool: BackendPool, now: float) -> list[Runner]:
+    """Those that may relieve it. A hedge must give the same answer, so it needs the same build."""
+    return [
+        each
+        for each in _successors(lease, pool, now)
+        if each is not lease.runner
+        and (lease.demand.streams or each.steady_build == lease.build)
+        and each.backend.health.slow_start_limit is None
+        and each.backend.settings.tier <= lease.backend.settings.tier
+        and not each.is_penalized(lease.demand.constraints.options, now)
+    ]
 
 
 def _loss(lease: Lease, now: float) -> float:
@@ -167,9 +185,7 @@ def _has_a_free_slot(backend: Backend) -> bool:
 
 def _time_to_begin(lease: Lease, runner: Runner, now: float) -> float:
     """A load does not count, since hanging up abandons it, and it would then never be done."""
-    reading = forecast.per_character(runner, now) * forecast.unread(
-        lease.demand.prompt.size, lease.cached_size
-    )
+    reading = forecast.reading_time(runner, lease.demand, lease.cached_size, now)
     if lease.queued_upstream:
         return reading + forecast.time_to_a_slot(runner, now) - forecast.time_left(lease, now)
     if lease.is_cold and runner.model not in runner.backend.loaded:
@@ -180,31 +196,17 @@ def _time_to_begin(lease: Lease, runner: Runner, now: float) -> float:
 
 def _time_to_begin_on(runner: Runner, demand: Demand, now: float) -> float:
     case = Case(demand, now)
-    reading = forecast.per_character(runner, now) * forecast.unread(
-        demand.prompt.size, case.cached_size(runner)
-    )
-    return (
-        _wait(runner, now) + (0 if case.is_warm(runner) else forecast.load_time(runner)) + reading
-    )
+    ready_in = _wait(runner, now) + (0 if case.is_warm(runner) else forecast.load_time(runner))
+    return ready_in + forecast.reading_time(runner, demand, case.cached_size(runner), now)
 
 
-def _may_relieve(runner: Runner, lease: Lease, now: float) -> bool:
-    return (
-        runner.backend.health.slow_start_limit is None
-        and not runner.backend.is_paused
-        and runner.backend.settings.tier <= lease.backend.settings.tier
-        and not runner.is_penalized(lease.demand.constraints.options, now)
-    )
-
-
-def _can_help(runner: Runner, lease: Lease, now: float) -> bool:
-    """Of a candidate: whether it would start at once, at a known speed, and slow nobody."""
+def _is_idle(runner: Runner, lease: Lease) -> bool:
+    """Whether it would start at once, at a known speed, and slow no other model."""
     return (
         runner.speed.is_known(lease.demand.generates)
         and runner.has_room
         and len(runner.backend.leases) == len(runner.leases)
         and runner.is_loaded_for(lease.demand.constraints.options)
-        and _may_relieve(runner, lease, now)
     )
 
 

@@ -122,7 +122,7 @@ class Scheduler:
             backend.update_loaded(listing, asked)
             stuck = self.swaps.loaded_listed(backend, knew_before, now)
             if self.routing.preempt and not self.picker.strategy.keeps_shares:
-                self._stop(filter(Lease.can_stop, stuck), now)
+                self._stop((e for e in stuck if reclaim.can_stop(e, self.pool, now)), now)
             self._dispatch_each(self.queues if was_holding else (), now)
 
     def load_shared(
@@ -154,7 +154,7 @@ class Scheduler:
             candidates = self.pool.candidates(wanted, now)
             choices = self.picker.choices(candidates, demand.priority, now)
             pick = self.picker.pick(ticket, choices, {}, now) if choices[0] else None
-            if pick or (not candidates and demand.waits_until <= now):
+            if pick or not (candidates or demand.waits_until > now or self.pool.has_unprobed):
                 ticket.answer(self._grant_pick(pick, now) if pick else None)
                 return
             self.queues[model] = ModelQueue()
@@ -207,8 +207,6 @@ class Scheduler:
     def hedge_promoted(self, lease: Lease) -> None:
         """The attempt that it raced has ended, so it is no longer spare work."""
         lease.is_hedge = False
-        if lease.demand.priority is not Priority.LOW:
-            self.pool.reclaimable.pop(lease, None)
 
     def release(self, lease: Lease, now: float, usage: Usage | None = None) -> None:
         """`usage` is given if the reply was complete."""
@@ -232,9 +230,10 @@ class Scheduler:
         ahead = [each for each in runner.leases if each.queued_upstream]
         if ahead and len(runner.leases) - len(ahead) < runner.slots.count:
             ahead[0].queued_upstream, ahead[0].started = False, now
-        self._dispatch(runner.model, now)
-        if freed:
-            self._dispatch_each(freed - {runner.model}, now)
+        if not lease.is_stopping:  # its run goes on, unless it was stopped for another's sake
+            self._dispatch(runner.model, now)
+        if freed or lease.is_stopping:
+            self._dispatch_each({runner.model, *freed}, now)
 
     def _succeeded(self, lease: Lease, runner: Runner, usage: Usage, now: float) -> None:
         runner.backend.health.succeeded(now)
@@ -258,7 +257,8 @@ class Scheduler:
         def need(model: str) -> tuple[Priority, bool, float, str]:
             queue = self.queues[model]
             served = min(lane.served for lane in queue.lanes.values())
-            return queue.best_priority, bool(self.swaps.running(model)), served, model
+            is_running = any(each.in_flight for each in self.pool.holders.get(model, ()))
+            return queue.best_priority, is_running, served, model
 
         waiting = [model for model in models if model in self.queues]
         for model in sorted(waiting, key=need) if len(waiting) > 1 else waiting:
@@ -304,7 +304,7 @@ class Scheduler:
         """Answers the calls of a lane that has no backend left, unless they wait for its return."""
         tickets = () if self.pool.has_unprobed else lane.tickets
         expired = [each for each in tickets if each.demand.waits_until <= now]
-        for ticket in (each for each in expired if each.place is not None):
+        for ticket in expired:
             self.withdraw(ticket, served=now)
             ticket.answer(None)
         return bool(expired)

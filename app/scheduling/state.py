@@ -64,9 +64,6 @@ class Lease(Timeline):
     """It waited until it outranked more urgent calls, so they cannot pre-empt it."""
     is_stopping: bool = False
 
-    def can_stop(self) -> bool:
-        return self.owner is not None and self.owner.can_stop(self)
-
 
 class Backend:
     """One server."""

@@ -33,7 +33,11 @@ def per_character(runner: Runner, now: float) -> float:
 def run_time(runner: Runner, demand: Demand, cached_size: int, now: float) -> float:
     size = demand.prompt.size
     writing = per_token(runner, now) * answer_tokens(runner, demand) * context_slowness(size)
-    return per_character(runner, now) * unread(size, cached_size) + writing
+    return reading_time(runner, demand, cached_size, now) + writing
+
+
+def reading_time(runner: Runner, demand: Demand, cached_size: int, now: float) -> float:
+    return per_character(runner, now) * unread(demand.prompt.size, cached_size)
 
 
 def unread(size: int, cached_size: int) -> float:

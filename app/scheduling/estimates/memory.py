@@ -43,6 +43,7 @@ class LoadedModels:
         self.min_overflow_bytes: int | None = None
         """The fewest bytes of models that have been seen not to fit together."""
         self.last_load = 0.0
+        """Not counting reloads, by which one model could keep its turn for ever."""
         self._finished: dict[str, float] = {}
         """When each model last answered, until a listing shows that it has gone."""
         self.leaving: set[str] = set()
@@ -79,11 +80,13 @@ class LoadedModels:
             loaded.used, loaded.options = now, loaded.options or options
             self._models[model] = self._models.pop(model)
             return False
-        self.leaving |= {model} if loaded else set()
+        if loaded:
+            self.leaving.add(model)
+        else:
+            self.last_load = now
         if replaced := model if loaded else evicts and self.victim(model, size):
             self._remove(replaced)
         self._add(model, _LoadedModel(size, now, options))
-        self.last_load = now
         return True
 
     def answered(self, model: str, now: float, options: LoadOptions | None = None) -> None:

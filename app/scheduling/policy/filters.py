@@ -12,7 +12,8 @@ Filter = Callable[[Runner, Constraints, float], bool]
 
 def suits(backend: Backend, wanted: Constraints) -> bool:
     is_named = wanted.backend in (None, backend.name) and backend.name not in wanted.barred
-    return is_named and wanted.labels <= backend.settings.labels
+    is_left = wanted.only is None or backend.name in wanted.only
+    return is_named and is_left and wanted.labels <= backend.settings.labels
 
 
 def is_available(backend: Backend, wanted: Constraints) -> bool:
@@ -37,36 +38,36 @@ class Preference(NamedTuple):
     """Whether to ask at all. A large fleet has many runners, and most calls want nothing."""
 
 
-def _has_route(runner: Runner, wanted: Constraints, now: float) -> bool:
-    return wanted.route not in runner.backend.missing_routes
-
-
 def _may_fit(runner: Runner, wanted: Constraints, now: float) -> bool:
     return (runner.context_for(wanted.options, now) or wanted.min_context) >= wanted.min_context
 
 
 PREFERENCES = (
-    Preference(_has_route, attrgetter("route")),
-    Preference(lambda runner, wanted, now: not runner.is_stale),
+    Preference(
+        lambda e, wanted, now: wanted.route not in e.backend.missing_routes, attrgetter("route")
+    ),
+    Preference(lambda e, wanted, now: not e.is_stale),
     Preference(_may_fit, attrgetter("min_context")),
-    Preference(
-        lambda runner, wanted, now: runner.backend.name not in wanted.tried, attrgetter("tried")
-    ),
+    Preference(lambda e, wanted, now: e.backend.name not in wanted.tried, attrgetter("tried")),
     # For a look-up, since Ollama knows more about a model than other servers do.
-    Preference(
-        lambda runner, wanted, now: runner.backend.server.is_ollama, lambda e: not e.takes_slot
-    ),
-    Preference(lambda runner, wanted, now: not runner.is_penalized(wanted.options, now)),
-    Preference(
-        lambda runner, wanted, now: not runner.backend.is_paused, attrgetter("preempted_on")
-    ),
+    Preference(lambda e, wanted, now: e.backend.server.is_ollama, lambda e: not e.takes_slot),
+    Preference(lambda e, wanted, now: not e.is_penalized(wanted.options, now)),
+    Preference(lambda e, wanted, now: not e.backend.is_withdrawn, attrgetter("preempted_on")),
+    Preference(lambda e, wanted, now: e.backend.name == wanted.moving_to, attrgetter("moving_to")),
 )
 """The weightiest first. One that would leave no runner is passed over."""
 
 
 def candidates(runners: list[Runner], wanted: Constraints, now: float) -> list[Runner]:
     runners = [each for each in runners if is_available(each.backend, wanted)]
-    if wanted.labels or wanted.backend or wanted.barred or wanted.pin or wanted.build is not None:
+    if (
+        wanted.labels
+        or wanted.backend
+        or wanted.barred
+        or wanted.only
+        or wanted.pin
+        or wanted.build is not None
+    ):
         runners = [each for each in runners if is_suitable(each, wanted)]
     return preferred(runners, wanted, now) if len(runners) > 1 else runners
 

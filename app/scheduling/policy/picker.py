@@ -37,8 +37,11 @@ class Picker:
 
     def choices(self, candidates: Sequence[Runner], priority: Priority, now: float) -> Choices:
         """The lowest tier's runners with a free slot or, if none has one, with room to go ahead."""
-        if self._swaps.may_hold_back(now) and not self.strategy.keeps_shares:
-            candidates = self._swaps.not_held_back(candidates, now)
+        if self._swaps.may_hold_back(now):
+            held = self._swaps.held_back(candidates, now)
+            if self.strategy.keeps_shares:  # Ollama can swap by itself, but a router cannot wait
+                held = [each for each in held if each.backend.server.max_models]
+            candidates = [each for each in candidates if each not in held]
         ready = [each for each in candidates if each.has_room]
         if not self._pool.reclaimable and priority is not Priority.LOW:
             ready = ready or [each for each in candidates if each.can_go_ahead(now)]

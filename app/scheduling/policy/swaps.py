@@ -55,10 +55,10 @@ class Swaps:
         waiting = ((each, each.runner) for each in backend.leases if not each.first_byte_at)
         return [e for e, own in waiting if own and own.model not in backend.loaded and rivals(own)]
 
-    def not_held_back(self, candidates: Sequence[Runner], now: float) -> list[Runner]:
-        """Of one model's runners."""
-        running = self.running(candidates[0].model) if candidates else []
-        return [each for each in candidates if not self._must_wait(each, running, now)]
+    def held_back(self, candidates: Sequence[Runner], now: float) -> list[Runner]:
+        """Of one call's candidates."""
+        running = [each for each in candidates if each.in_flight]
+        return [each for each in candidates if self._must_wait(each, running, now)]
 
     def waiting_rivals(self, runner: Runner) -> list[Runner]:
         if not (overflow := runner.backend.memory.min_overflow_bytes):
@@ -66,10 +66,7 @@ class Swaps:
         others = (
             runner.backend.runners.get(model) for model in self._queues if model != runner.model
         )
-        return [each for each in others if each and _size([runner, each]) >= overflow]
-
-    def running(self, model: str) -> list[Runner]:
-        return [each for each in self._pool.holders.get(model, ()) if each.in_flight]
+        return [each for each in others if each and _size({runner, each, *_busy(each)}) >= overflow]
 
     def _must_wait(self, runner: Runner, running: list[Runner], now: float) -> bool:
         if runner.leases and self._may_block_a_load(runner, now):
@@ -104,24 +101,22 @@ class Swaps:
         timed = [each for each in running if each.speed.slot_time.value]
         if not timed or not runner.backend.memory.victim(runner.model, runner.info.size):
             return False
-        queue = self._queues.get(runner.model)
+        waiting = len(self._queues.get(runner.model, ()))
         rate = sum(each.slots.count / each.speed.slot_time.value for each in timed)
-        ends_soon = (len(queue or ()) + 1) / rate < forecast.load_time(runner)
-        return ends_soon and all(each.backend.health.is_reachable for each in timed)
+        return (waiting + 1) / rate < forecast.load_time(runner)
 
     def _is_due(self, other: Runner, resident: Runner, now: float) -> bool:
         """Whether the resident model's run should end for the other's."""
-        if self.running(other.model):
-            return False
         queue, own = self._queues[other.model], self._queues.get(resident.model)
         loads = _LOADS_A_RUN if len(queue) > _FEW else 1
         patience = min(loads * forecast.load_time(other), _LONGEST_RUN)
         for lane in queue.lanes.values():
             waited = now - max(lane.served, resident.backend.memory.last_load)
             is_urgent = own is not None and lane.priority < own.best_priority
-            is_due = is_urgent or waited > patience
-            if is_due and other in self._pool.candidates(lane.constraints, now):
-                return True
+            if is_urgent or waited > patience:
+                candidates = self._pool.candidates(lane.constraints, now)
+                if other in candidates and not any(each.in_flight for each in candidates):
+                    return True
         return False
 
 

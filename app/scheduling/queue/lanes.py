@@ -21,7 +21,6 @@ _READ_IN_AN_ANSWER = 16_000
 """The characters that a GPU reads in the time of a usual answer."""
 _place, _user_place = attrgetter("place"), attrgetter("user_place")
 _priority: Callable[["Lane"], Priority] = attrgetter("priority")
-_NO_OPTIONS = LoadOptions()
 
 
 @dataclass(slots=True, eq=False)
@@ -191,8 +190,9 @@ def in_order(lanes: list[Lane], depth: int, now: float) -> list[Ticket]:
 
 
 def _lane_key(demand: Demand) -> tuple[Constraints, Priority]:
-    """Without the options, of which every call may have its own."""
-    constraints = demand.constraints
-    if constraints.options != _NO_OPTIONS:
-        constraints = constraints._replace(options=_NO_OPTIONS)
-    return constraints, demand.priority
+    """Every call may have its own options, so it keeps only what decides where the prompt fits."""
+    wanted = demand.constraints
+    if any(wanted.options):
+        num_ctx = min(wanted.options.num_ctx or 0, wanted.min_context)
+        wanted = wanted._replace(options=LoadOptions(num_ctx or None))
+    return wanted, demand.priority
