@@ -60,6 +60,8 @@ def turns_are_kept(history: History) -> Iterator[Finding]:
         may_leave_for_a_fallback = outcome.ask.model == "soonest"
         if not _is_low(outcome) or may_leave_for_a_fallback:
             continue
+        if outcome.ask.backend and not history.machines[stopped.machine].fits_every_model:
+            continue  # it may load the model where those who have a choice would rather not
         own = visits[stopped.machine]
         after = own[bisect_left(own, stopped.end, key=lambda each: each.start) :]
         winner = outcomes.get(after[0].request) if after else None
