@@ -215,6 +215,8 @@ def _is_much_sooner(lease: Lease, slow: Runner, fast: Runner, now: float) -> boo
     there = forecast.run_time(fast, demand, fast.caches.cached_size(demand.prompt), now)
     if lease.chunks_received > 2:  # a stream shows its own speed, and would not start again
         per_token = (now - lease.first_byte_at) / (lease.chunks_received - 1)
+        if len(slow.leases) > 1:  # others may have held it up for a moment
+            per_token = min(per_token, slow.speed.per_token.value or per_token)
         usual, received = forecast.answer_tokens(fast, demand), lease.chunks_received
         tokens = max(usual - received, received / 4)
         here = tokens * per_token
