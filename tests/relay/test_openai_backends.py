@@ -427,3 +427,24 @@ async def test_dimensions_are_heeded_on_v1_although_llama_cpp_ignores_them(fleet
     vectors = [each["embedding"] for each in reply.json["data"]]
     assert vectors == [pytest.approx([0.6, 0.8]), [0, 1]]
     assert (reply.json["model"], reply.json["usage"]["prompt_tokens"]) == ("m", 4)
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize(
+    ("given", "indexes", "status"),
+    [
+        (["a", "b"], [0], 502),
+        (["a", "b"], [1, 1], 502),
+        ("a", [0, 1], 502),
+        (["a", "b"], [None, None], 200),
+        ([7, 8, 9], [0], 200),
+    ],
+)
+async def test_each_input_gets_one_vector_or_the_call_fails(fleet, given, indexes, status):
+    async def answer(_):
+        numbered = ({} if each is None else {"index": each} for each in indexes)
+        return web.json_response({"data": [each | {"embedding": [1, 2]} for each in numbered]})
+
+    corral = await fleet.corral(a := await fleet.other(SimulatedOpenAI))
+    a.answer_with(answer)
+    assert (await corral.post("/api/embed", {"model": "m", "input": given})).status == status

@@ -94,16 +94,31 @@ def embedded(body: bytes, fields: Fields, is_legacy: bool, seconds: float) -> by
     """The numbers are passed on undecoded, unless the vectors must be shortened."""
     try:
         reply = msgspec.json.decode(body, type=_Vectors)
-        vectors: list[Any] = [each.embedding for each in sorted(reply.data, key=lambda v: v.index)]
+        vectors = _in_order(reply.data, 1 if is_legacy else _count(fields["input"]))
         if is_legacy:
             return msgspec.json.encode({"embedding": vectors[0]})
         if isinstance(size := fields.get("dimensions"), int) and size > 0:
             vectors = [_scaled(msgspec.json.decode(v, type=list[float])[:size]) for v in vectors]
-    except (ValueError, RecursionError, IndexError):
+    except (ValueError, RecursionError):
         raise InvalidReply from None
     counts = native_counts(Usage(v1_usage(reply.usage or {}).prompt_tokens, total_seconds=seconds))
     model = msgspec.Raw(encode(fields.get("model")))
     return msgspec.json.encode({"model": model, "embeddings": vectors} | counts)
+
+
+def _count(given: object) -> int:
+    """A list of tokens is one input."""
+    if isinstance(given, list) and not any(isinstance(each, int) for each in given):
+        return len(given)
+    return 1
+
+
+def _in_order(vectors: list[_Vector], inputs: int) -> list[Any]:
+    """One for each input. Some servers do not number them."""
+    ordered = sorted(vectors, key=lambda each: each.index)
+    if [each.index for each in ordered] not in ([*range(inputs)], [0] * inputs):
+        raise InvalidReply
+    return [each.embedding for each in ordered]
 
 
 def _scaled(vector: list[float]) -> list[float]:
