@@ -1,10 +1,12 @@
 """The driver for any server that speaks OpenAI's API. It translates Ollama's own routes."""
 
 from collections.abc import Awaitable, Iterable, Sequence
+from functools import partial
 from time import monotonic
 from typing import Any
 
 from app.protocol import faults, routes, v1_fields
+from app.protocol.codecs.base import Fields
 from app.protocol.codecs.native import GenerateCodec, NativeCodec
 from app.protocol.errors import ApiError
 from app.protocol.faults import Fault
@@ -23,6 +25,12 @@ from app.upstream.errors import OtherKind
 from app.upstream.responses import JsonResponse, Response, TranslatedStream
 from app.upstream.translated import native_body, read_whole, send_translated
 from app.upstream.uncut import send_uncut
+
+_NEED_THEIR_ROUTE = (
+    *("tool_choice", "functions", "function_call", "conversation", "background"),
+    *("n", "best_of", "echo", "audio"),
+)
+"""They mean something else on another route, or ask for a reply that cannot be translated."""
 
 
 class OpenAIDriver(Driver):
@@ -53,7 +61,7 @@ class OpenAIDriver(Driver):
         if request.unloads:
             raise Unsupported("is not an Ollama server, and cannot unload its model")
         if route in (routes.CHAT, routes.GENERATE):
-            return await self._generate(request, info)
+            return await self._generate(request, info, {})
         if route.reranks:
             return await self._rerank(request, info)
         if route.kind is Kind.EMBED and "rerank" in self._known_purposes(info):
@@ -101,12 +109,17 @@ class OpenAIDriver(Driver):
         with response:
             body = await response.read_up_to(MAX_LINE)
         if request.defaults:  # as for Ollama, where an alias's options make any dialect work
-            if "tool_choice" in v1_fields.ignored_by_ollama(request):
-                raise Unsupported(f"lacks {request.route.path}, which this `tool_choice` needs")
-            counted = v1_fields.for_ollama(request, self._backend.server).asking_for_counts()
-            native = native_body(counted, self._backend.server, may_think=False)
-            return await send_translated(counted, native, self.send)
+            return await self._by_another_route(request, info)
         return _error(request.route, response.status, body)
+
+    async def _by_another_route(self, request: Request, info: ModelInfo) -> Response:
+        """Fields that the translation lacks go along as they are, for the server to heed."""
+        request = v1_fields.for_ollama(request, self._backend.server).asking_for_counts()
+        own = {name: request.json().as_sent[name] for name in v1_fields.untranslated(request)}
+        for name in filter(own.__contains__, _NEED_THEIR_ROUTE):
+            raise Unsupported(f"lacks {request.route.path}, which this `{name}` needs")
+        native = native_body(request, self._backend.server, may_think=False)
+        return await send_translated(request, native, partial(self._generate, info=info, own=own))
 
     async def _rerank(self, request: Request, info: ModelInfo) -> Response:
         body = rerank.request(fields := request.json())
@@ -127,14 +140,16 @@ class OpenAIDriver(Driver):
         """To one that is translated."""
         return {}
 
-    async def _generate(self, request: Request, info: ModelInfo) -> Response:
+    async def _generate(self, request: Request, info: ModelInfo, own: Fields) -> Response:
         is_chat, fields = request.route is routes.CHAT, request.json().as_sent
         codec = NativeCodec() if is_chat else GenerateCodec()
         if not fields.get("messages" if is_chat else "prompt"):
             return JsonResponse(replies.loaded(codec, request.model))
         path, body = requests.generation(fields, is_chat, self._abilities(info))
         translator = replies.StreamTranslator(request.model, monotonic())
-        response = await self._post(path, body | self._additions(request), request, info)
+        response = await self._post(
+            path, {**body, **own, **self._additions(request)}, request, info
+        )
         if response.status != 200 or response.content_type != EVENT_STREAM:
             return await _native_error(response)
         stream = TranslatedStream(response, translator, codec)

@@ -448,3 +448,14 @@ async def test_each_input_gets_one_vector_or_the_call_fails(fleet, given, indexe
     corral = await fleet.corral(a := await fleet.other(SimulatedOpenAI))
     a.answer_with(answer)
     assert (await corral.post("/api/embed", {"model": "m", "input": given})).status == status
+
+
+async def test_a_route_that_it_lacks_drops_no_field_unseen(fleet, server):
+    aliases = {"long": {"target": "Org/Big-7B", "options": {"num_ctx": 8192}}}
+    corral = await fleet.corral(server.entry(), aliases=aliases)
+    asked = {"input": "Hi", "model": "long", "tools": [{"type": "function", "name": "f"}]}
+    own = {"parallel_tool_calls": False, "min_p": 0.1, "guided_regex": "a+"}
+    assert (await corral.post("/v1/responses", asked | own)).answer.text == "Hello"
+    assert server.asked[0].items() >= own.items()
+    refused = await corral.post("/v1/responses", asked | {"conversation": "conv_1"})
+    assert (refused.status, "`conversation`" in refused.answer.error) == (400, True)
