@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import pytest
+from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -211,3 +212,17 @@ async def test_a_stream_that_could_not_resume_is_never_displaced(fleet):
     async with corral.stream(model="think", headers=LOW) as low:
         await corral.chat(model="think", limit=1)
         assert (await low.read()).count(b"hmm0") == 1
+
+
+@pytest.mark.virtual
+async def test_a_pieces_vectors_are_placed_by_their_index(fleet):
+    async def backwards(request):
+        texts = (await request.json())["input"]
+        data = [{"index": index, "embedding": embed(text)} for index, text in enumerate(texts)]
+        return web.json_response({"data": data[::-1]})
+
+    corral = await fleet.corral(*(pair := await fleet.pair("embed")))
+    for each in pair:
+        each.answer_with(backwards, "/v1/embeddings")
+    data = (await corral.post("/v1/embeddings", MANY)).json["data"]
+    assert [(e["index"], e["embedding"]) for e in data] == [*enumerate(map(embed, TEXTS))]

@@ -21,7 +21,7 @@ def merge(replies: Sequence[bytes], texts: int, seconds: float) -> bytes:
         merged: dict[str, Any] = {**pieces[0], **_sums(pieces)}
         if "data" in merged:
             data = (msgspec.json.decode(each["data"], type=list[Fields]) for each in pieces)
-            items = chain.from_iterable(data)
+            items = chain.from_iterable(sorted(each, key=_index) for each in data)
             vectors: list[Any] = [{**item, "index": index} for index, item in enumerate(items)]
             merged["data"] = vectors
         else:
@@ -39,6 +39,11 @@ def merge(replies: Sequence[bytes], texts: int, seconds: float) -> bytes:
     if "total_duration" in merged:
         merged["total_duration"] = round(seconds * 1e9)
     return msgspec.json.encode(merged)
+
+
+def _index(item: Fields) -> int:
+    """OpenAI's API numbers its vectors, and need not list them in order."""
+    return int(bytes(item.get("index", b"0")))
 
 
 def _sums(pieces: Sequence[Fields]) -> dict[str, int]:
