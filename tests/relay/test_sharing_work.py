@@ -226,3 +226,23 @@ async def test_a_pieces_vectors_are_placed_by_their_index(fleet):
         each.answer_with(backwards, "/v1/embeddings")
     data = (await corral.post("/v1/embeddings", MANY)).json["data"]
     assert [(e["index"], e["embedding"]) for e in data] == [*enumerate(map(embed, TEXTS))]
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("trouble", ["failing", "busy"])
+async def test_a_large_call_falls_back_as_a_small_one_does(fleet, trouble):
+    pair, spare = await fleet.pair("embed"), await fleet.backend("embed2")
+    alias = {"target": "embed", "fallback": ["embed2"], "fallback_after": "1s"}
+    corral = await fleet.corral(*(e.entry(slots=1) for e in pair), spare, aliases={"either": alias})
+    for each in pair:
+        if trouble == "failing":
+            each.refusal = Refusal(500, "something new")
+        else:
+            each.hold()
+    others = [corral.post("/api/embed", {"model": "embed", "input": "x"}) for _ in range(4)]
+    busy = asyncio.gather(*others, return_exceptions=True)
+    await asyncio.sleep(0.1)
+    reply = await corral.post("/api/embed", MANY | {"model": "either"}, {"X-Corral-Timeout": "9s"})
+    busy.cancel()
+    await asyncio.gather(busy, return_exceptions=True)
+    assert (reply.status, reply.headers.get("X-Corral-Degraded")) == (200, "fallback=embed2")

@@ -55,7 +55,8 @@ class SplitEmbeddings(Link):
         wanted = plan.targets[0].constraints
         self._under_way[model := wanted.model or ""] += 1
         try:
-            if not await self._answer_in_pieces(texts, wanted, call, sink):
+            may_fall_back = len(plan.targets) > 1  # which only a whole call can do
+            if may_fall_back or not await self._answer_in_pieces(texts, wanted, call, sink):
                 await self.next.run(call, sink)
         finally:
             self._under_way -= Counter([model])
