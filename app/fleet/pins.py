@@ -40,7 +40,7 @@ class Pin:
         self.builds: frozenset[str] = frozenset()
         self.is_unsaved = False
         self.is_guess = False
-        """It was chosen while the store was out of reach, so a stored one overrules it."""
+        """The store was out of reach, or has lost it, so one that is stored meanwhile wins."""
         self.moved_at: float | None = None
 
     def __contains__(self, build: object) -> bool:
@@ -199,6 +199,10 @@ class Pins(Service):
                 pin.is_unsaved = pin.builds != builds
 
     def _take(self, documents: dict[str, str]) -> None:
+        for model, pin in self._pins.items():
+            if pin.builds and not pin.is_unsaved and model not in documents:  # the store lost it
+                pin.is_unsaved = pin.is_guess = True
+                self._has_moved.set()
         for model, document in documents.items():
             with suppress(ValueError):
                 stored = msgspec.json.decode(document, type=_Stored)

@@ -222,3 +222,13 @@ async def test_an_address_that_ends_in_v1_is_recognised(fleet, kind):
     assert (await corral.status())["backends"][0]["kind"] == kind
     assert (await corral.chat(options={"num_ctx": 999})).answer.is_complete
     assert a.inference.machine.runners["m:latest"].context == (999 if kind == "ollama" else 4096)
+
+
+@virtual
+async def test_a_pin_is_written_back_to_a_store_that_has_lost_it(fleet):
+    a, b = await mixed(fleet, "embed")
+    first = await vectors(corral := await fleet.corral(a))
+    await corral.proxy._state.delete("pins", "embed:latest")
+    await asyncio.sleep(3)
+    await corral.stop()
+    assert await vectors(await fleet.corral(b, a)) == first
