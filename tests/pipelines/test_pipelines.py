@@ -235,3 +235,19 @@ async def test_the_callers_labels_and_images_reach_the_steps(fleet, run):
 async def test_a_missing_field_or_model_is_the_pipelines_error(run, step, cause):
     failed = await (await run(ASK | step)).chat(model="p")
     assert (failed.status, cause in failed.json["error"]) == (502, True)
+
+
+async def test_the_clients_nulls_reach_the_model(run, one):
+    corral = await run({"name": "reply", "model": "m"})
+    call = {"function": {"name": "find", "arguments": {"near": None}}}
+    messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "user", "content": "hi"}]
+    schema = {"type": "object", "properties": {"a": {"const": None}}}
+    await corral.chat(model="p", messages=messages, format=schema)
+    assert one.bodies()[0].items() >= {"messages": messages, "format": schema}.items()
+
+
+@pytest.mark.parametrize("path", ["/api/chat", "/v1/chat/completions"])
+async def test_its_input_is_found_in_keys_of_any_case(run, one, path):
+    messages = [{"Role": "User", "Content": "hello", "Images": None}]
+    await (await run(ASK)).chat(path=path, model="p", messages=messages)
+    assert prompts(one) == ["hello"]

@@ -44,7 +44,7 @@ class Pipelines(Link):
             return
         if request.route not in CHAT_ROUTES:
             raise ApiError(400, f"the pipeline '{request.model}' answers only on {CHAT_PATHS}")
-        chat = Chat.read(request.route, request.json())
+        chat = Chat.read(request.route, request.json().as_sent)
         if chat.fields.get("tools"):
             raise ApiError(400, f"the pipeline '{request.model}' does not support tools")
 

@@ -10,6 +10,7 @@ from app.features.pipelines.steps import Context, Steps, within_timeout
 from app.protocol.chats import Chat, convert
 from app.protocol.codecs.native import NativeCodec
 from app.protocol.errors import ApiError
+from app.protocol.translation.requests import as_ollama_reads
 from app.relay.call import Call
 from app.runtime.tasks import task_group
 from app.settings.pipelines import PipelineSettings, StepSettings
@@ -26,7 +27,7 @@ class Run:
         self._pipeline = pipeline
         self._name = name
         self._trace = call.trace
-        messages = convert(chat.messages, chat.codec.dialect, NativeCodec)
+        messages = convert([*map(as_ollama_reads, chat.messages)], chat.codec.dialect, NativeCodec)
         asked = [each.get("content", "") for each in messages if each.get("role") == "user"]
         self._context = Context(call, chat, messages)
         self._results: dict[str, Any] = {}

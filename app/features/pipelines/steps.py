@@ -162,7 +162,8 @@ class Steps:
             body["truncate"] = context.chat.fields["truncate"]
         if is_last:  # the client's wishes are about the answer that it sees
             chat = context.chat
-            body |= {"stream": chat.streams, "options": step.options | chat.options}
+            options = {name: value for name, value in chat.options.items() if value is not None}
+            body |= {"stream": chat.streams, "options": step.options | options}
             body |= {
                 name: chat.fields[name] for name in ("think", "keep_alive") if name in chat.fields
             }

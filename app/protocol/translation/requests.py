@@ -144,6 +144,12 @@ def _left_open(messages: list[Message], abilities: Abilities) -> dict[str, Any]:
     return {"messages": messages}
 
 
+def as_ollama_reads(message: Message) -> Message:
+    """With its keys and its role in lower case, and with no nulls but those in tools' arguments."""
+    folded: Message = _folded(message)
+    return folded | {"role": str(folded.get("role", "")).lower()}
+
+
 def _folded(value: Any) -> Any:
     """As Ollama reads a message or a tool: keys in any case, as .NET writes them, and no nulls."""
     if isinstance(value, list):
