@@ -251,3 +251,9 @@ async def test_its_input_is_found_in_keys_of_any_case(run, one, path):
     messages = [{"Role": "User", "Content": "hello", "Images": None}]
     await (await run(ASK)).chat(path=path, model="p", messages=messages)
     assert prompts(one) == ["hello"]
+
+
+async def test_the_inputs_images_go_with_it_even_if_it_is_not_the_last_message(run, one):
+    asked = {"role": "user", "content": "see", "images": ["QQ=="]}
+    await (await run(ASK)).chat(model="p", messages=[asked, {"role": "assistant", "content": "A"}])
+    assert one.bodies()[0]["messages"] == [asked]

@@ -28,10 +28,9 @@ class Run:
         self._name = name
         self._trace = call.trace
         messages = convert([*map(as_ollama_reads, chat.messages)], chat.codec.dialect, NativeCodec)
-        asked = [each.get("content", "") for each in messages if each.get("role") == "user"]
         self._context = Context(call, chat, messages)
         self._results: dict[str, Any] = {}
-        self._values = {"input": asked[-1] if asked else "", "messages": messages}
+        self._values = {"input": self._context.question.get("content", ""), "messages": messages}
         self._values["steps"] = self._results
         self._done = {step.name: asyncio.Event() for step in pipeline.steps}
         self._running: list[str] = []

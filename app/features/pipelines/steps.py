@@ -38,6 +38,11 @@ class Context:
     """From then on its calls go ahead of pipelines that have not begun."""
     _waited_until: float = 0
 
+    @property
+    def question(self) -> Message:
+        """The last user message, which templates know as `input`."""
+        return next((each for each in reversed(self.messages) if each["role"] == "user"), {})
+
     def count_wait(self, step: Trace) -> None:
         """Steps that wait at the same time make the request wait only once."""
         began = max(step.context.started, self._waited_until)
@@ -151,7 +156,7 @@ class Steps:
         if step.prompt:
             prompt = await self.fill(step.prompt, values, as_text=True)
             messages = [{"role": "user", "content": prompt}]
-            if "input" in step.prompt.variables and (images := context.messages[-1].get("images")):
+            if "input" in step.prompt.variables and (images := context.question.get("images")):
                 messages[0]["images"] = images
         if step.system:
             system = await self.fill(step.system, values, as_text=True)
