@@ -257,3 +257,10 @@ async def test_the_inputs_images_go_with_it_even_if_it_is_not_the_last_message(r
     asked = {"role": "user", "content": "see", "images": ["QQ=="]}
     await (await run(ASK)).chat(model="p", messages=[asked, {"role": "assistant", "content": "A"}])
     assert one.bodies()[0]["messages"] == [asked]
+
+
+async def test_wishes_made_on_v1_reach_the_last_step_or_are_named(run, one):
+    wishes = {"reasoning_effort": "none", "logprobs": True, "top_logprobs": 2, "n": 2}
+    reply = await (await run(ASK)).chat(path="/v1/chat/completions", model="p", **wishes)
+    assert one.bodies()[0].items() >= {"think": False, "logprobs": True, "top_logprobs": 2}.items()
+    assert reply.headers["X-Corral-Degraded"] == "ignored=n"

@@ -6,7 +6,7 @@ from app.features.pipelines.answer import Answer
 from app.features.pipelines.card import card, details
 from app.features.pipelines.run import Run
 from app.features.pipelines.steps import Steps
-from app.protocol import routes
+from app.protocol import routes, v1_fields
 from app.protocol.chats import CHAT_PATHS, CHAT_ROUTES, Chat
 from app.protocol.errors import ApiError
 from app.protocol.inventory import ModelInfo
@@ -48,6 +48,7 @@ class Pipelines(Link):
         if chat.fields.get("tools"):
             raise ApiError(400, f"the pipeline '{request.model}' does not support tools")
 
+        call.trace.fields_ignored(v1_fields.ignored_by_ollama(request))
         answer = Answer(call, chat, sink)
         if chat.messages:
             await Run(self._steps, key, pipeline, call, chat).answer(answer)

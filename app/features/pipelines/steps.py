@@ -26,6 +26,8 @@ from app.upstream.client import Client
 T = TypeVar("T")
 Values = Mapping[str, object]
 
+_WISHES = ("think", "keep_alive", "logprobs", "top_logprobs")
+
 
 @dataclass(slots=True)
 class Context:
@@ -169,9 +171,9 @@ class Steps:
             chat = context.chat
             options = {name: value for name, value in chat.options.items() if value is not None}
             body |= {"stream": chat.streams, "options": step.options | options}
-            body |= {
-                name: chat.fields[name] for name in ("think", "keep_alive") if name in chat.fields
-            }
+            fields = {name: chat.fields[name] for name in chat.fields if name != "messages"}
+            fields |= chat.codec.native_request(fields)
+            body |= {name: fields[name] for name in _WISHES if name in fields}
             body |= {"format": chat.format} if chat.format else {}
         return body | ({"format": step.format} if step.format else {})
 
