@@ -1,4 +1,5 @@
 import asyncio
+import json
 from urllib.parse import quote
 
 import pytest
@@ -7,8 +8,9 @@ from aiohttp import web
 from simulator.answers import CHATTING, body_for
 from simulator.inference import Sabotage
 from simulator.language import answer_to
-from simulator.other_servers import SimulatedLlamaCpp
+from simulator.other_servers import SimulatedLlamaCpp, SimulatedOpenAI
 from simulator.spec import NEW
+from tests.support.fleet import open_stream
 from tests.support.processes import run_corral
 from tests.support.waiting import eventually
 
@@ -244,3 +246,26 @@ async def test_restores_that_save_no_reading_are_given_up(fleet):
         await corral.chat(f"turn {turn}", headers={"X-Corral-Conversation": "abc"[turn % 3]})
     assert sum("restore" in each.path for each in box.log) == 2
     assert "hybrid" in (await corral.status())["warnings"][0]
+
+
+async def stream_choices(request, choices):
+    response = await open_stream(request, "text/event-stream")
+    for each in choices:
+        await response.write(f"data: {json.dumps({'choices': [each]})}\n\n".encode())
+    await response.write(b"data: [DONE]\n\n")
+    return response
+
+
+@pytest.mark.virtual
+async def test_several_choices_are_not_stored_as_one_answer(fleet):
+    async def choose(request):
+        indexes = range((await request.json())["n"])
+        choices = [{"index": n, "delta": {"content": word}} for word in "AB" for n in indexes]
+        ends = [{"index": n, "delta": {}, "finish_reason": "stop"} for n in indexes]
+        return await stream_choices(request, choices + ends)
+
+    corral = await fleet.corral(a := await fleet.other(SimulatedOpenAI))
+    a.answer_with(choose)
+    reply = await corral.chat(path=V1, headers=ID, n=2)
+    assert said((await stored(corral)).json["messages"])[-1] == ("assistant", "AB")
+    assert reply.headers["X-Corral-Degraded"] == "ignored=n"

@@ -81,6 +81,9 @@ class Conversations(Link):
         if not (model := model or head.model):
             raise ApiError(400, "model is required, since this conversation is new")
         request = call.request.overriding(history.additions(chat, model, [*earlier, turn]))
+        if request.route is routes.OPENAI_CHAT and chat.fields.get("n", 1) != 1:
+            request = request.overriding({"n": 1})  # a turn has one answer
+            call.trace.degraded("ignored=n")
 
         async def store(answer: Message) -> None:
             turn.messages.append(answer)
