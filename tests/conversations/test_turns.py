@@ -269,3 +269,21 @@ async def test_several_choices_are_not_stored_as_one_answer(fleet):
     reply = await corral.chat(path=V1, headers=ID, n=2)
     assert said((await stored(corral)).json["messages"])[-1] == ("assistant", "AB")
     assert reply.headers["X-Corral-Degraded"] == "ignored=n"
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("stream", [True, False])
+async def test_a_turn_is_not_stored_without_a_tool_call_that_the_client_got(fleet, stream):
+    async def call_badly(request):
+        calls = [{"index": 0, "id": "1", "function": {"name": "find", "arguments": "{'a': 1}"}}]
+        key = "delta" if stream else "message"
+        choices = [{"index": 0, key: {"tool_calls": calls}, "finish_reason": "tool_calls"}]
+        if stream:
+            return await stream_choices(request, choices)
+        return web.json_response({"choices": choices})
+
+    corral = await fleet.corral(a := await fleet.other(SimulatedOpenAI))
+    a.answer_with(call_badly)
+    reply = await corral.chat(path=V1, headers=ID, stream=stream)
+    assert (await stored(corral)).status == 404
+    assert "tool call" in reply.answer.error

@@ -18,7 +18,7 @@ class Recorder:
         self._text: list[str] = []
         self._thinking: list[str] = []
         self._tool_calls: list[object] = []
-        self._is_finished = False
+        self._is_finished = self._lacks_a_call = False
         self._held = b""
 
     async def reply(self, status: int, headers: Headers, body: bytes) -> None:
@@ -52,8 +52,12 @@ class Recorder:
         self._text.append(event.text)
         self._thinking.append(event.thinking)
         self._tool_calls += event.tool_calls
-        self._is_finished |= bool(event.finish_reason)
+        if event.finish_reason:
+            self._is_finished = True
+            self._lacks_a_call |= event.is_opaque and event.finish_reason != "length"
 
     def _message(self) -> Message:
+        if self._lacks_a_call:
+            raise ApiError(502, "the turn was not stored: a tool call's arguments are not JSON")
         answer = Event("".join(self._text), "".join(self._thinking), self._tool_calls)
         return self._codec.from_native(native_message(answer))
