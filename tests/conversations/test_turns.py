@@ -287,3 +287,11 @@ async def test_a_turn_is_not_stored_without_a_tool_call_that_the_client_got(flee
     reply = await corral.chat(path=V1, headers=ID, stream=stream)
     assert (await stored(corral)).status == 404
     assert "tool call" in reply.answer.error
+
+
+async def test_keys_in_any_case_mean_what_they_do_to_ollama(corral, a):
+    for system in ("old", "new"):
+        messages = [{"Role": "system", "Content": system}, {"Role": "user", "Content": "hi"}]
+        await corral.chat(headers=ID, messages=messages)
+    sent = [{key.lower(): value for key, value in e.items()} for e in a.bodies()[-1]["messages"]]
+    assert [text for role, text in said(sent) if role == "system"] == ["new"]

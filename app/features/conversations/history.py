@@ -7,12 +7,19 @@ from typing import Any
 from app.features.conversations.store import Turn
 from app.protocol.chats import Chat, convert
 from app.protocol.codecs.base import ChatCodec, Message
+from app.protocol.translation.requests import as_ollama_reads
 
 
 def new_turn(chat: Chat) -> Turn:
     """System messages at its start replace the system prompt, so a client may repeat it."""
-    system = list(takewhile(lambda message: message.get("role") == "system", chat.messages))
-    return Turn(chat.codec.dialect, chat.messages[len(system) :], chat.options, system or None)
+    messages = [*map(_readable, chat.messages)]
+    system = list(takewhile(lambda message: message["role"] == "system", messages))
+    return Turn(chat.codec.dialect, messages[len(system) :], chat.options, system or None)
+
+
+def _readable(message: Message) -> Message:
+    """Ollama takes keys and roles in any case. A message in the usual one is kept as it came."""
+    return message if str(message.get("role")).islower() else as_ollama_reads(message)
 
 
 def messages_of(turns: Sequence[Turn], codec: type[ChatCodec]) -> list[Message]:
