@@ -36,8 +36,8 @@ class _Stored(msgspec.Struct):
 class Pin:
     """Queued calls share it, and so follow it when it moves. With no builds it allows any."""
 
-    def __init__(self) -> None:
-        self.builds: frozenset[str] = frozenset()
+    def __init__(self, builds: frozenset[str] = frozenset()) -> None:
+        self.builds = builds
         self.is_unsaved = False
         self.is_guess = False
         """The store was out of reach, or has lost it, so one that is stored meanwhile wins."""
@@ -45,6 +45,10 @@ class Pin:
 
     def __contains__(self, build: object) -> bool:
         return build in self.builds or not self.builds
+
+
+_NO_BUILD = Pin(frozenset(["none"]))
+"""For a model with no holder and no pin. It may appear while a call tries a fallback."""
 
 
 class Pins(Service):
@@ -75,18 +79,12 @@ class Pins(Service):
 
     async def applied_to(self, wanted: Constraints) -> Constraints:
         """A call that names its backend gets that backend's vectors."""
-        if wanted.backend or (model := wanted.model or "") not in self._holders:
+        if wanted.backend or not (model := wanted.model):
             return wanted
-        # Another replica may have set or moved it.
-        is_known = bool(self._pinned(model)) or await self._sync()
-        pin = self._pins.setdefault(model, Pin())
-        if not pin.builds and model in self._holders:
-            if not is_known and len({each.build for each in self._holders[model]}) > 1:
-                raise StateError(f"it says which of the builds of {model} gives its vectors")
-            runners = self._scheduler.pool.candidates(wanted, monotonic()) or self._holders[model]
-            ((build, _),) = Counter(each.build for each in runners).most_common(1)
-            await self._choose(model, pin, frozenset([build]))
-        return wanted._replace(pin=pin)
+        if model in self._holders:
+            await self._settle(model, wanted)
+        pin = self._pins.get(model)
+        return wanted._replace(pin=pin if pin and pin.builds else _NO_BUILD)
 
     async def move(self, model: str, runners: Iterable[Runner]) -> None:
         """Raises StateError if it would not outlast a restart."""
@@ -161,6 +159,17 @@ class Pins(Service):
             return
         pin.is_unsaved, pin.is_guess, pin.moved_at = True, False, monotonic()
         self._has_moved.set()
+
+    async def _settle(self, model: str, wanted: Constraints) -> None:
+        # Another replica may have set or moved it.
+        is_known = bool(self._pinned(model)) or await self._sync()
+        pin = self._pins.setdefault(model, Pin())
+        if not pin.builds and model in self._holders:
+            if not is_known and len({each.build for each in self._holders[model]}) > 1:
+                raise StateError(f"it says which of the builds of {model} gives its vectors")
+            runners = self._scheduler.pool.candidates(wanted, monotonic()) or self._holders[model]
+            ((build, _),) = Counter(each.build for each in runners).most_common(1)
+            await self._choose(model, pin, frozenset([build]))
 
     async def _choose(self, model: str, pin: Pin, builds: frozenset[str]) -> None:
         """Of two calls or replicas that choose at once, the first wins."""

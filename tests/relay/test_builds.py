@@ -232,3 +232,23 @@ async def test_a_pin_is_written_back_to_a_store_that_has_lost_it(fleet):
     await asyncio.sleep(3)
     await corral.stop()
     assert await vectors(await fleet.corral(b, a)) == first
+
+
+@virtual
+@pytest.mark.parametrize("is_pinned", [True, False])
+async def test_a_call_under_way_while_its_model_appears_gets_no_other_build(fleet, is_pinned):
+    (a, b), spare = await mixed(fleet, "embed"), await fleet.backend("embed2")
+    if is_pinned:
+        await vectors(corral := await fleet.corral(a))
+        await corral.stop()
+    await b.kill()
+    aliases = {"either": {"target": "embed", "fallback": ["embed2"]}}
+    corral = await fleet.corral(b, spare, aliases=aliases)
+    gate, spare.refusal = spare.hold(), Refusal(500, "something new")
+    call = asyncio.create_task(corral.post("/api/embed", {"model": "either", "input": TEXT}))
+    await eventually(lambda: spare.log)
+    await b.start()
+    await eventually(lambda: corral.has_states(b="up"))
+    await asyncio.sleep(1)
+    gate.set()
+    assert ((await call).status, b.served) == (502, 0)
