@@ -103,6 +103,7 @@ class Exchange:
             self.work.interrupt(ApiError(408, "the request's body arrived too slowly"))
 
     async def reply(self, status: int, headers: Headers, body: bytes) -> None:
+        self.trace.work_ended()
         length = [] if status == 204 else [(b"content-length", b"%d" % len(body))]
         await self._start(status, [*headers, *length])
         last = max(len(body) - 1, 0) // _SLICE * _SLICE
@@ -124,6 +125,7 @@ class Exchange:
         return self._send({"type": "http.response.body", "body": frames, "more_body": True})
 
     async def end(self, frames: bytes) -> None:
+        self.trace.work_ended()
         await self._send({"type": "http.response.body", "body": frames})
         self._is_complete = True
 

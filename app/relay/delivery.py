@@ -24,7 +24,6 @@ class Delivery:
         await self.sink.begin(headers)
 
     async def finish(self, reply: Reply) -> None:
-        self.trace.work_ended()
         if self.has_begun:
             await self.sink.end(reply.body)
             return

@@ -79,6 +79,14 @@ async def test_a_turn_that_cannot_be_stored_is_no_success(fleet, path, stream):
     assert b'"stop"' not in reply.body
 
 
+async def test_an_answer_that_is_withheld_is_not_billed(fleet):
+    Path("file").touch()
+    corral = await fleet.corral(await fleet.backend(), conversations={"path": "file/store.db"})
+    assert (await corral.chat(headers=ID, stream=False)).status == 503
+    rows = (await corral.get("/corral/usage")).json["usage"]
+    assert [(row["prompt_tokens"], row["completion_tokens"]) for row in rows] == [(0, 0)]
+
+
 async def test_every_turn_that_a_client_saw_finish_survives_kills(fleet, processes):
     backend = await fleet.backend(slots=8, tokens_per_second=2000)
     chance, numbers, finished = random.Random(7), count(), {}

@@ -100,7 +100,12 @@ class Conversations(Link):
             call = replace(call, request=read_request(request), choose_slot=choose_slot)
             # Even a short first turn will have a sequel, so its cache is worth protecting.
             request.prompt = request.prompt._replace(is_dialogue=bool(chat.messages))
-            await self.next.run(call, sink)
+            try:
+                await self.next.run(call, sink)
+            except ApiError:
+                if not chat.streams:  # an answer that could not be stored is not given
+                    call.trace.work_discarded()
+                raise
 
     async def _load(self, key: ConversationKey) -> tuple[Head, list[Turn]]:
         now, stored = microseconds(), await self._store.load(key)

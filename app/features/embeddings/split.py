@@ -191,7 +191,6 @@ async def _deliver(reply: Collector, backend: str, call: Call, sink: Sink) -> No
         call.trace.answer_began()
     else:
         call.trace.work_discarded()
-    call.trace.work_ended()
     await sink.reply(reply.status, reply.headers, reply.body)
 
 

@@ -21,11 +21,16 @@ class Answer(TranscodingSink):
 
     async def reply(self, status: int, headers: Headers, body: bytes) -> None:
         self._credit_source()
+        self._charge_source()
         await super().reply(status, headers, body)
 
     async def begin(self, headers: Headers) -> None:
         self._credit_source()
         await super().begin(headers)
+
+    async def end(self, frames: bytes) -> None:
+        self._charge_source()
+        await super().end(frames)
 
     async def say(self, text: str) -> None:
         """For an answer that no model streams."""
@@ -45,6 +50,10 @@ class Answer(TranscodingSink):
         if self.source:
             self._trace.routed(self.source.backend, "last-step")
             self._trace.degraded(*self.source.degradations)
+
+    def _charge_source(self) -> None:
+        if self.source:
+            self.source.work_ended()
 
     def _line(self, text: str, **fields: object) -> bytes:
         message = {"role": "assistant", "content": text}
