@@ -240,8 +240,8 @@ class Scheduler:
         runner.penalties.succeeded(lease.demand.constraints.options, now)
         self.estimates.answered(lease, runner, usage, self._observer is not None, now)
         self._hedges.earn()
-        if any(lease.forecasts):
-            self.picker.advisor.note(lease, now)
+        if lease.share_lost is not None:
+            self.picker.advisor.note(lease.share_lost, now)
         if (
             runner.model in self.queues
             and not lease.backend.is_paused
@@ -311,7 +311,7 @@ class Scheduler:
 
     def _grant_pick(self, pick: Pick, now: float) -> Lease:
         lease = self._grant(pick.runner, pick.ticket.demand, pick.why, now)
-        lease.forecasts = pick.forecasts
+        lease.share_lost = pick.share_lost
         return lease
 
     def _grant(self, runner: Runner, demand: Demand, why: str, now: float) -> Lease:

@@ -55,8 +55,8 @@ class Lease(Timeline):
     limit: int = 0
     """The most requests that its runner may have, counting this one."""
     build: str = ""
-    forecasts: tuple[float, float] = (0, 0)
-    """Its seconds here, and on the best runner, if the strategy did not go by them."""
+    share_lost: float | None = None
+    """Of its seconds, beside the best runner's, if the strategy did not go by them."""
     owner: LeaseOwner | None = None
     is_hedge: bool = False
     was_hedged: bool = False

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from app.scheduling.demand import Priority
 from app.scheduling.estimates import forecast
-from app.scheduling.policy.advisor import StrategyAdvisor, compare
+from app.scheduling.policy.advisor import StrategyAdvisor, share_lost
 from app.scheduling.policy.seconds import Case
 from app.scheduling.policy.strategies import STRATEGIES
 from app.scheduling.policy.swaps import Swaps
@@ -24,7 +24,7 @@ class Pick(NamedTuple):
     ticket: Ticket
     runner: Runner
     why: str
-    forecasts: tuple[float, float]
+    share_lost: float | None
 
 
 class Picker:
@@ -107,8 +107,8 @@ class Picker:
             runner.credit -= sharer.backend.settings.weight
         if runner.leases and self._swaps.waiting_rivals(runner):
             why = "same-model"
-        forecasts = (0, 0) if strategy.may_wait else compare(in_reach, case, runner)
-        return Pick(ticket, runner, why, forecasts)
+        lost = None if strategy.may_wait else share_lost(in_reach, case, runner)
+        return Pick(ticket, runner, why, lost)
 
     def _may_go_ahead(self, runner: Runner, priority: Priority, now: float) -> bool:
         """Once requests are inside the server, their order is out of Corral's hands."""
