@@ -22,6 +22,7 @@ _MUCH_SOONER, _LEAST_GAIN = 2, 0.2
 """A hedge or a move must divide the time by the first, and save the second in seconds."""
 _WORTH_RESCUING = 2.0
 """The same, where it may take a slot that another call could have had."""
+_LOADS_OVERDUE = 3
 _WAIT_FOR_UNKNOWN = 1.0
 """A backend of unknown speed gets at least this long before it is thought slow."""
 
@@ -184,12 +185,12 @@ def _has_a_free_slot(backend: Backend) -> bool:
 
 
 def _time_to_begin(lease: Lease, runner: Runner, now: float) -> float:
-    """A load does not count, since hanging up abandons it, and it would then never be done."""
+    """A load counts only once it is long overdue, since hanging up abandons it."""
     reading = forecast.reading_time(runner, lease.demand, lease.cached_size, now)
     if lease.queued_upstream:
         return reading + forecast.time_to_a_slot(runner, now) - forecast.time_left(lease, now)
     if lease.is_cold and runner.model not in runner.backend.loaded:
-        return reading
+        return reading + max(now - lease.started - _LOADS_OVERDUE * forecast.load_time(runner), 0)
     elapsed = now - lease.started - (forecast.load_time(runner) if lease.is_cold else 0)
     return abs(reading - max(elapsed, 0))  # one that is overdue may well take as long again
 
@@ -225,7 +226,8 @@ def _is_much_sooner(lease: Lease, slow: Runner, fast: Runner, now: float) -> boo
         )
     elif not slow.speed.is_known(demand.generates):
         late = elapsed - (forecast.load_time(slow) if lease.is_cold else 0)
-        return late > max(1.25 * there, _WAIT_FOR_UNKNOWN)
+        may_leave = lease.queued_upstream or not demand.streams  # or it would never be measured
+        return may_leave and late > max(1.25 * there, _WAIT_FOR_UNKNOWN)
     elif lease.queued_upstream:
         here = forecast.time_to_a_slot(slow, now)
     else:

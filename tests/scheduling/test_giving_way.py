@@ -162,14 +162,39 @@ def test_copies_have_a_budget():
     assert copies == 10
 
 
-def test_a_backend_whose_first_load_was_given_up_on_is_not_tried_again_and_again():
-    desk = Desk("fastest", a=ONE, b=ONE)
+def stream_on(desk, name):
+    """As if the strategy had put it there."""
+    stream = desk.ask(streams=True, backend=name)
+    stream.lease.demand.constraints = stream.lease.demand.constraints._replace(backend=None)
+    return stream
+
+
+@pytest.mark.parametrize("strategy", ["least-inflight", "fastest"])
+def test_a_stream_leaves_a_load_that_is_long_overdue_and_the_next_load_gets_longer(strategy):
+    desk = Desk(strategy, a=ONE, b=ONE)
     for _ in range(20):
-        desk.run(5, load_seconds=0.1, backend="a")
-    trial = desk.ask(streams=True)
-    desk.wait(20)
-    assert (trial.on, trial.is_told_to_stop) == ("b", True)
-    desk.scheduler.release(trial.lease, desk.now)
-    desk.scheduler.estimates.was_too_slow(trial.lease, desk.now)
+        desk.run(5, prompt_seconds=0.1, load_seconds=0.1, backend="a")
+
+    def try_b():
+        trial = stream_on(desk, "b")
+        desk.wait(20)
+        return trial
+
+    first = try_b()
+    assert first.is_told_to_stop
+    desk.scheduler.release(first.lease, desk.now)
+    desk.scheduler.estimates.was_too_slow(first.lease, desk.now)
     desk.loaded("b")
-    assert desk.ask(streams=True).on == "a"
+    assert not try_b().is_told_to_stop
+
+
+def test_a_stream_is_not_moved_for_a_pause_while_a_neighbours_prompt_was_read():
+    desk = Desk("fastest", a={"slots": 2}, b={"slots": 2})
+    for name in "ab":
+        desk.run(5, prompt_seconds=0.1, backend=name)
+    desk.ask(backend="a")
+    stream = stream_on(desk, "a")
+    for _ in range(4):
+        desk.token(stream)
+        desk.wait(0.5)
+    assert not stream.is_told_to_stop

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from app.protocol.prompts import Prompt
 from app.protocol.replies import Usage
 from app.protocol.requests import LoadOptions
+from app.scheduling.estimates import forecast
 from app.scheduling.estimates.slots import Span
 from app.scheduling.estimates.speed import learn_speed
 from app.scheduling.state import Backend, Lease, Runner
@@ -85,9 +86,9 @@ class Estimates:
         elif winner and not speed.is_known(generates):
             work = winner.answer_tokens if generates else lease.demand.prompt.size
             (speed.per_token if generates else speed.per_character).add(now - lease.started, work)
-        elif lease.is_cold and not speed.per_token.value:
+        elif lease.is_cold and runner.model not in runner.backend.loaded:
             # Hanging up abandons the load, so each further try would end as this one did.
-            speed.per_token.add(_AS_LONG_AGAIN * runner.fleet_speed.per_token.value)
+            speed.load.add(max(_AS_LONG_AGAIN * (now - lease.started), forecast.load_time(runner)))
         else:
             return
         speed.measured_at = now
