@@ -184,7 +184,7 @@ class Attempt:
             reply = await asyncio.create_task(stream.relay())
         finally:
             self._tokens = stream.tokens_added()
-        self.usage = stream.usage
+        self.usage = leg.usage if leg else self.delivery.transcript.usage_so_far()
         return reply
 
     async def _stream_sound(self, request: Request, response: Response) -> Reply:

@@ -98,29 +98,21 @@ class CallRun:
                     self._note_yield(lease, outcome.why)
                     retries.after_yield(self._target, lease, outcome, monotonic())
         finally:
-            if self._pending:
-                for backend in self._scheduler.health.call_ended(
-                    self._pending, winner, monotonic()
-                ):
-                    log_ejection(backend, monotonic())
+            judge, pending = self._scheduler.health.call_ended, self._pending
+            for backend in judge(pending, winner, monotonic()) if pending else ():
+                log_ejection(backend, monotonic())
         return retries.final_reply()
 
     def can_stop(self, lease: Lease) -> bool:
         if not self._delivery.has_begun:
             return True
+        request, transcript, server = self._request, self._delivery.transcript, lease.backend.server
+        may_resume = self._relay.settings.current.retries.resume and server.can_render
         # Frames that are being written are in the transcript, but not yet the client's.
-        if (
-            not self._relay.settings.current.retries.resume
-            or self._attempts[lease].activity.is_writing
-        ):
+        if not (may_resume and lease.runner) or self._attempts[lease].activity.is_writing:
             return False
-        request, transcript, runner = self._request, self._delivery.transcript, lease.runner
-        if not (runner and lease.backend.server.can_render):
-            return False
-        room = runner.certain_context(request.options) - transcript.tokens
-        return is_sure_to_continue(request, transcript, lease.backend.server) and plainly_fits(
-            request, room
-        )
+        room = lease.runner.certain_context(request.options) - transcript.tokens
+        return is_sure_to_continue(request, transcript, server) and plainly_fits(request, room)
 
     def stop(self, lease: Lease, faster: Runner | None = None) -> None:
         if lease.is_hedge and self._hedge:
@@ -262,9 +254,8 @@ class CallRun:
     async def _run_hedge(self, attempt: Attempt) -> Outcome | None:
         confirm = self._relay.queue.confirm
         try:
-            outcome = (
-                await self._run(attempt) if not confirm or await confirm(attempt.lease) else None
-            )
+            is_ours = not confirm or await confirm(attempt.lease)
+            outcome = await self._run(attempt) if is_ours else None
         except (ApiError, ClientGone):
             return None
         if attempt.delivery.has_begun or self._delivery.has_begun:  # a stream that nobody asked for
@@ -306,10 +297,7 @@ class CallRun:
         backend, health, now = lease.backend, self._scheduler.health, monotonic()
         if failure.lacks_route:
             health.route_was_missing(backend, self._call.request.route.path)
-        if lease.runner and failure.fault is Fault.TOO_LONG:
-            self._scheduler.estimates.context_exceeded(lease, lease.runner, now)
-        elif lease.runner and failure.fault is Fault.CROWDED:
-            self._scheduler.estimates.context_filled(lease.runner)
+        self._scheduler.estimates.attempt_failed(lease, failure.fault, now)
         if failure.fault is Fault.CLIENT or failure.was_not_tried:
             return
         self._relay.metrics.failures(backend.name, failure.fault.value).inc()

@@ -60,14 +60,6 @@ class TargetState:
         """Its name, or nothing if it is the model that was asked for."""
         return self.model if self.is_fallback else ""
 
-    def failed_on(self, backend: str, fault: Fault, may_retry_same: bool, has_begun: bool) -> None:
-        self.failures += 1
-        self.crashes += fault in (Fault.CRASH, Fault.GARBAGE) and not has_begun
-        if fault in _SAME_AGAIN and not may_retry_same:
-            self.bar(backend)
-        else:
-            self.avoid(backend)
-
     def avoid(self, backend: str) -> None:
         self.constraints = self.constraints._replace(tried=self.constraints.tried | {backend})
 
@@ -99,14 +91,13 @@ class RetryPolicy:
         self.why = ""
         """Set while the scheduler, and not a failure, is the reason for another attempt."""
         self._preemptions = self._refusals = 0
-        self._too_long: Failure | None = None
-        self._was_crowded = False
         if call.build:
             del self.targets[1:]
             self.targets[0].constraints = self.targets[0].constraints._replace(build=call.build)
         self._is_retry_unbudgeted = True
-        self._was_interrupted = self._is_out_of_attempts = False
+        self._was_interrupted = self._was_crowded = self._is_out_of_attempts = False
         self._failure: Failure | None = None
+        self._too_long: Failure | None = None
         self._failed_on = ""
         self._broke_at = -inf
 
@@ -216,20 +207,20 @@ class RetryPolicy:
         if is_refused and self._refusals < _MOST_REFUSALS:  # nothing was sent, and it is now down
             self._refusals += 1
             return
-        may_retry_same = self._call.attempts is not None
-        if self._is_same_outage(target, lease, failure, now):
-            target.avoid(lease.backend.name)
-        elif self._declined_to_take_over(lease, failure, may_retry_same):
+        may_retry_same, backend = self._call.attempts is not None, lease.backend.name
+        if self._declined_to_take_over(lease, failure, may_retry_same):
             self._refusals += 1
-            target.bar(lease.backend.name)
+            target.bar(backend)
         else:
-            target.failed_on(
-                lease.backend.name, failure.fault, may_retry_same, self._delivery.has_begun
-            )
+            target.failures += not self._is_same_outage(target, lease, failure, now)
+            is_barred = failure.fault in _SAME_AGAIN and not may_retry_same
+            (target.bar if is_barred else target.avoid)(backend)
         if failure.fault is Fault.BROKEN:
             self._broke_at = now
+        if not self._delivery.has_begun:
             # A schema can kill Ollama itself, and would go on to kill every other.
-            target.crashes += not self._delivery.has_begun and has_grammar(self._call.request)
+            has_killed = failure.fault is Fault.BROKEN and has_grammar(self._call.request)
+            target.crashes += has_killed or failure.fault in (Fault.CRASH, Fault.GARBAGE)
         limit = self._call.attempts or settings.attempts
         self._is_out_of_attempts = target.failures >= limit and not may_retry_same
         self.targets = [each for each in self.targets if not each.is_spent(limit)]

@@ -6,7 +6,7 @@ from app.protocol import garbage
 from app.protocol.continuation import Leg
 from app.protocol.faults import Fault
 from app.protocol.frames import MAX_FRAME, FrameSplitter
-from app.protocol.replies import InvalidReply, ReportedError, Usage
+from app.protocol.replies import InvalidReply, ReportedError
 from app.protocol.resume_prompts import NotResumable
 from app.relay.buffers import UNCOUNTED, Reservation
 from app.relay.delivery import Delivery
@@ -43,11 +43,6 @@ class Stream:
         self._tokens_before = delivery.transcript.tokens
         self._splitter = FrameSplitter(response.content_type)
         self._held = b""
-
-    @property
-    def usage(self) -> Usage:
-        """What the backend said that its work cost."""
-        return self._leg.usage if self._leg else self._transcript.usage_so_far()
 
     def tokens_added(self) -> tuple[int, int]:
         """The prompt and answer tokens that it adds to the request's, however it ended."""

@@ -90,17 +90,13 @@ class Watchdog:
         may_be_silent = activity.may_go_silent and backend.health.is_reachable
         if silent_for > timeouts.stall and not may_be_silent:
             return Failure(Fault.BROKEN, f"sent nothing for {timeouts.stall:g}s (timeouts.stall)")
-        if silent_for > max(timeouts.stall, timeouts.first_byte):
-            within = f"{timeouts.first_byte:g}s (timeouts.first_byte)"
-            return ApiError(504, f"backend {backend.name} sent nothing for {within}")
-        if (
-            not lease.first_byte_at
-            and min(quiet_for, _had_a_slot_for(lease, now)) > timeouts.first_byte
-        ):
-            if self._scheduler.health.reply_never_began(lease, now):
+        waited = 0 if lease.first_byte_at else min(quiet_for, _had_a_slot_for(lease, now))
+        if silent_for > max(timeouts.stall, timeouts.first_byte) or waited > timeouts.first_byte:
+            if waited and self._scheduler.health.reply_never_began(lease, now):
                 log_ejection(backend, now)
-            within = f"{timeouts.first_byte:g}s (timeouts.first_byte)"
-            return ApiError(504, f"backend {backend.name} did not begin to answer within {within}")
+            what = "did not begin to answer within" if waited else "sent nothing for"
+            limit_was = f"{timeouts.first_byte:g}s (timeouts.first_byte)"
+            return ApiError(504, f"backend {backend.name} {what} {limit_was}")
 
         is_down = not backend.health.is_reachable
         is_late = activity.is_lookup and quiet_for > settings.health.timeout

@@ -76,10 +76,8 @@ def stragglers(
         is_waiting = lease.queued_upstream and not lease.first_byte_at
         if demand.streams and not (strategy.moves_streams or is_waiting):
             continue
-        helpers = [
-            e for e in _others(lease, pool, now) if e.backend in spare and _is_idle(e, lease)
-        ]
-        fast = min(helpers, key=lambda each: forecast.run_time(each, demand, 0, now), default=None)
+        idle = (e for e in _others(lease, pool, now) if e.backend in spare and _is_idle(e, lease))
+        fast = min(idle, key=lambda each: forecast.run_time(each, demand, 0, now), default=None)
         if fast and _is_much_sooner(lease, slow, fast, now) and can_stop(lease, pool, now):
             spare.remove(fast.backend)
             yield lease, fast
@@ -93,17 +91,13 @@ def rescues(pool: BackendPool, now: float) -> Iterator[tuple[Lease, Runner]]:
             continue
         if (here := _time_to_begin(lease, slow, now)) < _WORTH_RESCUING:
             continue
-        known = (
-            e for e in _others(lease, pool, now) if e.speed.per_character.value or slow.is_on_cpu
-        )
-        there = {each: _time_to_begin_on(each, lease.demand, now) for each in known}
-        fast = min(there, key=there.__getitem__, default=None)
-        if (
-            fast
-            and here > _MUCH_SOONER * there[fast] + _WORTH_RESCUING
-            and can_stop(lease, pool, now)
-        ):
-            yield lease, fast
+        there = {
+            each: _MUCH_SOONER * _time_to_begin_on(each, lease.demand, now) + _WORTH_RESCUING
+            for each in _others(lease, pool, now)
+            if each.speed.per_character.value or slow.is_on_cpu
+        }
+        if there and min(there.values()) < here and can_stop(lease, pool, now):
+            yield lease, min(there, key=there.__getitem__)
 
 
 def evacuations(pool: BackendPool, now: float) -> Iterator[Lease]:
@@ -153,25 +147,23 @@ def _preemptible(runner: Runner, pool: BackendPool, now: float) -> list[Lease]:
     return [*ahead, min(running, key=lambda lease: _loss(lease, now))]
 
 
-def _successors(lease: Lease, pool: BackendPool, now: float) -> list[Runner]:
-    """Where it could go on, or start again, if it were stopped."""
-    wanted = lease.demand.constraints._replace(preempted_on=lease.backend.name)
-    return pool.candidates(
-        wanted._replace(build=lease.build) if lease.first_byte_at else wanted, now
-    )
+def _successors(lease: Lease, pool: BackendPool, now: float, same: bool = False) -> list[Runner]:
+    """Where it could go on, or start again, if it were stopped. `same` asks for its own build."""
+    build = lease.build if same or lease.first_byte_at else lease.demand.constraints.build
+    wanted = lease.demand.constraints._replace(preempted_on=lease.backend.name, build=build)
+    return pool.candidates(wanted, now)
 
 
-def _others(lease: Lease, pool: BackendPool, now: float) -> list[Runner]:
-    """Those that may relieve it. A hedge must give the same answer, so it needs the same build."""
-    return [
+def _others(lease: Lease, pool: BackendPool, now: float) -> Iterator[Runner]:
+    """Those that may relieve it. A hedge must give the same answer."""
+    return (
         each
-        for each in _successors(lease, pool, now)
+        for each in _successors(lease, pool, now, same=not lease.demand.streams)
         if each is not lease.runner
-        and (lease.demand.streams or each.steady_build == lease.build)
         and each.backend.health.slow_start_limit is None
         and each.backend.settings.tier <= lease.backend.settings.tier
         and not each.is_penalized(lease.demand.constraints.options, now)
-    ]
+    )
 
 
 def _loss(lease: Lease, now: float) -> float:

@@ -13,6 +13,7 @@ from app.features.conversations.expiry import Expiry, microseconds
 from app.features.conversations.recorder import Recorder
 from app.features.conversations.snapshots import Snapshots
 from app.features.conversations.store import ConversationKey, Head, Store, Turn, encode
+from app.features.transcoding import TranscodingSink
 from app.protocol import routes
 from app.protocol.chats import CHAT_PATHS, CHAT_ROUTES, Chat
 from app.protocol.codecs.base import Message
@@ -21,7 +22,6 @@ from app.protocol.requests import read_request
 from app.protocol.routes import Kind
 from app.relay.buffers import Buffers
 from app.relay.call import Call, Link, Sink
-from app.relay.transcoding import TranscodingSink
 from app.relay.waiting import LeaseQueue
 from app.settings import SettingsRef
 

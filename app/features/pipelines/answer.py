@@ -2,10 +2,10 @@
 
 from datetime import UTC, datetime
 
+from app.features.transcoding import TranscodingSink
 from app.protocol.chats import Chat
 from app.protocol.wire import encode
 from app.relay.call import JSON, Call, Headers, Sink
-from app.relay.transcoding import TranscodingSink
 from app.telemetry.trace import Trace
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 
+from app.protocol.faults import Fault
 from app.protocol.prompts import Prompt
 from app.protocol.replies import Usage
 from app.protocol.requests import LoadOptions
@@ -93,11 +94,11 @@ class Estimates:
             return
         speed.measured_at = now
 
-    def context_exceeded(self, lease: Lease, runner: Runner, now: float) -> None:
-        runner.context.ran(lease.granted, now)
-
-    def context_filled(self, runner: Runner) -> None:
-        runner.context.is_shared = True
+    def attempt_failed(self, lease: Lease, fault: Fault, now: float) -> None:
+        if lease.runner and fault is Fault.TOO_LONG:
+            lease.runner.context.ran(lease.granted, now)
+        elif lease.runner and fault is Fault.CROWDED:
+            lease.runner.context.is_shared = True
 
     def context_remembered(self, runner: Runner, length: int, now: float) -> None:
         runner.context.remembered(length, now)
