@@ -264,3 +264,10 @@ async def test_wishes_made_on_v1_reach_the_last_step_or_are_named(run, one):
     reply = await (await run(ASK)).chat(path="/v1/chat/completions", model="p", **wishes)
     assert one.bodies()[0].items() >= {"think": False, "logprobs": True, "top_logprobs": 2}.items()
     assert reply.headers["X-Corral-Degraded"] == "ignored=n"
+
+
+@pytest.mark.parametrize(("own", "said"), [(None, None), ("json", "ignored=format")])
+async def test_a_format_that_the_last_step_overrules_is_named(run, own, said):
+    corral = await run(ASK | {"format": own})
+    reply = await corral.chat(model="p", format={"type": "object"})
+    assert reply.headers.get("X-Corral-Degraded") == said

@@ -37,6 +37,9 @@ class Run:
 
     async def answer(self, answer: Answer) -> None:
         *earlier, last = self._pipeline.steps
+        wish = self._context.chat.format
+        if wish and (last.url or last.for_each or last.format not in (None, wish)):
+            self._trace.degraded("ignored=format")
         try:
             async with asyncio.timeout(self._pipeline.timeout):
                 await _together(map(self._run_when_ready, earlier))
