@@ -16,7 +16,6 @@ CHAT_ROUTES: dict[Route, type[ChatCodec]] = {
     routes.OPENAI_CHAT: OpenAICodec,
 }
 CHAT_PATHS = ", ".join(route.path for route in CHAT_ROUTES)
-_BY_DIALECT = {codec.dialect: codec for codec in (NativeCodec, OpenAICodec)}
 
 
 @dataclass(slots=True)
@@ -48,6 +47,8 @@ def convert(messages: list[Message], dialect: str, target: type[ChatCodec]) -> l
     if dialect == target.dialect:
         return messages
     try:
-        return [target.from_native(_BY_DIALECT[dialect].to_native(each)) for each in messages]
+        if dialect == OpenAICodec.dialect:
+            return OpenAICodec.native_messages(messages)
+        return [*map(target.from_native, messages)]
     except (AttributeError, LookupError, TypeError, ValueError):
         raise ApiError(400, "a message has content or a tool call of an unknown shape") from None

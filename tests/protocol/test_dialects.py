@@ -6,6 +6,8 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
+from app.features.conversations.history import messages_of
+from app.features.conversations.store import Turn
 from app.protocol.bodies import JsonBody
 from app.protocol.codecs.anthropic import AnthropicCodec
 from app.protocol.codecs.base import Event
@@ -191,3 +193,10 @@ def test_an_empty_last_answer_is_left_out():
     asked = {"role": "user", "content": "Hi"}
     sent = for_openai(asked, {"role": "assistant", "content": ""}, server="llamacpp")
     assert sent["messages"] == [asked]
+
+
+def test_a_result_that_was_stored_from_v1_has_its_tools_name_on_ollamas_own_route():
+    call = {"id": "c", "type": "function", "function": {"name": "clock", "arguments": "{}"}}
+    said = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "c"}]
+    turns = [Turn(OpenAICodec.dialect, [each], {}, None) for each in said]
+    assert messages_of(turns, NativeCodec)[-1]["tool_name"] == "clock"

@@ -1,7 +1,7 @@
 """Joins stored turns and a client's new one into the request that a backend gets."""
 
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any
 
 from app.features.conversations.store import Turn
@@ -25,10 +25,11 @@ def _readable(message: Message) -> Message:
 def messages_of(turns: Sequence[Turn], codec: type[ChatCodec]) -> list[Message]:
     system: list[Message] = []
     messages: list[Message] = []
-    for turn in turns:
-        if turn.system:
-            system = convert(turn.system, turn.dialect, codec)
-        messages += convert(turn.messages, turn.dialect, codec)
+    for turn in (each for each in turns if each.system):
+        system = convert(turn.system or [], turn.dialect, codec)
+    # Together, since a tool's result comes a turn after its call.
+    for dialect, run in groupby(turns, key=lambda turn: turn.dialect):
+        messages += convert([each for turn in run for each in turn.messages], dialect, codec)
     return [each for each in system if each.get("content")] + messages
 
 

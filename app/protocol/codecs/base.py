@@ -172,10 +172,6 @@ class ChatCodec(TextCodec):
 
     @classmethod
     @abstractmethod
-    def to_native(cls, message: Message) -> Message: ...
-
-    @classmethod
-    @abstractmethod
     def from_native(cls, message: Message) -> Message: ...
 
     @classmethod

@@ -59,10 +59,8 @@ class NativeCodec(ChatCodec):
         return cls().encode(Event(native_fields=envelope(model) | notice))
 
     @classmethod
-    def to_native(cls, message: Message) -> Message:
+    def from_native(cls, message: Message) -> Message:
         return message
-
-    from_native = to_native
 
     @classmethod
     def options(cls, fields: Fields) -> dict[str, Any]:

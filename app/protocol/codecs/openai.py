@@ -79,7 +79,7 @@ class OpenAICodec(ChatCodec):
         """Most servers send a tool call in pieces, so they are given out only at the finish."""
 
     @classmethod
-    def to_native(cls, message: Message) -> Message:
+    def _to_native(cls, message: Message) -> Message:
         native = dict(message)
         if isinstance(parts := message.get("content"), list):
             texts = (part["text"] for part in parts if part["type"] == "text")
@@ -120,16 +120,19 @@ class OpenAICodec(ChatCodec):
         return "json" if wish.get("type") == "json_object" else schema
 
     @classmethod
-    def _native_request(cls, fields: Fields) -> dict[str, Any]:
-        messages = [
-            cls.to_native(part) for each in cls.messages(fields) for part in _in_order(each)
-        ]
+    def native_messages(cls, given: list[Message]) -> list[Message]:
+        """Ollama's templates know a tool's result by the tool's name, and not by the call's ID."""
+        messages = [cls._to_native(part) for each in given for part in _in_order(each)]
         calls = (call for message in messages for call in message.get("tool_calls") or ())
         names = {call.get("id"): call["function"]["name"] for call in calls}
-        for message in messages:
-            if message.get("role") == "tool":
-                called = names.get(message.get("tool_call_id"), "")
-                message["tool_name"] = message.get("name") or called
+        for result in (each for each in messages if each.get("role") == "tool"):
+            if name := result.get("name") or names.get(result.get("tool_call_id")):
+                result["tool_name"] = name
+        return messages
+
+    @classmethod
+    def _native_request(cls, fields: Fields) -> dict[str, Any]:
+        messages = cls.native_messages(cls.messages(fields))
         effort = fields.get("reasoning", {}).get("effort") or fields.get("reasoning_effort")
         kept = {name: as_sent(fields).get(name) for name in ("tools", "logprobs", "top_logprobs")}
         return kept | {
