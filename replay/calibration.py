@@ -21,7 +21,9 @@ from simulator.real import RealOllama
 from simulator.timing import Hardware, Text, TimedMachine
 
 _FITTED_ON, _RUN_ON = 16, 50
-"""Requests."""
+"""Requests, in each round."""
+_ROUNDS = 3
+"""Each is fitted anew, since a shared machine's speed drifts by more than the target."""
 _DIVISOR = 8
 """Of prompts and answers, since each server has one core."""
 _UTILISATION = 0.6
@@ -46,17 +48,20 @@ async def calibrate(folder: Path, bench: Bench) -> None:
             urls.append(server.stock(smol="smol").start().url)
         balancer = start_balancer(DEFAULT_CORRAL, dict.fromkeys(urls, 1), home)
         stack.callback(balancer.process.kill)
-        for path in ("/api/chat", "/v1/chat/completions"):
-            # Each time, since a shared machine's speed drifts.
+        means: dict[str, list[tuple[float, float]]] = {"/api/chat": [], "/v1/chat/completions": []}
+        for path in [*means] * _ROUNDS:
             fleet = await asyncio.gather(*(_fit(e, completions[:_FITTED_ON], random) for e in urls))
-            asks = _paced(chats[:_RUN_ON], fleet[0])
+            asks = _paced(chats[len(means[path]) * _RUN_ON :][:_RUN_ON], fleet[0])
             async with client(balancer.url) as session:
                 answers = await asyncio.gather(*(_ask(session, path, e, random) for e in asks))
-            real = mean(each.timed.seconds for each in answers)
             modelled = _modelled(fleet, asks, answers, has_timings=path == "/api/chat")
-            bench.report(path, "real, mean answer", real, "s")
-            bench.report(path, "modelled, mean answer", modelled, "s")
-            bench.report(path, "error", abs(modelled / real - 1), "", at_most=0.15)
+            means[path].append((mean(each.timed.seconds for each in answers), modelled))
+    for path, rounds in means.items():
+        real, modelled = map(mean, zip(*rounds, strict=True))
+        errors = ", ".join(f"{model / seen - 1:+.0%}" for seen, model in rounds)
+        bench.report(path, "real, mean answer", real, "s")
+        bench.report(path, "modelled, mean answer", modelled, "s")
+        bench.report(path, f"error (by round: {errors})", abs(modelled / real - 1), "", 0.15)
 
 
 async def _fit(url: str, asks: Sequence[Ask], random: Random) -> Hardware:
@@ -74,8 +79,8 @@ async def _fit(url: str, asks: Sequence[Ask], random: Random) -> Hardware:
 def _paced(asks: Sequence[Ask], machine: Hardware) -> list[Ask]:
     """The trace's own bursts and lulls, at a pace that makes some requests wait."""
     work = sum(e.text.tokens / machine.reads + e.answer_tokens / machine.writes for e in asks)
-    pace = work / _DIVISOR / 2 / _UTILISATION / asks[-1].at
-    return [replace(each, at=each.at * pace) for each in asks]
+    pace = work / _DIVISOR / 2 / _UTILISATION / (asks[-1].at - asks[0].at)
+    return [replace(each, at=(each.at - asks[0].at) * pace) for each in asks]
 
 
 async def _ask(session: aiohttp.ClientSession, path: str, ask: Ask, random: Random) -> Answer:
