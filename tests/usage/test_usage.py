@@ -147,6 +147,7 @@ async def test_usage_is_saved_unasked_and_outlasts_a_kill(fleet, processes):
     assert (await usage(fleet.client((await processes.corral(**settings)).url)))[0][1] == 3
 
 
+@pytest.mark.virtual  # in time, the contexts that it has learned would be saved
 async def test_with_an_age_of_zero_nothing_is_recorded_or_rewritten(fleet, tmp_path):
     a = await fleet.backend()
     corral = await fleet.corral(a, state={"usage_max_age": 0})
