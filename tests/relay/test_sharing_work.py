@@ -44,6 +44,14 @@ def test_the_pieces_are_every_text_once_and_in_order(texts, speeds, random):
     assert taken == [*range(len(texts))]
 
 
+@pytest.mark.parametrize(("calls", "texts"), [(1, 1), (3, 5)])
+def test_a_slow_runner_takes_few_texts_unless_other_calls_keep_the_fleet_busy(calls, texts):
+    slow, fast = Desk(a={}, b={}).pool.holders["m"]
+    slow.speed.per_character.add(1e-3)
+    fast.speed.per_character.add(1e-5)
+    assert len(Pieces(["x" * 30] * 32, [slow, fast], lambda: calls).take(slow)) == texts
+
+
 @pytest.mark.parametrize(
     ("path", "encoding"),
     [("/api/embed", None), ("/v1/embeddings", "float"), ("/v1/embeddings", "base64")],

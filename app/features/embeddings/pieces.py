@@ -11,7 +11,7 @@ _OF_THE_REST = 3
 _SMALLEST = 150
 """No piece is a smaller fraction of a backend's whole share, since each request has its cost."""
 _LARGEST = 512
-_LONGEST_IN_A_CROWD = 1.0
+_SHORTEST_IN_A_CROWD, _LONGEST_IN_A_CROWD = 0.25, 1.0
 """Seconds of work."""
 _CHARACTERS_A_TEXT = 20
 """What a text costs beyond its length."""
@@ -34,8 +34,9 @@ class Pieces:
         if runner and runner.speed.per_character.value:
             wanted = self._share(runner) * max(self._left / _OF_THE_REST, self._total / _SMALLEST)
             # Other calls keep the fleet busy, so small pieces would only add their cost.
-            longest = _LONGEST_IN_A_CROWD / runner.speed.per_character.value
-            wanted = max(wanted, min(wanted * self._calls(), longest))
+            calls, a_second = self._calls(), 1 / runner.speed.per_character.value
+            least = a_second * _SHORTEST_IN_A_CROWD if calls > len(self._runners) else 0
+            wanted = max(wanted, least, min(wanted * calls, a_second * _LONGEST_IN_A_CROWD))
         else:
             wanted = self._left * self._calls() / len(self._runners) / _FIRST_PIECES
         start, stop = self._next, self._left - wanted
