@@ -55,4 +55,6 @@ def _right_bills(outcome: Outcome, was_cut: bool) -> list[tuple[int, int]]:
     untemplated = [(len(question.split()), tokens)] if ask.path == "/v1/completions" else []
     # That route hides a thought, so after a cut only the text is counted.
     continued = [(prompt + 1, tokens - 3)] if untemplated and thinks and was_cut else []
-    return [(prompt, tokens), *untemplated, *continued]
+    # With no template between them, the prompt's last word and the answer's first are one token.
+    joined = [(words - 1, tokens) for words, _ in untemplated if was_cut]
+    return [(prompt, tokens), *untemplated, *continued, *joined]
