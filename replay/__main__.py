@@ -23,7 +23,7 @@ def main() -> int:
     parser.add_argument(
         "traces", type=Path, help="a folder; docs/benchmarks.md says what to put there"
     )
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(101, 106))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(301, 306))
     parser.add_argument("--varied", action="store_true", help="draw the speeds too, for tuning")
     parser.add_argument("--chart", type=Path, default=Path("docs/replay.svg"))
     parser.add_argument(
