@@ -74,18 +74,23 @@ async def test_the_anthropic_client(real_corral):
             assert (await stream.get_final_message()).content[0].text == text != ""
 
 
-async def test_a_killed_server_is_dropped_and_used_again_after_its_restart(real_corral, real):
+async def test_a_killed_server_is_dropped_and_used_again_after_its_restart(fleet, real):
+    entries = [{"name": name, "url": server.url} for name, server in real.items()]
+    health = {"interval": "200ms", "timeout": "5s"}
+    # On a busy machine a load is overdue at times, and its stream would rightly move away.
+    corral = await fleet.corral(*entries, health=health, routing={"hedge": False})
+
     async def backends_used():
-        replies = await real_corral.chats(4, model="smol", limit=8)
+        replies = await corral.chats(4, model="smol", limit=8)
         assert all(reply.answer.is_complete for reply in replies)
         return {reply.backend for reply in replies}
 
     assert await backends_used() == {"a", "b"}
     real["a"].kill()
     assert await backends_used() == {"b"}
-    assert await real_corral.states() == {"a": "down", "b": "up"}
-    assert (await real_corral.chat(model="only-a")).status == 503
+    assert await corral.states() == {"a": "down", "b": "up"}
+    assert (await corral.chat(model="only-a")).status == 503
 
     await asyncio.to_thread(real["a"].start)
-    await eventually(lambda: real_corral.has_states(a="up"))
+    await eventually(lambda: corral.has_states(a="up"))
     assert await backends_used() == {"a", "b"}
