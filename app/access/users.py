@@ -12,6 +12,8 @@ from app.telemetry.problems import Problems
 
 MOST_A_DAY = 10_000
 OTHERS = "(others)"
+WARNINGS_BY_CLIENT = "warnings_by_client"
+"""Status takes this key out again, and shows each caller only those that it may see."""
 
 _LONGEST = 200
 _SIGNED, _UNSIGNED = "x-openwebui-user-jwt", "x-openwebui-user-id"
@@ -53,7 +55,7 @@ class Users(Service):
         return user and self._bounded(client.name, user)
 
     def add_to_status(self, status: dict[str, Any]) -> None:
-        status["warnings"] += self._problems.values()
+        status[WARNINGS_BY_CLIENT] = self._problems
 
     def _bounded(self, client: str, user: str) -> str:
         """A client can make names up, so past a bound new ones share one account."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from app import __version__
 from app.access.callers import Caller
+from app.access.users import WARNINGS_BY_CLIENT
 from app.fleet.placement import lacked_by
 from app.fleet.problems import ProblemLog
 from app.fleet.status import fleet_status
@@ -42,6 +43,8 @@ class Status:
         status["queued"] += self._queue.waiting_for_lock
         for service in self._services:
             service.add_to_status(status)
+        by_client = status.pop(WARNINGS_BY_CLIENT, {})
+        status["warnings"] += [text for name, text in by_client.items() if client in (None, name)]
         return status
 
     def for_caller(self, caller: Caller) -> dict[str, Any]:

@@ -71,3 +71,13 @@ async def test_none_of_its_headers_reaches_a_backend(fleet):
     names = ("User-Id", "User-Name", "User-Email", "User-Role", "User-Jwt", "Chat-Id")
     await corral.chat(headers={f"X-OpenWebUI-{name}": "ada" for name in names})
     assert "ada" not in a.log[0].headers.values()
+
+
+async def test_a_warning_about_a_client_is_for_it_and_for_admins(fleet):
+    clients = [WEBUI | {"user_jwt_secret": SECRET, "admin": False}]
+    clients += [{"name": "other", "key": "other"}, {"name": "boss", "key": "boss", "admin": True}]
+    corral = await fleet.corral(await fleet.backend(), clients=clients)
+    await corral.chat(headers=KEY | {"X-OpenWebUI-User-Id": "1"})
+    seen = [await corral.status({"X-Api-Key": key}) for key in ("webui", "boss", "other")]
+    assert [len(each["warnings"]) for each in seen] == [1, 1, 0]
+    assert "webui" not in str(seen[2])
