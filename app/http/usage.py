@@ -27,8 +27,8 @@ def usage_routes(store: StateStore, ledger: Ledger) -> APIRouter:
         first_hour = max(int((time.time() - period("since", since)) // 3600), 0)
         whose = None if caller.is_admin else caller.name or "anonymous"
         async with reports.turn():
-            await ledger.save()
-            rows = await usage_rows(store, first_hour, dimensions, whose)
+            async with ledger.unsaved() as unsaved:
+                rows = await usage_rows(store, unsaved, first_hour, dimensions, whose)
             return await json_report("usage", rows)
 
     @router.get("/quotas")

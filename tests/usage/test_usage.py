@@ -11,6 +11,8 @@ import pytest
 
 from app.access import users
 from app.settings import load_settings
+from app.storage.sqlite import SqliteState
+from app.storage.state import StateError
 from simulator.answers import GENERATING
 from simulator.inference import Sabotage
 from simulator.processes import ROOT
@@ -168,3 +170,24 @@ async def test_the_small_lab_in_the_docs_works(fleet):
     assert (await corral.chat(model="qwen3", headers=person)).answer.is_complete
     (quota,) = (await corral.get("/corral/quotas")).json["quotas"]
     assert (quota["user"], quota["tokens"] > 12) == ("ada@example.com", True)
+
+
+async def test_a_report_has_what_a_full_disk_has_not_taken(fleet):
+    corral, script = (
+        await fleet.corral(await fleet.backend(), clients=CLIENTS),
+        as_user("", "script"),
+    )
+    await corral.chat(headers=script)
+    ((_, *one),) = await usage(corral)
+
+    async def refuse(*_):
+        raise StateError("database or disk is full")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SqliteState, "add_usage", refuse)
+        for times in (2, 3):
+            await corral.chat(headers=script)
+            await corral.chat(headers=as_user("ada"))
+            assert await usage(corral, headers=script) == [("script", *(times * n for n in one))]
+        while_full = await usage(corral, "hour,user,day,model,backend,client")
+    assert await usage(corral, "hour,user,day,model,backend,client") == while_full

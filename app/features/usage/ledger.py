@@ -4,7 +4,8 @@ import asyncio
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager
 from secrets import token_hex
 from typing import Any
 
@@ -13,7 +14,7 @@ from app.runtime.services import Service
 from app.settings import SettingsRef
 from app.settings.schema import ClientSettings
 from app.storage.retention import RetentionClock
-from app.storage.state import COUNTS, Spender, StateError, StateStore, UsageKey
+from app.storage.state import COUNTS, Counts, Spender, StateError, StateStore, UsageKey
 from app.telemetry.problems import Problems
 from app.telemetry.results import AttemptResult, Outcome, RequestContext, RequestResult
 
@@ -67,6 +68,17 @@ class Ledger(Service):
         """Copies, which add up to what has been spent. They may include earlier days."""
         unsaved = filter(None, (self._saving, self._batch))
         return [dict(self._stored), *(dict(batch.spent) for batch in unsaved)]
+
+    @asynccontextmanager
+    async def unsaved(self) -> AsyncIterator[list[tuple[UsageKey, Counts]]]:
+        """Saves, and gives the usage that the store refused, which stays out of it meanwhile."""
+        await self.save()
+        if self._saving is None:
+            yield []
+            return
+        async with self._lock:
+            batches = filter(None, (self._saving, self._batch))
+            yield [row for batch in batches for row in batch.usage.items()]
 
     def count_request(self, result: RequestResult) -> None:
         """A pipeline is one request, and its steps add only their tokens."""

@@ -13,7 +13,7 @@ from typing import Any
 from app.features.usage.ledger import today
 from app.protocol.errors import ApiError
 from app.settings.schema import ClientSettings
-from app.storage.state import COUNTS, Counts, Group, Spender, StateStore
+from app.storage.state import COUNTS, Counts, Group, Spender, StateStore, UsageKey
 
 MOST_ROWS = 250_000
 
@@ -21,7 +21,11 @@ Row = dict[str, Any]
 
 
 async def usage_rows(
-    store: StateStore, since_hour: int, by: Sequence[str], client: str | None
+    store: StateStore,
+    unsaved: Iterable[tuple[UsageKey, Counts]],
+    since_hour: int,
+    by: Sequence[str],
+    client: str | None,
 ) -> Iterator[Row]:
     totals: dict[Group, Counts] = {}
     runs: list[list[Group]] = []  # sorted apart, since one long sort would hold the interpreter
@@ -36,6 +40,15 @@ async def usage_rows(
                 totals[new[-1]] = counts
         runs.append(sorted(new))
 
+    own = (
+        (
+            tuple([key.hour // 24 if name == "day" else getattr(key, name) for name in by]),
+            (*counts,),
+        )
+        for key, counts in unsaved
+        if key.hour >= since_hour and client in (None, key.client)
+    )
+    await asyncio.to_thread(add_page, own)
     async for page in store.usage(since_hour, by, client):
         await asyncio.to_thread(add_page, page)
         if len(totals) > MOST_ROWS:
