@@ -9,7 +9,7 @@ import json
 import logging
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from enum import Enum, auto
@@ -91,6 +91,7 @@ class Keyring(Service):
         self._reading = asyncio.Lock()
         self._has_had_keys = False
         self.on_change: Callable[[], None] = lambda: None
+        self.on_new_limits: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
         self.problems = Problems(logging.ERROR)
 
     @property
@@ -121,6 +122,7 @@ class Keyring(Service):
         except StateError:  # nobody has been shown it, so its name must not stay taken
             self._revoking[client.name] = document
             raise
+        await self.on_new_limits()
 
     async def change(self, name: str, edit: Callable[[StoredKey], StoredKey]) -> None:
         old = (await self._store.documents(_KEYS)).get(name, "")
@@ -129,6 +131,7 @@ class Keyring(Service):
         if not await self._store.replace(_KEYS, name, old, edit(key).document()):
             raise ApiError(409, f"the key {name!r} was changed or revoked just now; look again")
         await self._take_effect()
+        await self.on_new_limits()
 
     async def revoke(self, name: str) -> None:
         """It stops working here at once, even if the store refuses the change."""

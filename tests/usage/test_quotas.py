@@ -4,6 +4,7 @@ import pytest
 from aiohttp import web
 
 from simulator.answers import GENERATING
+from tests.support.access import add_key
 from tests.support.fleet import line
 from tests.support.waiting import eventually
 
@@ -102,3 +103,19 @@ async def test_a_reply_counts_when_its_backend_ends_though_nobody_has_read_it(fl
     assert sorted(statuses) == [200] + [429] * 11
     for _, writer in connections:
         writer.close()
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("how", ["changed", "made again"])
+async def test_a_keys_new_quota_knows_at_once_what_was_spent_today(fleet, how):
+    corral = await fleet.corral(await fleet.backend())
+    key = await add_key(corral)
+    await corral.chat(headers=key)
+    await corral.get("/corral/usage")
+    if how == "changed":
+        await corral.request("PATCH", "/corral/keys/ada", {"tokens_per_day": 5})
+    else:
+        await corral.request("DELETE", "/corral/keys/ada")
+        key = await add_key(corral, tokens_per_day=5)
+    (quota,) = (await corral.get("/corral/quotas")).json["quotas"]
+    assert (quota["tokens"] > 5, (await corral.chat(headers=key)).status) == (True, 429)

@@ -50,6 +50,7 @@ class Ledger(Service):
         self._read_due = 0.0
         self._retention = RetentionClock(self._newest_before)
         self._problems = Problems(logging.ERROR, "usage is not being saved: %s")
+        keyring.on_new_limits = self.save  # a new quota needs what has been spent today
 
     @property
     def is_recording(self) -> bool:
