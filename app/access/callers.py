@@ -70,7 +70,8 @@ class Caller:
     def require_still_known(self, settings: Settings) -> None:
         """For a request that has waited: its key may have been revoked, or have expired."""
         now = identify(self._peer, self._headers, settings, self._keyring)
-        if now.needs_key and now.name != self.name:
+        is_key_good = self.has_key and now.has_key  # though its client may have been renamed
+        if now.needs_key and now.name != self.name and not is_key_good:
             raise now._unknown()
 
     def require_admin(self) -> None:

@@ -164,3 +164,16 @@ async def test_a_client_named_anonymous_has_its_quota(fleet):
     clients = [{"name": "anonymous", "key": "k", "tokens_per_day": 5}]
     corral = await fleet.corral(await fleet.backend(), clients=clients)
     assert [(await corral.chat(headers={"X-Api-Key": "k"})).status for _ in range(2)] == [200, 429]
+
+
+@pytest.mark.virtual
+async def test_a_client_that_is_renamed_keeps_its_queued_requests(fleet):
+    a, bot = await fleet.backend(), {"name": "bot", "key": "k"}
+    entries = {"listen": "127.0.0.1:0", "backends": [a.entry(slots=1)]}
+    corral = await fleet.corral(load=lambda: Settings(**entries, clients=[LOCAL, bot]))
+    gate, chats = a.hold(), asyncio.ensure_future(corral.chats(3, headers={"X-Api-Key": "k"}))
+    await eventually(lambda: corral.core.scheduler.queued == 2)
+    bot["name"] = "robot"
+    await corral.post("/corral/reload")
+    gate.set()
+    assert [each.status for each in await chats] == [200] * 3
