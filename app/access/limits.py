@@ -47,7 +47,8 @@ class Meter:
             raise too_many_at_once(subject)
         if limits.requests_per_minute:
             if len(self.started) >= limits.requests_per_minute:
-                raise too_many_a_minute(subject, self.started[0] + 60 - now)
+                oldest = self.started[-limits.requests_per_minute]  # it may have been lowered
+                raise too_many_a_minute(subject, oldest + 60 - now)
             self.started.append(now)
         self.running += 1
 

@@ -177,3 +177,15 @@ async def test_a_client_that_is_renamed_keeps_its_queued_requests(fleet):
     await corral.post("/corral/reload")
     gate.set()
     assert [each.status for each in await chats] == [200] * 3
+
+
+@pytest.mark.virtual
+async def test_retry_after_holds_when_a_rate_has_been_lowered(fleet):
+    corral = await fleet.corral(await fleet.backend())
+    key = await add_key(corral, requests_per_minute=9)
+    for _ in range(3):
+        await corral.chat(headers=key)
+        await asyncio.sleep(10)
+    await corral.request("PATCH", "/corral/keys/ada", {"requests_per_minute": 1})
+    await asyncio.sleep(int((await corral.chat(headers=key)).headers["Retry-After"]))
+    assert (await corral.chat(headers=key)).status == 200
