@@ -24,14 +24,20 @@ class Subject(NamedTuple):
         return f"user {self.user} of client {self.client}" if self.user else f"client {self.client}"
 
 
+class LimitReached(ApiError):
+    """The request was refused before anything was done for it."""
+
+
 def too_many_at_once(subject: Subject) -> ApiError:
     limit = f"{subject.limits.max_concurrent} requests at once (max_concurrent)"
-    return ApiError(429, f"{subject} is at its limit of {limit}", retry_after=1)
+    return LimitReached(429, f"{subject} is at its limit of {limit}", retry_after=1)
 
 
 def too_many_a_minute(subject: Subject, wait: float) -> ApiError:
     limit = f"{subject.limits.requests_per_minute} requests a minute (requests_per_minute)"
-    return ApiError(429, f"{subject} is at its limit of {limit}", retry_after=max(ceil(wait), 1))
+    return LimitReached(
+        429, f"{subject} is at its limit of {limit}", retry_after=max(ceil(wait), 1)
+    )
 
 
 @dataclass(slots=True)
@@ -70,5 +76,9 @@ class Limiter:
         meter.admit(subject, now)
         try:
             yield
+        except LimitReached:  # the client's, which must not use up its user's minute
+            if now in meter.started:
+                meter.started.remove(now)
+            raise
         finally:
             meter.running -= 1

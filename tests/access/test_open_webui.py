@@ -1,11 +1,13 @@
 """The headers in which Open WebUI says who is asking."""
 
+import asyncio
 import time
 
 import jwt
 import pytest
 
 from tests.support.access import add_key
+from tests.support.waiting import eventually
 
 SECRET = "a secret that is long enough for HS256 and then for HS512, as well"
 WEBUI = {"name": "webui", "key": "webui", "admin": True, "per_user": {"tokens_per_day": 5}}
@@ -81,3 +83,16 @@ async def test_a_warning_about_a_client_is_for_it_and_for_admins(fleet):
     seen = [await corral.status({"X-Api-Key": key}) for key in ("webui", "boss", "other")]
     assert [len(each["warnings"]) for each in seen] == [1, 1, 0]
     assert "webui" not in str(seen[2])
+
+
+@pytest.mark.virtual
+async def test_a_request_that_the_clients_limit_refuses_costs_its_user_nothing(fleet):
+    a, limits = await fleet.backend(), {"max_concurrent": 1, "per_user": {"requests_per_minute": 2}}
+    corral = await fleet.corral(a, clients=[WEBUI | limits | {"user_header": "X-User"}])
+    ada, bob = (KEY | {"X-User": name} for name in ("ada", "bob"))
+    gate, running = a.hold(), asyncio.ensure_future(corral.chat(headers=bob))
+    await eventually(lambda: a.log)
+    assert [(await corral.chat(headers=ada)).status for _ in range(2)] == [429, 429]
+    gate.set()
+    await running
+    assert [(await corral.chat(headers=ada)).status for _ in range(3)] == [200, 200, 429]
