@@ -184,7 +184,7 @@ class OpenAICodec(ChatCodec):
     def decode_tokens(self, frames: bytes) -> list[tuple[str, str]]:
         lines = frames.removeprefix(b"data:").replace(b"\ndata:", b"")
         choices = [each.choices[0] for each in _decode_tokens(lines)]
-        self._has_role = self._has_role or any(each.delta.role for each in choices)
+        self._has_role |= bool(choices[0].delta.role)  # it comes in the first delta, if at all
         return [(each.delta.content or each.text, each.delta.reasoning) for each in choices]
 
     def _choice(self, key: str, event: Event) -> dict[str, Any]:
