@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from hashlib import sha256
 
-from app.access.limits import Limiter, Subject, too_many_a_minute, too_many_at_once
+from app.access.limits import Limiter, LimitReached, Subject, too_many_a_minute, too_many_at_once
 from app.cluster.messages import Claim, ReplicaState
 from app.cluster.sync import GRANTED, TAKEN, ClusterSync
 from app.features.conversations.store import ConversationKey, StoreError
@@ -36,8 +36,13 @@ class DistributedLimiter(Limiter):
                     continue
                 if verdict is not None and verdict != GRANTED:
                     raise too_many_a_minute(subject, verdict)
-                async with super().admit(subject):  # all that is left while the store is out
-                    yield
+                try:
+                    async with super().admit(subject):  # all that is left while the store is out
+                        yield
+                except LimitReached:
+                    if verdict == GRANTED and limits.requests_per_minute:
+                        self._sync.refund(key)
+                    raise
                 return
         raise too_many_at_once(subject)
 

@@ -55,6 +55,7 @@ local function decide(claim)
   return 0
 end
 
+for _, key in ipairs(request.refunds) do redis.call('LPOP', 'corral:rate:' .. key) end
 local verdicts = {}
 for i, claim in ipairs(request.claims) do verdicts[i] = decide(claim) end
 

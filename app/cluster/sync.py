@@ -40,6 +40,7 @@ class ClusterSync(Service):
         database = self._redis.connection_pool.connection_kwargs.get("db", 0)
         self._channel = f"corral:news:{FORMAT}:{database}"  # channels ignore the database
         self._claims: list[tuple[Claim, Callable[[int | None], None]]] = []
+        self._refunds: list[str] = []
         self._has_updates = asyncio.Event()
         self.replica = token_hex(6)
         self._participants: list[Participant] = []
@@ -78,6 +79,10 @@ class ClusterSync(Service):
         else:
             self._claims.append((claim, then))
             self.notify()
+
+    def refund(self, key: str) -> None:
+        """Takes a granted claim out of its rate, before any later claim is decided."""
+        self._refunds.append(key)
 
     async def run(self) -> None:
         listening = asyncio.create_task(self._listen())
@@ -129,9 +134,11 @@ class ClusterSync(Service):
             participant.describe(state)
         claims = list(self._claims)
         finished_requests, self._finished = self._finished, []
+        refunds, self._refunds = self._refunds, []
         request = {
             "state": state,
             "claims": [claim for claim, _ in claims],
+            "refunds": refunds,
             "drains": (drains := dict(self.drains)),
             "draining": self.draining,
             "lifetime": LIFETIME,

@@ -143,6 +143,19 @@ async def test_drain_flags_and_client_limits_are_shared(fleet, replicas):
     await eventually(is_rate_limited)
 
 
+async def test_a_request_that_the_clients_limit_refuses_costs_its_user_nothing(fleet, replicas):
+    a, limits = await fleet.backend(), {"max_concurrent": 1, "per_user": {"requests_per_minute": 2}}
+    client = {"name": "webui", "networks": ["127.0.0.1"], "user_header": "X-User"}
+    (one,) = await replicas(1, a.entry(), clients=[client | limits])
+    ada, bob = ({"X-User": name} for name in ("ada", "bob"))
+    gate, running = a.hold(), asyncio.create_task(one.chat(headers=bob))
+    await eventually(lambda: a.log)
+    assert [(await one.chat(headers=ada)).status for _ in range(2)] == [429, 429]
+    gate.set()
+    await running
+    assert [(await one.chat(headers=ada)).status for _ in range(3)] == [200, 200, 429]
+
+
 async def test_hang_ups_leak_no_slot(fleet, replicas):
     a = await fleet.backend(slots=9, tokens_per_second=300)
     two = await replicas(2, a.entry(slots=2))
