@@ -106,7 +106,7 @@ class Ledger(Service):
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_SAVE_EVERY * (4 if self._problems else 1))
-            await asyncio.shield(self.save())  # a write that is cut short might or might not count
+            await self.save()
 
     async def stop(self) -> None:
         await self.save()
@@ -116,6 +116,9 @@ class Ledger(Service):
             status["warnings"] += self._problems.values()
 
     async def save(self) -> None:
+        await asyncio.shield(self._try_to_save())  # a write that is cut short might count twice
+
+    async def _try_to_save(self) -> None:
         async with self._lock:
             try:
                 await self._save()
