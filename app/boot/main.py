@@ -24,7 +24,7 @@ async def serve(load: Callable[[], Settings]) -> None:
     if is_in_image and "backends" not in settings.model_fields_set:
         raise SettingsError("a container has no local Ollama; name yours in CORRAL_BACKENDS")
     configure_logs(settings.log)
-    log_warnings(settings)
+    log_warnings(settings.warnings)
     if warning := descriptors.warning():
         log.warning("%s", warning)
     inherited = handover.inheritance()

@@ -281,7 +281,13 @@ class Proxy(Service):
                 stale.append("tls")
             if settings.log != self.core.settings.current.log:
                 configure_logs(settings.log)
-            warnings = settings.warnings
+            stored = {each.name for each in self._keyring.clients}
+            warnings = settings.warnings + [
+                f"client {each.name} shares its usage and records with the stored key of that name"
+                for each in settings.clients
+                if each.name in stored
+            ]
+            log_warnings(warnings)
             self._has_had_clients |= bool(settings.clients)
             if self.core.settings.current.clients and self._is_open(settings):
                 log.error("%s", _KEYS_OFF)
@@ -292,15 +298,14 @@ class Proxy(Service):
             await self.core.apply_settings(wait_for_dns=10)  # the old backends serve meanwhile
             await self._ledger.save()  # a new quota needs what has been spent today
         log.info("settings reloaded%s", "".join(f"; {name} needs a restart" for name in stale))
-        log_warnings(settings)
         return {"needs_restart": stale, "warnings": warnings}
 
     def _is_open(self, settings: Settings) -> bool:
         return self._keyring.admittance(settings) is not Admittance.CLIENTS
 
 
-def log_warnings(settings: Settings) -> None:
-    for warning in settings.warnings:
+def log_warnings(warnings: list[str]) -> None:
+    for warning in warnings:
         log.warning("%s", warning)
 
 

@@ -289,6 +289,8 @@ class Settings(Section, BaseSettings):
             for client in self.clients
             if _VARIABLE_MISSPELT.fullmatch(client.key or "")
         ]
+        if any(client.name == "anonymous" for client in self.clients):
+            warnings.append("a client named anonymous cannot see its own requests; rename it")
         if self.clients and not self.admin_networks and not any(c.admin for c in self.clients):
             warnings.append(
                 "nobody can pull models, drain or reload: give a client `admin: true`, or set"

@@ -189,3 +189,15 @@ async def test_retry_after_holds_when_a_rate_has_been_lowered(fleet):
     await corral.request("PATCH", "/corral/keys/ada", {"requests_per_minute": 1})
     await asyncio.sleep(int((await corral.chat(headers=key)).headers["Retry-After"]))
     assert (await corral.chat(headers=key)).status == 200
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize(("name", "warning"), [("ada", "stored key"), ("anonymous", "rename it")])
+async def test_a_reload_warns_of_a_clients_name_that_is_taken(fleet, name, warning):
+    values = {"listen": "127.0.0.1:0", "backends": [], "clients": [LOCAL]}
+    corral = await fleet.corral(load=lambda: Settings.model_validate(values))
+    await add_key(corral, "ada")
+    assert (await corral.post("/corral/reload")).json["warnings"] == []
+    values["clients"] = [LOCAL, {"name": name, "key": "another"}]
+    (said,) = (await corral.post("/corral/reload")).json["warnings"]
+    assert warning in said
