@@ -207,6 +207,21 @@ async def test_sync_spreads_a_stale_copy_only_if_the_model_and_the_source_are_na
     assert digests(a) == digests(b) == old
 
 
+@pytest.mark.parametrize("work", ["catching up", "auto", "sync"])
+async def test_a_paused_machine_is_not_the_source_if_another_can_be(fleet, work):
+    a, b, c = await fleet.backend(), await fleet.backend(), await empty(fleet)
+    await c.kill()
+    corral = await fleet.corral(a, b, c, sync={"auto": work == "auto"})
+    if work == "catching up":
+        await missing(corral, c, NEW_M)
+    assert (await corral.post("/corral/backends/a/pause")).status == 200
+    await c.start()
+    await asyncio.sleep(10)
+    if work == "sync":
+        await sync(corral)
+    assert (digests(c), a.bodies("/api/push")) == (digests(b), [])
+
+
 class Operator:
     """Changes models at random, and keeps its own account of what each backend should have."""
 

@@ -99,6 +99,7 @@ def _plan_one(
         key=lambda each: (
             each.info.engine == "mlx",
             not each.backend.health.is_reachable,
+            each.backend.is_paused,
             each.backend.in_flight,
         ),
     )
@@ -157,7 +158,8 @@ def _catch_up(seen: Seen, model: str, missed: Missed, pool: BackendPool) -> Iter
         and not (missed.pull and has and has.engine != each.info.engine)
     ]
     if sources:
-        yield Chore(model, seen, copy_from(sources[0], [backend], pool))
+        source = min(sources, key=lambda each: each.backend.is_paused)
+        yield Chore(model, seen, copy_from(source, [backend], pool))
     elif missed.pull:
         yield Chore(model, seen, read_change("/api/pull", missed.pull.encode()))
 
