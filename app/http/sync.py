@@ -41,10 +41,10 @@ def sync_routes(syncer: Syncer, jobs: SyncJobs, pool: BackendPool) -> APIRouter:
         it answers at once, and status shows the progress.
         """
         body = await read_body(request, _Body)
-        models = [parse_name(name).key for name in body.models]
+        models = sorted({parse_name(name).key for name in body.models})
         for model in models or pool.holders:
             request.state.caller.require_model(model)
-        targets = [backend_named(pool, name) for name in body.to or pool.backends]
+        targets = [backend_named(pool, name) for name in dict.fromkeys(body.to or pool.backends)]
         source = backend_named(pool, body.source) if body.source else None
         wishes = Wishes(models, targets, source, body.dry_run)
         if body.background and not body.dry_run:

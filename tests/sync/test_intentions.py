@@ -222,6 +222,13 @@ async def test_a_paused_machine_is_not_the_source_if_another_can_be(fleet, work)
     assert (digests(c), a.bodies("/api/push")) == (digests(b), [])
 
 
+async def test_a_name_that_is_given_twice_is_copied_once(fleet):
+    a, b = await fleet.backend(), await empty(fleet)
+    corral = await fleet.corral(a, b)
+    assert await sync(corral, models=["m", "M:latest"], to=["b", "b"]) == {"status": "success"}
+    assert len(b.bodies("/api/pull")) == 1
+
+
 class Operator:
     """Changes models at random, and keeps its own account of what each backend should have."""
 
