@@ -229,6 +229,17 @@ async def test_a_name_that_is_given_twice_is_copied_once(fleet):
     assert len(b.bodies("/api/pull")) == 1
 
 
+async def test_choosing_a_version_spares_another_engines_build_that_is_down(fleet):
+    a, b = await fleet.pair()
+    b.library.add("m", "for MLX", details={"format": "safetensors"})
+    corral, built = await fleet.corral(a, b), digests(b)
+    await missing(corral, b)
+    await sync(corral, **{"from": "a"})
+    await b.start()
+    await asyncio.sleep(10)
+    assert digests(b) == built
+
+
 class Operator:
     """Changes models at random, and keeps its own account of what each backend should have."""
 

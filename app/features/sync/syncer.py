@@ -18,7 +18,7 @@ from app.protocol.errors import ApiError
 from app.protocol.missed import Missed
 from app.runtime.services import Service
 from app.scheduling.pool import BackendPool
-from app.scheduling.state import Backend
+from app.scheduling.state import Backend, Runner
 from app.settings import SettingsRef
 from app.telemetry.logs import log
 
@@ -142,16 +142,19 @@ class Syncer(Service):
             async with self._intentions.writing(model):
                 if not source.health.is_reachable or not (chosen := source.runners.get(model)):
                     continue
-                behind = [
-                    each
-                    for each in wishes.targets
-                    if each.may_be_given(model)
-                    and (not each.health.is_reachable or model in self._pool.missed_by(each))
-                ]
+                behind = [each for each in wishes.targets if self._is_behind(each, chosen)]
                 outdated = sorted(self._intentions.known_versions(model, wishes.targets))
                 missed = Missed(chosen.info.digest, tuple(outdated))
                 await self._intentions.record(behind, model, missed)
                 await self._intentions.record({source} & {*wishes.targets}, model, None)
+
+    def _is_behind(self, backend: Backend, chosen: Runner) -> bool:
+        """A build for another engine is the same version, and stays, as it would if it were up."""
+        has = backend.listed.get(chosen.model)
+        is_spared = has is not None and has.engine != chosen.info.engine
+        is_waiting = chosen.model in self._pool.missed_by(backend)
+        is_away = not backend.health.is_reachable and not is_spared
+        return backend.may_be_given(chosen.model) and (is_waiting or is_away)
 
     def _next_chore(self) -> Chore | None:
         for chore in self._chores():
