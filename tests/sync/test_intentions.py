@@ -240,6 +240,16 @@ async def test_choosing_a_version_spares_another_engines_build_that_is_down(flee
     assert digests(b) == built
 
 
+async def test_a_source_that_is_refused_undoes_no_missed_change(fleet):
+    (a, b), c = await fleet.pair(), await fleet.backend("other", weights="other")
+    corral = await fleet.corral(a, b, c.entry(rename={"other": "m"}))
+    await missing(corral, b, NEW_M)
+    assert "error" in await sync(corral, models=["m"], **{"from": "c"})
+    await b.start()
+    await asyncio.sleep(10)
+    assert digests(a) == digests(b)
+
+
 class Operator:
     """Changes models at random, and keeps its own account of what each backend should have."""
 

@@ -140,7 +140,8 @@ class Syncer(Service):
         """`--from` is the operator's last word, also for backends that were waiting or are down."""
         for model in await self._models(wishes):
             async with self._intentions.writing(model):
-                if not source.health.is_reachable or not (chosen := source.runners.get(model)):
+                can_give = source.health.is_reachable and source.can_change(model)
+                if not can_give or not (chosen := source.runners.get(model)):
                     continue
                 behind = [each for each in wishes.targets if self._is_behind(each, chosen)]
                 outdated = sorted(self._intentions.known_versions(model, wishes.targets))
