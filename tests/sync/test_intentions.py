@@ -250,6 +250,16 @@ async def test_a_source_that_is_refused_undoes_no_missed_change(fleet):
     assert digests(a) == digests(b)
 
 
+async def test_a_change_is_not_given_up_because_another_corrals_listing_is_late(fleet):
+    a, b = await fleet.pair()
+    corral, _ = [await fleet.corral(a, b, health={"interval": "1h"}) for _ in range(2)]
+    b.answer_with(refuse, "/api/create")
+    a.answer_with(lambda _: asyncio.sleep(2), "/api/tags")
+    await corral.post(*NEW_M)
+    await asyncio.sleep(60)
+    assert digests(a) == digests(b)
+
+
 class Operator:
     """Changes models at random, and keeps its own account of what each backend should have."""
 

@@ -212,6 +212,8 @@ class Syncer(Service):
             if isinstance(error, Superseded) or not (seen.missed and seen.missed.pull):
                 raise error
             action = read_change("/api/pull", seen.missed.pull.encode())
+        if action is None and seen.missed and seen.missed.digest not in (None, seen.digest):
+            await self._confirm_giving_up(chore)
         if action is None or action.is_delete:
             async with self._intentions.committing(model, seen):
                 if action:
@@ -222,6 +224,13 @@ class Syncer(Service):
             await self._intentions.confirm(model, seen)
             await self._repeat(action, seen.backend)
             await self._intentions.record([seen.backend], model, self._left_after_pull(chore))
+
+    async def _confirm_giving_up(self, chore: Chore) -> None:
+        """A version that another replica has just made may not be in this one's listings yet."""
+        reachable = (each for each in self._pool.backends.values() if each.health.is_reachable)
+        await asyncio.gather(*map(self._monitor.await_installed, reachable))
+        if chore not in catching_up(self._pool):
+            raise Superseded(f"{chore.model} changed meanwhile")
 
     async def _repeat(self, change: Change, backend: Backend) -> None:
         if error := (await self._changes.apply(change, [backend], _ignore))[backend]:
