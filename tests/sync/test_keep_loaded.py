@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from app.features.sync.keep_loaded import due_to_load
@@ -47,6 +49,18 @@ async def test_only_an_admin_unloads_them_and_no_request_shortens_their_stay(fle
     assert (a.bodies()[-1]["keep_alive"], loaded(a)) == (-1, ["m:latest"])
     assert (await corral.post("/api/generate", UNLOAD, boss)).status == 200
     assert not loaded(a)
+
+
+@pytest.mark.virtual
+async def test_a_stop_during_the_load_holds(fleet):
+    a = await fleet.backend()
+    a.answer_with(lambda _: asyncio.sleep(2), "/api/generate")
+    corral = await fleet.corral(a.entry(keep_loaded=["m"]))
+    await eventually(lambda: a.bodies("/api/generate"))
+    await asyncio.sleep(1)
+    assert (await corral.post("/api/generate", UNLOAD)).status == 200
+    await asyncio.sleep(10)
+    assert [each["keep_alive"] for each in a.bodies("/api/generate")].count(-1) == 1
 
 
 def test_they_wait_until_the_model_in_their_way_has_been_idle():

@@ -85,7 +85,7 @@ class KeepLoaded(Service):
         def load(backend: Backend) -> Awaitable[None]:
             return self._drivers.ollama(backend).keep_loaded(runner.info.name)
 
-        self._not_before[runner] = (inf, backend.health.up_since)
+        self._not_before[runner] = loading = (inf, backend.health.up_since)
         error = (await results_on_each(self._scheduler, [backend], load))[backend]
         if error:
             message = "%s could not load %s, which it should keep loaded: %s"
@@ -94,5 +94,6 @@ class KeepLoaded(Service):
             self._scheduler.estimates.preloaded(runner, monotonic())
         was_refused = error and not isinstance(error, LostContact)
         pause = _QUIET_FOR if was_refused else _SETTLES_IN
-        self._not_before[runner] = (monotonic() + pause, backend.health.up_since)
+        if self._not_before[runner] is loading:  # or else an admin has stopped it meanwhile
+            self._not_before[runner] = (monotonic() + pause, backend.health.up_since)
         self._monitor.list_loaded_now(backend)
