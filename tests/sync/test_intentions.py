@@ -260,6 +260,31 @@ async def test_a_change_is_not_given_up_because_another_corrals_listing_is_late(
     assert digests(a) == digests(b)
 
 
+async def test_a_sync_that_is_given_up_does_not_hide_a_pull_under_way(fleet):
+    a, b = await fleet.backend(), await fleet.backend(weights="old")
+    corral, copying, pulling = await fleet.corral(a, b), asyncio.Event(), asyncio.Event()
+
+    async def hold(request):
+        if (await request.json())["model"] == "m":
+            await pulling.wait()
+        else:
+            await copying.wait()
+
+    b.answer_with(hold, "/api/pull")
+    syncing = asyncio.ensure_future(sync(corral, **{"from": "a"}))
+    await eventually(lambda: b.bodies("/api/pull"))
+    pull = corral.post("/api/pull", {"model": "m"}, {"X-Corral-Backend": "b"})
+    pull = asyncio.ensure_future(pull)
+    await eventually(lambda: len(b.bodies("/api/pull")) == 2)
+    copying.set()
+    await asyncio.sleep(1)
+    syncing.cancel()
+    await asyncio.sleep(1)
+    changes = {**corral.core.pool.backends["b"].changes}
+    pulling.set()
+    assert (succeeded(await pull), changes) == (True, {"m:latest": "under way"})
+
+
 class Operator:
     """Changes models at random, and keeps its own account of what each backend should have."""
 

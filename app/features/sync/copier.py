@@ -124,6 +124,7 @@ class Copier:
                     await self._change(target, "/api/pull", model=name, insecure=True)
             planned = (copy.seen[target], copy.seen[copy.source])
             async with (
+                self._intentions.writing(copy.model),  # first, or it would undo another's mark
                 changing_build(self._scheduler, target, copy.model),
                 self._intentions.committing(copy.model, *planned),
             ):

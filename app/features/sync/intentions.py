@@ -91,14 +91,13 @@ class Intentions(Service):
     async def committing(
         self, model: str, target: Seen, source: Seen | None = None
     ) -> AsyncIterator[None]:
-        """For a quick write that was planned earlier. If it were abandoned, it might land later."""
-        async with self.writing(model):
-            await self.confirm(model, target, source)
-            self._committing.add(model)
-            try:
-                yield
-            finally:
-                self._committing.remove(model)
+        """Inside `writing`, for a quick write planned earlier. Abandoned, it might land later."""
+        await self.confirm(model, target, source)
+        self._committing.add(model)
+        try:
+            yield
+        finally:
+            self._committing.remove(model)
 
     async def confirm(self, model: str, target: Seen, source: Seen | None = None) -> None:
         """Raises ApiError unless both are as they were at the planning. A source may have died."""

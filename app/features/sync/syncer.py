@@ -215,7 +215,7 @@ class Syncer(Service):
         if action is None and seen.missed and seen.missed.digest not in (None, seen.digest):
             await self._confirm_giving_up(chore)
         if action is None or action.is_delete:
-            async with self._intentions.committing(model, seen):
+            async with self._intentions.writing(model), self._intentions.committing(model, seen):
                 if action:
                     await self._repeat(action, seen.backend)
                 await self._intentions.record([seen.backend], model, None)
