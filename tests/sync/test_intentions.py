@@ -117,6 +117,20 @@ async def test_a_missed_change_reaches_only_the_machine_meant_whatever_it_is_cal
     assert ([*digests(ours)], [*digests(theirs)]) == ([], ["m:latest"])
 
 
+async def test_a_machine_that_rejoins_the_fleet_makes_no_delete_that_was_undone(fleet):
+    a, b = await fleet.pair()
+    corral, a.library.registry["m:latest"] = await fleet.corral(a, b), "new"
+    await missing(corral, b, ("/api/delete", {"model": "m"}))
+    await corral.stop()
+    corral = await fleet.corral(a)
+    assert succeeded(await corral.post("/api/pull", {"model": "m"}))
+    await corral.stop()
+    await b.start()
+    await fleet.corral(a, b)
+    await asyncio.sleep(30)
+    assert "m:latest" in digests(b)
+
+
 async def test_only_corrals_own_temporary_names_are_cleaned_up(fleet):
     left = f"127.0.0.1:4000/corral-sync-{'a' * 32}/model:latest"
     kept = ["hf.co/corral-sync-fans/model:latest", "ops/corral-sync-helper:latest"]

@@ -78,6 +78,8 @@ class FleetChanges:
             if len(done) == 1 and not change.is_delete:
                 missed = Missed(backend.listed[model].digest, outdated, pull)
                 await intentions.record(behind, model, missed)
+                if len(backends) == len(self._pool.backends):
+                    await intentions.cancel_absent_deletes(model)
             await intentions.record([backend], model, None)
 
         earlier = {each: self._pool.missed_by(each).get(model) for each in behind}

@@ -124,6 +124,15 @@ class Intentions(Service):
         if self._publish():
             await self.refresh()
 
+    async def cancel_absent_deletes(self, model: str) -> None:
+        """The model is wanted again, so a machine that has left the fleet may bring it back."""
+        present = {n for e in self._pool.backends.values() for n in (e.name, e.settings.machine)}
+        for (whose, which), missed in self._pool.missed.items():
+            if which == model and whose not in present and missed.digest is None:
+                self._stored.set(json.dumps((whose, model)), None)
+        if self._publish():
+            await self.refresh()
+
     async def refresh(self) -> None:
         """Other replicas write to the store too. Status says so if it cannot be used."""
         await self._stored.sync()
