@@ -40,7 +40,6 @@ ABLATIONS: dict[str, dict[str, object]] = {
     "Evicting costs": {"policy.seconds._eviction": _always(0)},
     "An unseen eviction is doubted": {"policy.seconds._MAY_NOT_FIT": 1},
     "The unmeasured may be fast": {"estimates.forecast._UNMEASURED": 1},
-    "A short prompt shows no speed": {"estimates.forecast._TELLING_SHARE": 0},
     "A CPU is slow": {"estimates.forecast._ON_CPU": 0.6},
     "Waiting counts against waiting": {"policy.seconds._IMPATIENCE": 0},
     "Models run in turns": {"policy.swaps.Swaps._must_wait": _always(False)},

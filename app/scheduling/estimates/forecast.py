@@ -11,8 +11,6 @@ _UNMEASURED = 0.6
 """It is taken to need this share of the fleet's usual time, so that it gets tried and measured."""
 _ON_CPU = 10
 """But this many times that time, if it is seen to run on a CPU."""
-_TELLING_SHARE = 0.02
-"""Of what the fleet has read lately. On less, a fixed overhead would pass for slow reading."""
 _MEASURED_FOR = 3600.0
 """After this long unused, a slow backend counts as unmeasured, in case it has been mended."""
 
@@ -23,11 +21,8 @@ def per_token(runner: Runner, now: float) -> float:
 
 
 def per_character(runner: Runner, now: float) -> float:
-    own, usual = runner.speed.per_character, runner.fleet_speed.per_character
-    is_telling = own.weight > usual.weight * _TELLING_SHARE
-    return _own_or_borrowed(
-        runner, own.value * is_telling, usual.value or _GUESSED_PER_CHARACTER, now
-    )
+    own, usual = runner.speed.per_character.value, runner.fleet_speed.per_character.value
+    return _own_or_borrowed(runner, own, usual or _GUESSED_PER_CHARACTER, now)
 
 
 def run_time(runner: Runner, demand: Demand, cached_size: int, now: float) -> float:

@@ -29,13 +29,13 @@ class Ewma:
     value: float = 0
     """Zero until measured."""
     _total: float = 0
-    weight: float = 0
+    _weight: float = 0
 
     def add(self, total: float, count: float = 1) -> None:
         if total > 0 and count > 0:
             self._total = self._total * _DECAY + total
-            self.weight = self.weight * _DECAY + count
-            self.value = self._total / self.weight
+            self._weight = self._weight * _DECAY + count
+            self.value = self._total / self._weight
 
 
 @dataclass(slots=True)
