@@ -41,8 +41,8 @@ class Overflow(NamedTuple):
 
 def plainly_fits(request: Request, context: int) -> bool:
     if request.route in (routes.EMBED, routes.OPENAI_EMBED):
-        room = min(context, _EMBEDDING_BATCH) - _SPECIAL_TOKENS
-        return request.size <= room or all(_fits(each, room) for each in _texts(request))
+        room = min(context, _batch(request)) - _SPECIAL_TOKENS
+        return _body_size(request) <= room or all(_fits(each, room) for each in _texts(request))
     if not request.route.answers_in_tokens:
         return True  # Ollama refuses what is too long for the other routes, or Corral cannot ask
     size, room = _body_size(request), context - _TEMPLATE_TOKENS
@@ -56,6 +56,12 @@ def unforeseen_tokens(request: Request, prompt_tokens: int) -> int:
     if request.uses_cloud or _MEDIA.search(body := request.json().encode()):
         return 0  # what was found on the web, or seen in an image, says nothing of the template
     return max(int(prompt_tokens - _TEMPLATE_TOKENS - _most_tokens(body)), 0)
+
+
+def _batch(request: Request) -> int:
+    """A larger one than the default is not counted on, since Ollama may lower it."""
+    asked = dict(request.options.others).get("num_batch", 0)
+    return int(asked) if 0 < asked < _EMBEDDING_BATCH else _EMBEDDING_BATCH
 
 
 def _body_size(request: Request) -> int:

@@ -5,6 +5,7 @@ import json
 from random import Random
 
 import pytest
+import zstandard
 from aiohttp import web
 
 from simulator.answers import CHATTING, GENERATING, body_for
@@ -176,6 +177,14 @@ async def test_texts_for_vectors_get_the_same_policy(fleet, path, others):
     assert (vectors(fits)[-1], degraded(fits)) == (embed(words(512)), None)
     assert degraded(await ask(words(513))) == "truncated"
     assert TOO_LONG in (await ask(words(513), **{"X-Corral-Overflow": "refuse"})).answer.error
+
+
+async def test_a_compressed_text_for_vectors_is_judged_by_its_real_length(fleet):
+    corral = await fleet.corral(await fleet.backend("embed", context=512))
+    body = zstandard.compress(json.dumps({"model": "embed", "input": words(600)}).encode())
+    headers = {"Content-Encoding": "zstd", "X-Corral-Overflow": "refuse"}
+    reply = await corral.post("/v1/embeddings", body, headers)
+    assert (reply.status, reply.headers.get("x-corral-error")) == (400, "context_length_exceeded")
 
 
 async def test_a_pipeline_says_that_a_step_was_cut(fleet):
@@ -419,3 +428,11 @@ async def test_a_cloud_models_tokens_are_estimated(fleet):
     corral = await fleet.corral(await fleet.backend(), allow_cloud=True)
     body = {"model": "m:cloud", "messages": [{"role": "user", "content": words(400)}]}
     assert 200 < (await corral.post("/v1/messages/count_tokens", body)).json["input_tokens"] < 800
+
+
+@pytest.mark.parametrize(("batch", "truncate"), [(64, False), (512, None), (0, None)])
+async def test_a_text_that_may_be_over_its_own_batch_is_not_left_to_be_cut(fleet, batch, truncate):
+    corral = await fleet.corral(a := await fleet.backend("embed", context=512))
+    body = {"model": "embed", "input": "a " * 100, "options": {"num_batch": batch}}
+    assert (await corral.post("/api/embed", body)).status == 200
+    assert json.loads(a.log[-1].body).get("truncate") is truncate
