@@ -102,6 +102,22 @@ async def test_a_failed_piece_is_tried_elsewhere_and_a_bad_input_fails_the_call(
     assert (bad.status, bad.json) == (400, {"error": "the input length exceeds the context length"})
 
 
+@pytest.mark.parametrize("usage", [None, {"prompt_tokens": None, "total_tokens": 0}])
+async def test_a_server_that_counts_no_tokens_can_share_a_call(fleet, usage):
+    async def answer(request):
+        vectors = enumerate(map(embed, json.loads(await request.read())["input"]))
+        data = [{"embedding": vector, "index": index} for index, vector in vectors]
+        return web.json_response({"data": data, "usage": usage})
+
+    a, b = await fleet.pair("embed")
+    for each in (a, b):
+        each.answer_with(answer, "/v1/embeddings")
+    corral = await fleet.corral(a, b)
+    whole = await corral.post("/v1/embeddings", MANY, {"X-Corral-Backend": "a"})
+    split = await corral.post("/v1/embeddings", MANY)
+    assert (whole.status, split.status, split.json) == (200, 200, whole.json)
+
+
 async def test_a_hang_up_cancels_every_piece(fleet):
     a, b = await fleet.pair("embed", prompt_tokens_per_second=0.01)
     corral = await fleet.corral(a, b)

@@ -29,8 +29,7 @@ def merge(replies: Sequence[bytes], texts: int, seconds: float) -> bytes:
                 msgspec.json.decode(each["embeddings"], type=list[msgspec.Raw]) for each in pieces
             )
             vectors = merged["embeddings"] = [vector for each in lists for vector in each]
-        if "usage" in merged:
-            usages = [msgspec.json.decode(each["usage"], type=Fields) for each in pieces]
+        if usages := [msgspec.json.decode(e, type=Fields) for e in _given("usage", pieces)]:
             merged["usage"] = {**usages[0], **_sums(usages)}
     except (ValueError, KeyError):
         raise ApiError(502, "a backend's reply has no vectors in it") from None
@@ -47,5 +46,11 @@ def _index(item: Fields) -> int:
 
 
 def _sums(pieces: Sequence[Fields]) -> dict[str, int]:
-    names = (name for name in _SUMMED if any(name in each for each in pieces))
-    return {name: sum(int(bytes(each.get(name, b"0"))) for each in pieces) for name in names}
+    counts = {name: _given(name, pieces) for name in _SUMMED}
+    return {name: sum(map(int, given)) for name, given in counts.items() if given}
+
+
+def _given(name: str, pieces: Sequence[Fields]) -> list[bytes]:
+    """A server that does not count may say null, or nothing."""
+    values = (bytes(each[name]) for each in pieces if name in each)
+    return [each for each in values if each != b"null"]
