@@ -18,7 +18,7 @@ _TEMPLATE_TOKENS, _SPECIAL_TOKENS = 64, 4
 _EMBEDDING_BATCH = 2048
 """From 0.30, Ollama also cuts a text to its batch."""
 _LOWER_CASE = ascii_lowercase.encode()
-_MEDIA = re.compile(rb'"(?:images?|image_url|input_audio)"', re.IGNORECASE)
+_MEDIA = re.compile(rb'"(?i:images?|image_url|input_audio)"(?!\s*:\s*(?:null|\[\s*]))')
 _COUNT = re.compile(r"\((\d+) tokens\)|batch size: (\d+)")
 
 
@@ -46,7 +46,11 @@ def plainly_fits(request: Request, context: int) -> bool:
     if not request.route.answers_in_tokens:
         return True  # Ollama refuses what is too long for the other routes, or Corral cannot ask
     size, room = _body_size(request), context - _TEMPLATE_TOKENS
-    return size <= room or (size <= 2 * room and _most_tokens(request.json().encode()) <= room)
+    if size > 2 * room:
+        return False
+    body = request.json().encode() if request.is_compressed else request.body()
+    # An image of a few hundred bytes can take a thousand tokens.
+    return (size <= room or _most_tokens(body) <= room) and not _MEDIA.search(body)
 
 
 def unforeseen_tokens(request: Request, prompt_tokens: int) -> int:

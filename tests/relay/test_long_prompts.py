@@ -21,6 +21,7 @@ pytestmark = pytest.mark.virtual
 REFUSE = {"overflow": "refuse"}
 TOO_LONG = "tokens > 512 maximum. This model's maximum context length is 512 tokens."
 EMBEDDING = ["/api/embed", "/v1/embeddings"]
+ICON = {"url": "data:image/png;base64,QUJD"}
 start = asyncio.ensure_future
 
 
@@ -422,6 +423,26 @@ async def test_an_image_is_not_taken_for_a_long_template(fleet):
     await asyncio.sleep(1)
     await corral.chat(words(100), "/v1/chat/completions")
     assert a.log[-1].path == "/v1/chat/completions"
+
+
+@pytest.mark.parametrize(
+    ("path", "message", "is_checked"),
+    [
+        ("/api/chat", {"content": "?", "images": ["QUJD"]}, True),
+        ("/v1/chat/completions", {"content": [{"type": "image_url", "image_url": ICON}]}, True),
+        ("/v1/messages", {"content": [{"type": "image", "source": {"data": "QUJD"}}]}, True),
+        ("/api/chat", {"content": 'an "image"', "images": []}, False),
+        ("/api/chat", {"content": "?", "images": None}, False),
+    ],
+)
+async def test_a_small_image_may_take_many_tokens_and_is_not_left_to_be_cut(
+    fleet, path, message, is_checked
+):
+    corral = await fleet.corral(a := await fleet.backend(context=4096))
+    await corral.chat()
+    await asyncio.sleep(1)
+    assert (await corral.chat(path=path, messages=[{"role": "user"} | message])).status == 200
+    assert (json.loads(a.log[1].body).get("truncate") is False) == is_checked
 
 
 async def test_a_cloud_models_tokens_are_estimated(fleet):
