@@ -325,3 +325,12 @@ async def test_it_writes_what_it_has_and_then_waits_for_the_machine(fleet, monke
     await a.start()
     assert (await waiting).exit_code == 0
     assert [each["response"] for each in output()] == [answer_to(f"row {n}") for n in range(200)]
+
+
+async def test_a_fallback_models_answer_is_not_passed_off_as_the_models(fleet):
+    aliases = {"helper": {"target": "absent", "fallback": ["m"]}}
+    corral = await fleet.corral(await fleet.backend(), aliases=aliases)
+    make_input(1)
+    done = await batch("--url", corral.url, "--model", "helper")
+    (row,) = output()
+    assert (done.exit_code, row["response"], "fallback m" in row["error"]) == (1, "", True)

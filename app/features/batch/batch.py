@@ -10,7 +10,7 @@ from pathlib import Path
 from app.features.batch.fleets import Fleet, FleetResponse
 from app.features.batch.formats import excel, read_table, writer_for, writer_like
 from app.features.batch.formats.answered import Answered
-from app.features.batch.job import Job, RowRequests, with_advice
+from app.features.batch.job import Job, RowRequests, check_degradations, with_advice
 from app.features.batch.journal import Journal, Result, digest_of
 from app.features.batch.progress import Progress
 from app.features.batch.sender import Sender
@@ -141,6 +141,7 @@ class Batch:
     async def _result(self, requests: RowRequests, sender: Sender, row: Row) -> tuple[Result, str]:
         try:
             reply = await sender.send(requests.route, await requests.body(row))
+            check_degradations(reply.degradations)
             answer = requests.answer(reply.body)
         except (RowError, ApiError, ReportedError) as error:
             return Result(error=with_advice(str(error))), ""

@@ -1,6 +1,6 @@
 """The two ways to the fleet: through a running Corral, or through a relay in this process."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple, Protocol
@@ -24,6 +24,8 @@ _CONNECT_TIMEOUT = 10
 class FleetResponse(NamedTuple):
     body: bytes
     backend: str
+    degradations: Sequence[str]
+    """As in X-Corral-Degraded."""
 
 
 class Fleet(Protocol):
@@ -80,7 +82,8 @@ class RunningCorral:
         if response.status != 200:
             code = headers.get(b"x-corral-error", b"").decode()
             raise ApiError(response.status, error_text(reply), code=code)
-        return FleetResponse(reply, headers.get(b"x-corral-backend", b"").decode())
+        degraded = headers.get(b"x-corral-degraded", b"").decode().replace(",", " ").split()
+        return FleetResponse(reply, headers.get(b"x-corral-backend", b"").decode(), degraded)
 
 
 class LocalRelay:
@@ -93,7 +96,7 @@ class LocalRelay:
         await self._relay.run(call, reply := Collector())
         if reply.status != 200:
             raise ApiError(reply.status, error_text(reply.body))
-        return FleetResponse(reply.body, call.trace.backend)
+        return FleetResponse(reply.body, call.trace.backend, call.trace.degradations)
 
     async def models(self) -> list[str]:
         return sorted(

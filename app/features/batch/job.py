@@ -15,6 +15,7 @@ from app.protocol.replies import read_line
 from app.protocol.routes import Route
 from app.protocol.wire import encode
 from app.settings.templates import Template, TemplateError
+from app.telemetry.results import TRUNCATED
 
 _ONLY_THOUGHT = "the model thought but gave no answer; use --no-think, or a larger num_predict"
 _TOO_LONG = re.compile(
@@ -24,6 +25,16 @@ _TOO_LONG = re.compile(
 
 def with_advice(error: str) -> str:
     return f"{error}; raise it with --option num_ctx=N" if _TOO_LONG.search(error) else error
+
+
+def check_degradations(degradations: Sequence[str]) -> None:
+    """The output could not tell such an answer from the others."""
+    for way in degradations:
+        kind, _, model = way.partition("=")
+        if kind == TRUNCATED:
+            raise RowError("the row is longer than the model's context")
+        if kind == "fallback":
+            raise RowError(f"only the fallback {model} answered; run again, or name it as --model")
 
 
 @dataclass(frozen=True)
