@@ -11,6 +11,7 @@ from pathlib import Path
 from subprocess import PIPE
 
 import pytest
+from aiohttp import web
 from typer.testing import CliRunner
 
 from app.cli import cli
@@ -334,3 +335,26 @@ async def test_a_fallback_models_answer_is_not_passed_off_as_the_models(fleet):
     done = await batch("--url", corral.url, "--model", "helper")
     (row,) = output()
     assert (done.exit_code, row["response"], "fallback m" in row["error"]) == (1, "", True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "error"),
+    [
+        ({}, "the answer was cut short"),
+        ({"max_tokens": 3}, ""),
+        ({"max_tokens": 3, "response_format": {"type": "json_object"}}, "the answer is not valid"),
+    ],
+)
+async def test_an_answer_that_was_cut_short_is_an_error_unless_asked_for(fleet, fields, error):
+    async def cut(_):
+        message = {"role": "assistant", "content": '{"a": '}
+        reply = {"model": "m", "message": message, "done": True, "done_reason": "length"}
+        return web.Response(text=json.dumps(reply) + "\n", content_type="application/x-ndjson")
+
+    (a := await fleet.backend()).answer_with(cut, "/api/chat")
+    body = {"messages": [{"role": "user", "content": "Why?"}], **fields}
+    Path("in.jsonl").write_text(json.dumps({"body": body}))
+    command = ["batch", "in.jsonl", *USUAL[2:], "--column", "body", "--backend", a.url]
+    await asyncio.to_thread(CliRunner().invoke, cli, command)
+    (row,) = output()
+    assert (row["error"].startswith(error), bool(row["response"])) == (True, not error)

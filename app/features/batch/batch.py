@@ -140,9 +140,10 @@ class Batch:
 
     async def _result(self, requests: RowRequests, sender: Sender, row: Row) -> tuple[Result, str]:
         try:
-            reply = await sender.send(requests.route, await requests.body(row))
+            body = await requests.body(row)
+            reply = await sender.send(requests.route, encode(body))
             check_degradations(reply.degradations)
-            answer = requests.answer(reply.body)
+            answer = requests.answer(body, reply.body)
         except (RowError, ApiError, ReportedError) as error:
             return Result(error=with_advice(str(error))), ""
         except (InvalidReply, LookupError, TypeError):

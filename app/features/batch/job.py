@@ -13,11 +13,11 @@ from app.protocol.errors import REPEATED_ITSELF
 from app.protocol.names import parse_name
 from app.protocol.replies import read_line
 from app.protocol.routes import Route
-from app.protocol.wire import encode
 from app.settings.templates import Template, TemplateError
 from app.telemetry.results import TRUNCATED
 
 _ONLY_THOUGHT = "the model thought but gave no answer; use --no-think, or a larger num_predict"
+_CUT_SHORT = "the answer was cut short; raise --option num_ctx=N, or set --option num_predict=N"
 _TOO_LONG = re.compile(
     r"exceeds? .{0,30}context|(longer|larger) than .{0,20}context", re.IGNORECASE
 )
@@ -76,7 +76,7 @@ class RowRequests:
         self._indexes = named or {name: index for index, name in enumerate(columns) if name}
         self.route: Route = routes.EMBED if embeds else routes.CHAT
 
-    async def body(self, row: Row) -> bytes:
+    async def body(self, row: Row) -> dict[str, Any]:
         job, text = self._job, await self._text(row)
         chat = None if self._template else chat_in(*(row.cells[e] for e in self._indexes.values()))
         body: dict[str, object] = {"model": job.model, "options": job.options}
@@ -84,26 +84,28 @@ class RowRequests:
         if self._embeds:
             if chat:
                 raise RowError(f"it is a chat, and {job.model} gives vectors")
-            return encode(body | {"input": text})
+            return body | {"input": text}
         chat = chat or {"messages": [{"role": "user", "content": text}]}
         system = [{"role": "system", "content": job.system}] if job.system else []
         body = chat | body | {"options": chat.get("options", {}) | job.options}
         body |= {"messages": [*system, *chat["messages"]], "stream": False}
         body |= {} if job.think is None else {"think": job.think}
-        return encode(body | ({"format": job.format} if job.format else {}))
+        return body | ({"format": job.format} if job.format else {})
 
-    def answer(self, reply: bytes) -> str | list[float]:
+    def answer(self, body: dict[str, Any], reply: bytes) -> str | list[float]:
         line = read_line(reply)
         if self._embeds:
             return list(line["embeddings"][0])
         if not line.get("done"):
             raise RowError(REPEATED_ITSELF)
         text = str(line["message"]["content"])
-        was_thinking = line["message"].get("thinking") or line.get("done_reason") == "length"
-        if was_thinking and not text.strip():
+        is_cut = line.get("done_reason") == "length"
+        if (is_cut or line["message"].get("thinking")) and not text.strip():
             raise RowError(_ONLY_THOUGHT)
+        if is_cut and (body["options"].get("num_predict") or 0) <= 0:  # so nobody asked for that
+            raise RowError(_CUT_SHORT)
         try:
-            if self._job.format:
+            if body.get("format"):
                 json.loads(text)
         except (ValueError, RecursionError):
             raise RowError("the answer is not valid JSON; was it cut short?") from None
