@@ -6,7 +6,7 @@ import shutil
 import signal
 import sys
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from subprocess import PIPE
 
@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 
 from app.cli import cli
 from app.features.batch import sender
+from app.features.batch.journal import Journal, Result
 from simulator.language import answer_to, embed
 from simulator.processes import ROOT
 from simulator.wire import Refusal
@@ -358,3 +359,11 @@ async def test_an_answer_that_was_cut_short_is_an_error_unless_asked_for(fleet, 
     await asyncio.to_thread(CliRunner().invoke, cli, command)
     (row,) = output()
     assert (row["error"].startswith(error), bool(row["response"])) == (True, not error)
+
+
+def test_a_corrected_job_does_not_keep_the_old_ones_errors():
+    with closing(Journal(Path("out.csv"))) as journal:
+        journal.adopt({"column": "Notes"})
+        journal.record(1, Result(error="the cell is empty"))
+        journal.adopt({"column": "Text"})
+        assert journal.result(1) == Result()

@@ -61,6 +61,8 @@ class Journal:
                 f" --output, or remove that file and {self._output} to start again"
             )
         self._check_output_is_ours()
+        if changed:  # the errors were another job's
+            self._db.execute("UPDATE results SET error = NULL")
         self._db.executemany("REPLACE INTO facts VALUES (?, ?)", facts.items())
 
     def answered(self) -> int:
