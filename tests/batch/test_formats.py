@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.features.batch.formats import read_table, writer_for
+from app.features.batch.formats import excel, read_table, writer_for
 from app.features.batch.formats.answered import Answered
 from app.features.batch.table import BatchError, ReadOptions, column_index, text_of
 
@@ -247,3 +247,10 @@ def test_a_workbook_with_no_header_whose_whole_numbers_are_stored_with_a_point()
     assert b"<v>1987.0</v>" in ZipFile("in.xlsx").read("xl/worksheets/sheet1.xml")
     table = read(None, "in.xlsx", wanted="2", has_header=False)
     assert write(table, "out.csv").read_text() == "1,2,response,error\n1987,2.5,yes,\n"
+
+
+def test_a_cell_that_a_workbook_would_cut_is_refused():
+    table = read('Review Text\r\n"' + "A line of a long letter.\r\n" * 1100 + '"\r\n')
+    assert texts(read(None, write(table, "out.xlsx").name))[0][0] != texts(table)[0][0]
+    with pytest.raises(BatchError, match="row 1 has a cell too long"):
+        excel.check_fits(table)

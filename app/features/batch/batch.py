@@ -21,7 +21,6 @@ from app.features.batch.table import (
     RowError,
     column_index,
     free_name,
-    text_of,
 )
 from app.protocol import routes
 from app.protocol.errors import ApiError
@@ -148,7 +147,7 @@ class Batch:
             return Result(error=with_advice(str(error))), ""
         except (InvalidReply, LookupError, TypeError):
             return Result(error="the backend's reply has no answer in it"), ""
-        if self._is_workbook and len(text_of(answer)) > excel.MAX_CELL:
+        if self._is_workbook and not excel.fits(answer):
             return Result(error="the answer is too long for a workbook; write .csv or .jsonl"), ""
         return Result(answer), reply.backend
 

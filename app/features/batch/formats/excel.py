@@ -78,8 +78,7 @@ def write(path: Path, columns: list[str], rows: Iterable[Answered]) -> None:
             or (isinstance(value, int) and abs(value) < 1e15)
         ):
             return value
-        text = _NOT_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", text_of(value))
-        (made := WriteOnlyCell(sheet, text)).data_type = "s"  # never a formula
+        (made := WriteOnlyCell(sheet, _stored(value))).data_type = "s"  # never a formula
         return made
 
     sheet.append([*map(cell, columns)])
@@ -92,10 +91,19 @@ def check_fits(table: Table) -> None:
     if table.length > MAX_ROWS:
         raise BatchError(f"a workbook holds {MAX_ROWS:,} rows; write .csv or .jsonl")
     for number, row in enumerate(table.rows(), 1):
-        if any(len(text_of(cell)) > MAX_CELL for cell in row.cells):
+        if not all(map(fits, row.cells)):
             raise BatchError(
                 f"row {number} has a cell too long for a workbook; write .csv or .jsonl"
             )
+
+
+def fits(cell: object) -> bool:
+    """openpyxl cuts the text in silence, and counts it with its escapes."""
+    return len(_stored(cell)) <= MAX_CELL
+
+
+def _stored(cell: object) -> str:
+    return _NOT_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", text_of(cell))
 
 
 @contextmanager
