@@ -367,3 +367,10 @@ def test_a_corrected_job_does_not_keep_the_old_ones_errors():
         journal.record(1, Result(error="the cell is empty"))
         journal.adopt({"column": "Text"})
         assert journal.result(1) == Result()
+
+
+async def test_a_run_is_not_carried_on_with_another_delimiter(fleet):
+    asking = ["--backend", (await fleet.backend()).url, "--no-header", "--delimiter"]
+    Path("in.csv").write_text("Good, cheap;1\nBad, dear;2\n")
+    assert (await batch(*asking, ",", column="1")).exit_code == 0
+    assert "the delimiter changed" in (await batch(*asking, ";", column="1")).stderr

@@ -57,7 +57,9 @@ class Batch:
         if self._is_workbook:
             excel.check_fits(self._table)
         digest, columns = digest_of(source), self._table.columns
-        self._input = f"{digest} {columns} {options.sheet} {options.encoding}"
+        self._facts = {"input": f"{digest} {columns} {options.sheet} {options.encoding}"}
+        if dialect := self._table.dialect:  # with no header, the columns do not show it
+            self._facts["delimiter"] = dialect.delimiter
 
     async def run(
         self, fleet: Fleet, progress: Progress, on_waiting: Callable[[str], None] | None = None
@@ -84,7 +86,7 @@ class Batch:
     def _journal(self) -> Iterator[Journal]:
         try:
             with closing(Journal(self._output)) as journal:
-                journal.adopt({"input": self._input} | self._job.identity())
+                journal.adopt(self._facts | self._job.identity())
                 yield journal
         except sqlite3.Error as error:
             raise BatchError(
