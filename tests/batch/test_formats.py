@@ -254,3 +254,8 @@ def test_a_cell_that_a_workbook_would_cut_is_refused():
     assert texts(read(None, write(table, "out.xlsx").name))[0][0] != texts(table)[0][0]
     with pytest.raises(BatchError, match="row 1 has a cell too long"):
         excel.check_fits(table)
+
+
+def test_a_space_after_a_cell_costs_none_inside_it():
+    table = read('id,Review Text\n"1" ,"Say ""hi"" , then go" \n')
+    assert texts(table) == [["1", 'Say "hi" , then go']]

@@ -198,9 +198,11 @@ def _records(path: Path, style: _Style) -> Generator[Row, None, None]:
 def _salvage(record: list[str], line_number: int, style: _Style, error: str) -> Row:
     if "field limit" in error:
         raise BatchError(f"line {line_number} has a cell of over 16 MiB; is a quote left open?")
-    padding = re.compile(rf'" +(?={re.escape(style.delimiter)}|[\r\n]*\Z)')
+    delimiter = re.escape(style.delimiter)
+    cell_end = rf"(?={delimiter}|[\r\n]*\Z)"
+    padded = re.compile(rf'((?:^|(?<={delimiter})) *"(?:[^"]|"")*+") *{cell_end}')
     with suppress(csv.Error):
-        return Row(next(style.reader([padding.sub('"', "".join(record))])))
+        return Row(next(style.reader([padded.sub(r"\1", "".join(record))])))
     if len(record) > 1:  # where the row ends would be a guess
         raise BatchError(f"line {line_number} opens a quote that is not closed; close or double it")
     cells = record[0].rstrip("\r\n").split(style.delimiter)
