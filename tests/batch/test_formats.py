@@ -259,3 +259,10 @@ def test_a_cell_that_a_workbook_would_cut_is_refused():
 def test_a_space_after_a_cell_costs_none_inside_it():
     table = read('id,Review Text\n"1" ,"Say ""hi"" , then go" \n')
     assert texts(table) == [["1", 'Say "hi" , then go']]
+
+
+def test_a_stray_quote_in_a_cell_of_two_lines_makes_no_row_of_the_second():
+    with pytest.raises(BatchError, match="line 2 opens a quote"):
+        read('id,Review Text\n1,"He said "wow" and\nleft, smiling"\n2,fine\n')
+    table = read('id,Review Text\n1,"A 5" disk"\n2,fine\n')
+    assert [bool(row.problem) for row in table.rows()] == [True, False]

@@ -203,7 +203,8 @@ def _salvage(record: list[str], line_number: int, style: _Style, error: str) -> 
     padded = re.compile(rf'((?:^|(?<={delimiter})) *"(?:[^"]|"")*+") *{cell_end}')
     with suppress(csv.Error):
         return Row(next(style.reader([padded.sub(r"\1", "".join(record))])))
-    if len(record) > 1:  # where the row ends would be a guess
+    is_open = record[0].count('"') % 2 and not re.search(rf'[^{delimiter}]" *{cell_end}', record[0])
+    if len(record) > 1 or is_open:  # where the row ends would be a guess
         raise BatchError(f"line {line_number} opens a quote that is not closed; close or double it")
     cells = record[0].rstrip("\r\n").split(style.delimiter)
     return Row(cells, problem=f"line {line_number} has a stray quote; double it")
