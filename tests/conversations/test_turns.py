@@ -82,10 +82,8 @@ async def test_images_and_tool_calls_are_kept_across_dialects(corral, a):
 
     a.answer_with(call_a_tool, "/api/chat")
     await corral.chat(headers=ID, messages=[{"role": "user", "content": "see", "images": ["QQ=="]}])
-    await corral.chat(path=V1)  # until its context is known, a longer chat is translated
-    await corral.get("/api/ps")
     result = {"role": "tool", "tool_call_id": "c1", "content": "a cat"}
-    await corral.chat(path=V1, headers=ID, messages=[result])
+    await corral.chat(path=V1, headers=ID, messages=[result], unknown_field=1)  # so untranslated
     image, calling, _ = a.bodies(V1)[-1]["messages"]
     assert image["content"][1]["image_url"]["url"].endswith("base64,QQ==")
     assert calling["tool_calls"][0]["function"]["arguments"] == '{"at": null}'
