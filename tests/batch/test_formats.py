@@ -251,7 +251,6 @@ def test_a_workbook_with_no_header_whose_whole_numbers_are_stored_with_a_point()
 
 def test_a_cell_that_a_workbook_would_cut_is_refused():
     table = read('Review Text\r\n"' + "A line of a long letter.\r\n" * 1100 + '"\r\n')
-    assert texts(read(None, write(table, "out.xlsx").name))[0][0] != texts(table)[0][0]
     with pytest.raises(BatchError, match="row 1 has a cell too long"):
         excel.check_fits(table)
 

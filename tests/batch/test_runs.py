@@ -335,18 +335,19 @@ async def test_a_fallback_models_answer_is_not_passed_off_as_the_models(fleet):
     make_input(1)
     done = await batch("--url", corral.url, "--model", "helper")
     (row,) = output()
-    assert (done.exit_code, row["response"], "fallback m" in row["error"]) == (1, "", True)
+    assert (done.exit_code, row["response"]) == (0, answer_to("row 0"))
+    assert "1 degraded (fallback=m): row 1\n" in done.stdout
 
 
 @pytest.mark.parametrize(
-    ("fields", "error"),
+    ("fields", "said"),
     [
-        ({}, "the answer was cut short"),
-        ({"max_tokens": 3}, ""),
-        ({"max_tokens": 3, "response_format": {"type": "json_object"}}, "the answer is not valid"),
+        ({}, "1 cut short by the model's num_predict or a full context: row 1"),
+        ({"max_tokens": 3}, "100%\nWrote"),
+        ({"max_tokens": 3, "response_format": {"type": "json_object"}}, "row 1: the answer is not"),
     ],
 )
-async def test_an_answer_that_was_cut_short_is_an_error_unless_asked_for(fleet, fields, error):
+async def test_an_answer_that_was_cut_short_is_named_unless_asked_for(fleet, fields, said):
     async def cut(_):
         message = {"role": "assistant", "content": '{"a": '}
         reply = {"model": "m", "message": message, "done": True, "done_reason": "length"}
@@ -356,9 +357,7 @@ async def test_an_answer_that_was_cut_short_is_an_error_unless_asked_for(fleet, 
     body = {"messages": [{"role": "user", "content": "Why?"}], **fields}
     Path("in.jsonl").write_text(json.dumps({"body": body}))
     command = ["batch", "in.jsonl", *USUAL[2:], "--column", "body", "--backend", a.url]
-    await asyncio.to_thread(CliRunner().invoke, cli, command)
-    (row,) = output()
-    assert (row["error"].startswith(error), bool(row["response"])) == (True, not error)
+    assert said in (await asyncio.to_thread(CliRunner().invoke, cli, command)).stdout
 
 
 def test_a_corrected_job_does_not_keep_the_old_ones_errors():

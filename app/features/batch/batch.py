@@ -10,7 +10,7 @@ from pathlib import Path
 from app.features.batch.fleets import Fleet, FleetResponse
 from app.features.batch.formats import excel, read_table, writer_for, writer_like
 from app.features.batch.formats.answered import Answered
-from app.features.batch.job import Job, RowRequests, check_degradations, with_advice
+from app.features.batch.job import Job, RowRequests, was_cut_unasked, with_advice
 from app.features.batch.journal import Journal, Result, digest_of
 from app.features.batch.progress import Progress
 from app.features.batch.sender import Sender
@@ -29,6 +29,7 @@ from app.protocol.routes import Route
 from app.protocol.wire import encode
 from app.runtime.tasks import task_group
 
+_CUT_SHORT = "cut short by the model's num_predict or a full context"
 _NOT_ASKED = "not answered yet"
 
 
@@ -120,9 +121,9 @@ class Batch:
         self, requests: RowRequests, sender: Sender, journal: Journal, progress: Progress
     ) -> None:
         async def ask(number: int, row: Row) -> None:
-            result, backend = await self._result(requests, sender, row)
+            result, backend, caveats = await self._result(requests, sender, row)
             journal.record(number, result)
-            progress.count(number, backend, result.error)
+            progress.count(number, backend, result.error, caveats)
 
         running: set[asyncio.Task[None]] = set()
         freed = asyncio.Event()
@@ -139,19 +140,27 @@ class Batch:
                     await freed.wait()
             adjusting.cancel()
 
-    async def _result(self, requests: RowRequests, sender: Sender, row: Row) -> tuple[Result, str]:
+    async def _result(
+        self, requests: RowRequests, sender: Sender, row: Row
+    ) -> tuple[Result, str, list[str]]:
+        """With the backend that answered, and what the output cannot show about its answer."""
         try:
             body = await requests.body(row)
             reply = await sender.send(requests.route, encode(body))
-            check_degradations(reply.degradations)
             answer = requests.answer(body, reply.body)
+            caveats = [f"degraded ({way})" for way in reply.degradations]
+            caveats += [_CUT_SHORT] * was_cut_unasked(body, reply.body)
         except (RowError, ApiError, ReportedError) as error:
-            return Result(error=with_advice(str(error))), ""
+            return Result(error=with_advice(str(error))), "", []
         except (InvalidReply, LookupError, TypeError):
-            return Result(error="the backend's reply has no answer in it"), ""
+            return Result(error="the backend's reply has no answer in it"), "", []
         if self._is_workbook and not excel.fits(answer):
-            return Result(error="the answer is too long for a workbook; write .csv or .jsonl"), ""
-        return Result(answer), reply.backend
+            return (
+                Result(error="the answer is too long for a workbook; write .csv or .jsonl"),
+                "",
+                [],
+            )
+        return Result(answer), reply.backend, caveats
 
     def _write_output(self, path: Path, journal: Journal) -> None:
         def answered() -> Iterator[Answered]:

@@ -14,10 +14,8 @@ from app.protocol.names import parse_name
 from app.protocol.replies import read_line
 from app.protocol.routes import Route
 from app.settings.templates import Template, TemplateError
-from app.telemetry.results import TRUNCATED
 
 _ONLY_THOUGHT = "the model thought but gave no answer; use --no-think, or a larger num_predict"
-_CUT_SHORT = "the answer was cut short; raise --option num_ctx=N, or set --option num_predict=N"
 _TOO_LONG = re.compile(
     r"exceeds? .{0,30}context|(longer|larger) than .{0,20}context", re.IGNORECASE
 )
@@ -27,14 +25,12 @@ def with_advice(error: str) -> str:
     return f"{error}; raise it with --option num_ctx=N" if _TOO_LONG.search(error) else error
 
 
-def check_degradations(degradations: Sequence[str]) -> None:
-    """The output could not tell such an answer from the others."""
-    for way in degradations:
-        kind, _, model = way.partition("=")
-        if kind == TRUNCATED:
-            raise RowError("the row is longer than the model's context")
-        if kind == "fallback":
-            raise RowError(f"only the fallback {model} answered; run again, or name it as --model")
+def was_cut_unasked(body: dict[str, Any], reply: bytes) -> bool:
+    """It is no error, since an alias or a Modelfile may have set the limit on purpose."""
+    has_limit = (body["options"].get("num_predict") or 0) > 0
+    return (
+        not has_limit and b'"length"' in reply and read_line(reply).get("done_reason") == "length"
+    )
 
 
 @dataclass(frozen=True)
@@ -99,11 +95,9 @@ class RowRequests:
         if not line.get("done"):
             raise RowError(REPEATED_ITSELF)
         text = str(line["message"]["content"])
-        is_cut = line.get("done_reason") == "length"
-        if (is_cut or line["message"].get("thinking")) and not text.strip():
+        was_thinking = line["message"].get("thinking") or line.get("done_reason") == "length"
+        if was_thinking and not text.strip():
             raise RowError(_ONLY_THOUGHT)
-        if is_cut and (body["options"].get("num_predict") or 0) <= 0:  # so nobody asked for that
-            raise RowError(_CUT_SHORT)
         try:
             if body.get("format"):
                 json.loads(text)

@@ -1,8 +1,8 @@
 """Shows how a run is going: a bar on a terminal, and plain lines anywhere else."""
 
 import sys
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from time import monotonic
 
@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 _LINE_EVERY = 5.0
-_FAILURES_SHOWN = 5
+_ROWS_SHOWN = 5
 
 
 class _RateColumn(bars.ProgressColumn):
@@ -24,6 +24,7 @@ class Progress:
         self.total = self.earlier = self.failed = 0
         self.shares: Counter[str] = Counter()
         self._failures: list[tuple[int, str]] = []
+        self._caveats: defaultdict[str, list[int]] = defaultdict(list)
         self._began = self._last_line = self._last_row = monotonic()
         self._console = Console(stderr=True)
         self._columns = (
@@ -58,13 +59,15 @@ class Progress:
             with self._bar:
                 yield
 
-    def count(self, row: int, backend: str, error: str | None) -> None:
+    def count(self, row: int, backend: str, error: str | None, caveats: Iterable[str]) -> None:
         self._last_row = monotonic()
+        for caveat in caveats:
+            self._caveats[caveat].append(row)
         if error is None:
             self.shares[backend] += 1
         else:
             self.failed += 1
-            self._failures = sorted([*self._failures, (row, error[:300])])[:_FAILURES_SHOWN]
+            self._failures = sorted([*self._failures, (row, error[:300])])[:_ROWS_SHOWN]
         failures = f", {self.failed:,} failed" if self.failed else ""
         self._bar.update(self._task, advance=1, description=failures)
         if self._bar.disable and self._last_row - self._last_line >= _LINE_EVERY:
@@ -79,6 +82,10 @@ class Progress:
         for backend, rows in self.shares.most_common():
             unit = "row " if rows == 1 else "rows"
             lines.append(f"  {backend:{width}}  {rows:7,} {unit}  {rows / now:4.0%}")
+        for caveat, numbers in self._caveats.items():
+            shown = ", ".join(map(str, sorted(numbers)[:_ROWS_SHOWN]))
+            more = ", ..." * (len(numbers) > _ROWS_SHOWN)
+            lines.append(f"{len(numbers):,} {caveat}: row {shown}{more}")
         if self.failed:
             lines.append(f"{self.failed:,} failed, and the same command would try again:")
             lines += [f"  row {row}: {error}" for row, error in self._failures]
