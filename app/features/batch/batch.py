@@ -148,18 +148,15 @@ class Batch:
             body = await requests.body(row)
             reply = await sender.send(requests.route, encode(body))
             answer = requests.answer(body, reply.body)
-            caveats = [f"degraded ({way})" for way in reply.degradations]
-            caveats += [_CUT_SHORT] * was_cut_unasked(body, reply.body)
+            if self._is_workbook and not excel.fits(answer):
+                raise RowError("the answer is too long for a workbook; write .csv or .jsonl")
         except (RowError, ApiError, ReportedError) as error:
             return Result(error=with_advice(str(error))), "", []
         except (InvalidReply, LookupError, TypeError):
             return Result(error="the backend's reply has no answer in it"), "", []
-        if self._is_workbook and not excel.fits(answer):
-            return (
-                Result(error="the answer is too long for a workbook; write .csv or .jsonl"),
-                "",
-                [],
-            )
+        caveats = [f"degraded ({way})" for way in reply.degradations]
+        if was_cut_unasked(body, reply.body):
+            caveats.append(_CUT_SHORT)
         return Result(answer), reply.backend, caveats
 
     def _write_output(self, path: Path, journal: Journal) -> None:
