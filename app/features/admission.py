@@ -22,12 +22,13 @@ class BodyReader:
     def __init__(self) -> None:
         self._turn = asyncio.Lock()
 
-    async def read(self, request: Request, work: Callable[[], object]) -> None:
-        if request.size <= _QUICK_TO_READ and not request.is_compressed:
-            work()
-            return
+    async def read(self, work: Callable[[], object]) -> None:
         async with self._turn:
             await asyncio.to_thread(work)
+
+
+def _is_large(request: Request) -> bool:
+    return request.size > _QUICK_TO_READ or request.is_compressed
 
 
 class Admission(Link):
@@ -64,10 +65,12 @@ class Admission(Link):
         with self._buffers.reserve(is_request=True) as reservation:
             request, max_body = call.request, self._settings.current.limits.max_body
             request.received = await call.inbound.read_body(reservation)
-            if request.has_json:
-                await self._reader.read(request, partial(request.json, max_body))
+            if request.has_json and _is_large(request):
+                await self._reader.read(partial(request.json, max_body))
                 if request.is_compressed:
                     reservation.grow_to(request.size + request.json().size)
+            elif request.has_json:
+                request.json()
             await self.next.run(call, sink)
 
 
@@ -78,15 +81,19 @@ class Authorization(Link):
         self._reader = reader
         self._settings = settings
 
-    async def run(self, call: Call, sink: Sink) -> None:
+    def run(self, call: Call, sink: Sink) -> Awaitable[None]:
+        if call.request.name is None and _is_large(call.request):
+            return self._run_large(call, sink)
+        _read(call)
+        return self._authorize(call, sink)
+
+    async def _run_large(self, call: Call, sink: Sink) -> None:
+        await self._reader.read(partial(_read, call))
+        await self._authorize(call, sink)
+
+    def _authorize(self, call: Call, sink: Sink) -> Awaitable[None]:
         assert call.inbound
-        caller, request = call.inbound.caller, call.request
-        settings = self._settings.current
-        try:
-            if request.name is None:
-                await self._reader.read(request, partial(read_request, request, call.inbound.path))
-        finally:
-            call.trace.model_asked_for(request.model)  # even if it is no valid name
+        caller, request, settings = call.inbound.caller, call.request, self._settings.current
         if not request.is_lookup:
             caller.require_client()
         if caller.client:
@@ -97,4 +104,13 @@ class Authorization(Link):
         if is_cloud_refused and (local := without_web_search(request)):
             call.request = local
             call.trace.degraded("tool=web_search")
-        await self.next.run(call, sink)
+        return self.next.run(call, sink)
+
+
+def _read(call: Call) -> None:
+    assert call.inbound
+    try:
+        if call.request.name is None:
+            read_request(call.request, call.inbound.path)
+    finally:
+        call.trace.model_asked_for(call.request.model)  # even if it is no valid name

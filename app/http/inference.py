@@ -1,6 +1,7 @@
 """The routes that a backend answers: turn the request into a call, and hand it to the chain."""
 
 import asyncio
+from collections.abc import Awaitable
 
 from app.http import headers
 from app.http.exchange import Exchange
@@ -14,7 +15,7 @@ class Inference:
     def __init__(self, chain: Handler):
         self._chain = chain
 
-    async def handle(self, exchange: Exchange, route: Route) -> None:
+    def handle(self, exchange: Exchange, route: Route) -> Awaitable[None]:
         caller, given, trace = exchange.caller, exchange.headers, exchange.trace
         if route.kind in (Kind.GENERATE, Kind.EMBED):
             trace.accepted_as_inference()
@@ -34,16 +35,14 @@ class Inference:
             overflow=headers.asked_overflow(given),
             inbound=exchange,
         )
-        timer = _start_deadline(exchange)
+        if (timeout := headers.asked_timeout(given)) is not None:
+            return self._run_within(timeout, call, exchange)
+        return self._chain.run(call, exchange)
+
+    async def _run_within(self, seconds: float, call: Call, exchange: Exchange) -> None:
+        late = ApiError(504, f"no complete answer within {seconds:g}s (X-Corral-Timeout)")
+        timer = asyncio.get_running_loop().call_later(seconds, exchange.work.interrupt, late)
         try:
             await self._chain.run(call, exchange)
         finally:
-            if timer:
-                timer.cancel()
-
-
-def _start_deadline(exchange: Exchange) -> asyncio.TimerHandle | None:
-    if (timeout := headers.asked_timeout(exchange.headers)) is None:
-        return None
-    late = ApiError(504, f"no complete answer within {timeout:g}s (X-Corral-Timeout)")
-    return asyncio.get_running_loop().call_later(timeout, exchange.work.interrupt, late)
+            timer.cancel()

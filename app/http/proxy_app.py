@@ -112,7 +112,7 @@ class ProxyApp(Service):
         for exchange in self._exchanges:
             exchange.work.interrupt(ApiError(503, "Corral stopped before the answer was complete"))
 
-    async def _dispatch(self, exchange: Exchange) -> None:
+    def _dispatch(self, exchange: Exchange) -> Awaitable[None]:
         route = find_route(exchange.path, exchange.settings.extra_routes)
         if route:
             exchange.codec = route.codec
@@ -120,27 +120,26 @@ class ProxyApp(Service):
         if exchange.refusal:
             raise exchange.refusal
         if exchange.method == "OPTIONS":
-            await answer_preflight(exchange)
-        elif route is None and exchange.path.startswith(OWN_PATHS):
+            return answer_preflight(exchange)
+        if route is None and exchange.path.startswith(OWN_PATHS):
             exchange.scope["state"] |= {"caller": exchange.caller, "is_stopping": self.is_stopping}
-            await self._admin(exchange.scope, exchange.receive, exchange.send)
-        elif route is None:
-            await _redirect_or_refuse(exchange)
-        elif exchange.method not in route.methods:
+            return self._admin(exchange.scope, exchange.receive, exchange.send)
+        if route is None:
+            return _redirect_or_refuse(exchange)
+        if exchange.method not in route.methods:
             allow = (b"allow", ", ".join(route.methods).encode())
-            await exchange.reply(405, [TEXT, allow], b"405 method not allowed")
-        elif self._is_refusing:
+            return exchange.reply(405, [TEXT, allow], b"405 method not allowed")
+        if self._is_refusing:
             exchange.extra_headers.append((b"connection", b"close"))
             raise ApiError(503, "Corral is stopping; try again shortly")
-        elif len(self._exchanges) > self._most_requests:
+        if len(self._exchanges) > self._most_requests:
             exchange.extra_headers.append((b"connection", b"close"))
             message = "Corral has too many connections for its limit on open files; try again"
             raise ApiError(503, message, code=ErrorCode.QUEUE_FULL)
-        elif route.kind is Kind.ACCOUNT:
+        if route.kind is Kind.ACCOUNT:
             exchange.caller.require_known()
             raise ApiError(403, "this uses one machine's ollama.com account; do it on that machine")
-        else:
-            await self._handlers[route.kind](exchange, route)
+        return self._handlers[route.kind](exchange, route)
 
 
 def _no_such_route(exchange: Exchange, path: str) -> ApiError:

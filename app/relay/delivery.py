@@ -1,5 +1,7 @@
 """How much of the answer the client has, which outlasts any one attempt."""
 
+from collections.abc import Awaitable
+
 from app.protocol.transcript import Transcript
 from app.relay.call import Headers, Sink
 from app.relay.outcomes import Reply
@@ -23,10 +25,9 @@ class Delivery:
         self.trace.answer_began()
         await self.sink.begin(headers)
 
-    async def finish(self, reply: Reply) -> None:
+    def finish(self, reply: Reply) -> Awaitable[None]:
         if self.has_begun:
-            await self.sink.end(reply.body)
-            return
+            return self.sink.end(reply.body)
         if reply.status == 200:
             self.trace.answer_began()
-        await self.sink.reply(reply.status, reply.headers, reply.body)
+        return self.sink.reply(reply.status, reply.headers, reply.body)
