@@ -1,14 +1,16 @@
 """Fingerprints by which a conversation's next turn is recognised, with no text kept."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 from zlib import crc32
+
+from msgspec import Struct
 
 _TURNS_KEPT = 32
 _LONG_SYSTEM_PROMPT = 1000
 
 
-class Prompt(NamedTuple):
+class Prompt(Struct, frozen=True):
     size: int = 0
     """In characters, which stand in for tokens."""
     prefixes: Mapping[int, int] = {}

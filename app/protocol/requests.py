@@ -60,6 +60,9 @@ class LoadOptions(NamedTuple):
         )
 
 
+NO_OPTIONS = LoadOptions()
+
+
 @dataclass(slots=True)
 class Request:
     route: Route
@@ -70,7 +73,7 @@ class Request:
     model: str = ""
     """As the client spelled it. Empty on the routes that name none."""
     name: ModelName | None = None
-    options: LoadOptions = field(default_factory=LoadOptions)
+    options: LoadOptions = NO_OPTIONS
     prompt: Prompt = field(default_factory=Prompt)
     max_tokens: int | None = None
     keep_alive: float | None = None

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from enum import Enum, auto
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from app.protocol.faults import NOBODYS_FAULT, Fault, lacks_route
 from app.relay.call import Headers
@@ -30,7 +31,7 @@ _NOT_RELAYED = (
 KEPT_REPEATING = "kept repeating one token"
 
 
-class Reply(NamedTuple):
+class Reply(Struct, frozen=True):
     """A whole reply, or the last frames of a stream."""
 
     status: int

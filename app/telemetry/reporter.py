@@ -9,7 +9,7 @@ from app.telemetry.logs import log_requests
 from app.telemetry.metrics import Metrics
 from app.telemetry.results import Outcome, RequestResult
 
-_GATHER_FOR = 0.02
+_GATHER_FOR = 0.1
 _FAILURES = (Outcome.REJECTED, Outcome.ERROR, Outcome.TIMEOUT, Outcome.CANCELLED)
 _KINDS_KEPT = 25
 _LEAST_PATIENCE = 1.0

@@ -99,7 +99,7 @@ class Conversations(Link):
             choose_slot = self._snapshots.chooser(head if chat.messages else None)
             call = replace(call, request=read_request(request), choose_slot=choose_slot)
             # Even a short first turn will have a sequel, so its cache is worth protecting.
-            request.prompt = request.prompt._replace(is_dialogue=bool(chat.messages))
+            request.prompt = structs.replace(request.prompt, is_dialogue=bool(chat.messages))
             try:
                 await self.next.run(call, sink)
             except ApiError:

@@ -1,6 +1,6 @@
 """Which prompts a runner is believed to hold in its caches. All sizes are in characters."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from app.protocol.prompts import Prompt
 
@@ -13,7 +13,7 @@ _USUAL_RAM = 260_000
 _MOST_ENTRIES = 256
 
 
-class CacheEntry(NamedTuple):
+class CacheEntry(Struct, frozen=True):
     prefix_hashes: tuple[int, ...]
     system_hash: int
     size: int
@@ -94,7 +94,8 @@ class PromptCaches:
 
     def _excess(self, slots: int) -> int:
         """How many of the oldest must go, if so many of the newest are in slots."""
-        displaced = max(len(self._entries) - slots, 0)
+        if (displaced := len(self._entries) - slots) <= 0:
+            return 0
         over = self._size - self._ram - sum(each.size for each in self._entries[displaced:])
         count = 0
         while count < displaced and (over > 0 or displaced - count > _MOST_ENTRIES):

@@ -1,7 +1,8 @@
 """Chooses which waiting call goes next, and the runner that takes it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from app.scheduling.demand import Priority
 from app.scheduling.estimates import forecast
@@ -20,7 +21,7 @@ PATIENCE = 1.0
 """A call waits this long behind low-priority work, before that work is pre-empted."""
 
 
-class Pick(NamedTuple):
+class Pick(Struct):
     ticket: Ticket
     runner: Runner
     why: str
@@ -73,7 +74,7 @@ class Picker:
             if choices[0] and (pick := self.pick(ticket, choices, planned, now)):
                 if first and position == first:
                     overtaking.note_overtaking(ticket, front[:first])
-                    return pick._replace(why="cached-first")
+                    pick.why = "cached-first"
                 return pick
             if any(each.context.is_shared for each in choices[0]):
                 break  # or short prompts would keep a long one out for ever

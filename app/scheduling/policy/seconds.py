@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from app.scheduling.demand import Demand
 from app.scheduling.estimates import forecast
 from app.scheduling.estimates.speed import context_slowness
@@ -24,7 +26,7 @@ _LEAST_PER_CHARACTER = 1e-5
 """So that a cache counts for something on the very fastest machine."""
 
 
-class Case(NamedTuple):
+class Case(Struct, frozen=True):
     demand: Demand
     now: float
     planned: Mapping[Runner, float] = {}
