@@ -2,7 +2,8 @@
 
 import re
 
-from app.protocol.codecs.openai import GAVE_UP
+from app.protocol.codecs.base import Codec
+from app.protocol.codecs.openai import GAVE_UP, OpenAICodec
 from app.protocol.replies import Usage
 from app.protocol.transcript import Transcript
 
@@ -16,6 +17,8 @@ _SHORT_REPLY = 8192
 _ONE_TOKEN = re.compile(
     rb'"(?:content|response|text|thinking|reasoning)": ?" ?([^" ]{1,32}?)(?: ?\1){2,} ?"'
 )
+_TOOL_CALL = re.compile(rb'"tool_calls": ?\[{|"type": ?"tool_use"')
+"""Its arguments can hold any JSON at all."""
 _GAVE_UP = re.compile(rb'"finish_reason": ?"(%s)"' % "|".join(GAVE_UP).encode())
 _ZEROS = re.compile(rb"\[(?:-?0(?:\.0)?, ?){2,}-?0(?:\.0)?\]")
 _NO_NUMBERS = re.compile(rb'[\[,] ?\[\]|, ?"embedding": ?\[\]|"embedding": ?\[\],')
@@ -27,12 +30,12 @@ def is_one_token_repeated(body: bytes, usage: Usage) -> bool:
     """Of a whole reply. One that Ollama stopped has no counts, so a wanted `aaa` passes."""
     if len(body) > _SHORT_REPLY or (usage.answer_tokens and b'"done":false' not in body):
         return False
-    return _ONE_TOKEN.search(body) is not None
+    return _ONE_TOKEN.search(body) is not None and not _TOOL_CALL.search(body)
 
 
-def was_given_up(body: bytes) -> bool:
-    """Of a whole reply. Inside a string, these quotes would be escaped."""
-    return _GAVE_UP.search(body) is not None
+def was_given_up(body: bytes, codec: type[Codec]) -> bool:
+    """Of a whole reply. OpenAI's has the model's words in strings, where quotes are escaped."""
+    return issubclass(codec, OpenAICodec) and _GAVE_UP.search(body) is not None
 
 
 def has_empty_vector(body: bytes) -> bool:

@@ -255,5 +255,5 @@ def _refuse_garbage(request: Request, reply: Reply, usage: Usage) -> None:
         raise Failure(Fault.GARBAGE, "gave vectors of zeros")
     if request.route.answers_in_tokens and garbage.is_one_token_repeated(reply.body, usage):
         raise Failure(Fault.GARBAGE, KEPT_REPEATING)
-    if request.route.answers_in_tokens and garbage.was_given_up(reply.body):
+    if request.route.answers_in_tokens and garbage.was_given_up(reply.body, request.route.codec):
         raise Failure(Fault.UNEXPLAINED, "gave up on the answer")

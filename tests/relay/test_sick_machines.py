@@ -1,6 +1,7 @@
 """Backends that pass probes, and fail in other ways."""
 
 import asyncio
+import json
 from time import monotonic
 
 import pytest
@@ -56,6 +57,23 @@ async def test_garbage_from_every_backend_is_an_error_and_ejects_nobody(fleet):
         assert "kept repeating" in (await corral.chat(stream=False)).json["error"]
     assert sum(each.served for each in backends) == 12
     assert set((await corral.states()).values()) == {"up"}
+
+
+@pytest.mark.parametrize("arguments", [{"text": "...", "done": False}, {"finish_reason": "error"}])
+async def test_a_tool_calls_arguments_are_not_taken_for_garbage(fleet, arguments):
+    backend = await fleet.backend()
+    corral = await fleet.corral(backend)
+    call = {"function": {"name": "note", "arguments": arguments}}
+    message = {"role": "assistant", "content": "", "tool_calls": [call]}
+    reply = {"model": "m", "message": message, "done": True, "eval_count": 9}
+
+    async def answer(_):
+        return web.json_response(text=json.dumps(reply, separators=(",", ":")))
+
+    backend.answer_with(answer, "/api/chat")
+    assert (await corral.chat(stream=False)).json == reply
+    translated = await corral.chat("a long prompt " * 100, "/v1/messages", stream=False)
+    assert translated.json["content"][-1]["input"] == arguments
 
 
 @pytest.mark.parametrize("encoding", ["float", "base64"])
