@@ -11,6 +11,7 @@ Message = dict[str, str]
 
 PRIVATE = "confidential"
 """Every prompt has this word, which must be seen nowhere else."""
+_PIXEL = "iVBORw0KGgo="
 
 
 def question(ask: Ask) -> str:
@@ -41,8 +42,34 @@ def body(ask: Ask) -> dict[str, Any]:
         "new field": {"new_field": 1},
         "bad": {"truncate": False, "options": {"num_ctx": 2}},
     }
-    extra = extras.get(ask.extra, {})
+    extra = _with_image(ask) if ask.extra == "image" else extras.get(ask.extra, {})
     return body_for(ask.path, question(ask), ask.model, ask.stream, ask.limit, **extra)
+
+
+def _with_image(ask: Ask) -> dict[str, Any]:
+    """It is a few bytes, and more tokens than the smallest context."""
+    text, url = question(ask), f"data:image/png;base64,{_PIXEL}"
+
+    def message(*parts: dict[str, Any]) -> list[dict[str, Any]]:
+        return [{"role": "user", "content": parts}]
+
+    words, source = {"type": "text", "text": text}, {"type": "base64", "data": _PIXEL}
+    items = {"type": "input_text", "text": text}, {"type": "input_image", "image_url": url}
+    by_path: dict[str, dict[str, Any]] = {
+        "/api/generate": {"images": [_PIXEL]},
+        "/api/chat": {"messages": _messages(ask, [])},
+        "/v1/chat/completions": {
+            "messages": message({"type": "image_url", "image_url": url}, words)
+        },
+        "/v1/messages": {"messages": message({"type": "image", "source": source}, words)},
+        "/v1/responses": {"input": message(*items)},
+    }
+    return by_path[ask.path]
+
+
+def _messages(ask: Ask, earlier: list[Message]) -> list[dict[str, Any]]:
+    images = {"images": [_PIXEL]} if ask.extra == "image" else {}
+    return [*earlier, {"role": "user", "content": question(ask), **images}]
 
 
 def models(ask: Ask) -> list[str]:
@@ -57,8 +84,7 @@ def prompt_tokens(ask: Ask, earlier: list[Message]) -> int:
     """Of its longest text, if it has several."""
     if ask.is_embedding:
         return len(texts(ask)[-1].split())
-    messages = [*earlier, {"role": "user", "content": question(ask)}]
-    tools = ["f"] * (ask.extra == "tools")
+    messages, tools = _messages(ask, earlier), ["f"] * (ask.extra == "tools")
     return len(language.tokenize(language.render(messages, tools, ask.model == "think")))
 
 
@@ -70,7 +96,7 @@ def num_ctx(ask: Ask) -> int | None:
 
 def right_text(ask: Ask, earlier: list[Message], is_templated: bool = True) -> str:
     """Unsigned. Other servers than Ollama complete a bare prompt without a template."""
-    prompt = language.render([*earlier, {"role": "user", "content": question(ask)}])
+    prompt = language.render(_messages(ask, earlier))
     if ask.model == "pipeline":
         prompt = language.render([{"role": "user", "content": f"{_text(prompt)} in 4 words"}])
     words = _text(prompt if is_templated else question(ask)).split(" ")

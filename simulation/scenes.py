@@ -15,7 +15,10 @@ MACHINE_FAULTS = (
     *("killed", "killed", "killed", "frozen", "unplugged", "hung", "busy", "out of memory"),
     *("unexplained", "crash", "cut", "end", "stall", "garbage", "new context"),
 )
-_EXTRAS = ("tools", "format", "num_ctx", "keep_alive", "bad", "effort", "new field", "no key")
+_EXTRAS = (
+    *("tools", "format", "image", "num_ctx", "keep_alive"),
+    *("bad", "effort", "new field", "no key"),
+)
 _ACTIONS = (
     *("drain", "drain", "pause", "pause", "pause", "reload"),
     *("pull", "pull", "pull", "delete", "stop", "stop", "sync"),
@@ -38,7 +41,7 @@ class Ask:
     stream: bool = True
     limit: int | None = None
     extra: str = ""
-    """`tools`, `format`, `num_ctx`, `keep_alive`, `bad`, `effort`, `new field` or `no key`."""
+    """One of `_EXTRAS`."""
     is_low: bool = False
     backend: str | None = None
     conversation: str = ""
@@ -131,6 +134,7 @@ def _varied(random: Random, base: Ask, setup: Setup) -> Ask:
     )
     suits = {
         "tools": takes_tools and model != "pipeline",
+        "image": path != "/v1/completions" and model != "pipeline",
         "effort": path == "/v1/messages",
         "new field": not is_native,
         "no key": True,

@@ -142,6 +142,7 @@ def _machine(random: Random, index: int, is_roomy: bool, versions: list[str]) ->
         spec.shares_context = kind == "llama.cpp" and random.random() < 0.5
         spec.max_loaded = random.choice([1, 2]) if kind == "router" else len(MODELS)
         spec.load_seconds *= kind == "router"
+        entry["capabilities"] = ["vision"]
     if kind == "openai" or random.random() < 0.3:
         entry["slots"] = spec.slots
     if kind == "ollama" and random.random() < 0.2:

@@ -103,7 +103,7 @@ class Inference:
         if body.get("think") and "think" not in body["model"] and request.path == "/api/chat":
             raise Refusal(400, f'"{body["model"]}" does not support thinking')
         context, may_cut = self._context(request.path, body), self._may_cut(request.path, body)
-        if prompt and may_cut and len(prompt) > context:
+        if prompt and may_cut and len(language.tokenize(prompt)) > context:
             prompt = dialect.prompt_within(context)
 
         if self._spec.seconds_before_slot:
@@ -201,7 +201,7 @@ class Inference:
         )
 
     def _fitted(self, text: str, context: int, may_cut: bool, keeps_end: bool) -> str:
-        if len(text) <= context or len(tokens := language.tokenize(text)) <= context:
+        if len(tokens := language.tokenize(text)) <= context:
             return text
         if may_cut:
             kept = context // 2 if self._spec.uses_llama_server else context

@@ -12,6 +12,8 @@ CALL_A_TOOL = "use a tool"
 _BARE_ANSWER = re.compile(r"this\d+( \S+\d)*\Z")
 _ASKED_LENGTH = re.compile(r"in (\d+) words")
 _SIGNATURE = re.compile(r"#([0-9a-f]{6})")
+_IMAGE_MARK = re.compile(r"\[img-\d+\]")
+_TOKENS_AN_IMAGE = 600
 _ANSWER_STARTS = "<|assistant|>"
 _WORDS = (
     *("this", "is", "a", "simulated", "answer", "from", "no", "real", "model"),
@@ -33,7 +35,7 @@ def render(
 ) -> str:
     prompt, images = "".join(f"<|tool {name}|>" for name in tools), count()
     for message in messages:
-        marks = "".join(f"[img-{next(images)}]" for _ in message.get("images") or ())
+        marks = "".join(f"[img-{next(images)}]" for _ in _images(message))
         is_last_answer = message is messages[-1] and message.get("role") == "assistant"
         thought = f"<think>{message.get('thinking', '')}</think>" * (thinks and is_last_answer)
         prompt += f"<|{message.get('role')}|>{thought}{marks}{_text(message.get('content'))}"
@@ -85,11 +87,17 @@ def signatures(text: str) -> set[str]:
 
 
 def tokenize(text: str) -> list[str]:
+    text = _IMAGE_MARK.sub(" pixels " * _TOKENS_AN_IMAGE, text)
     return text.replace("|>", "|> ").replace("think>", "think> ").split()
 
 
 def embed(text: str) -> list[float]:
     return [crc32(f"{axis}{text}".encode(errors="replace")) / 2**32 for axis in range(8)]
+
+
+def _images(message: dict[str, Any]) -> list[Any]:
+    parts = message["content"] if isinstance(message.get("content"), list) else ()
+    return message.get("images") or [each for each in parts if "image" in each.get("type", "")]
 
 
 def _text(content: Any) -> str:

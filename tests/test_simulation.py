@@ -1,10 +1,12 @@
 """Fixed seeds of the whole-proxy simulation. `make simulate` runs many more."""
 
+import re
 import sys
 
 import pytest
 
 from app.fleet.pins import Pins
+from app.protocol import overflow
 from app.scheduling.scheduler import Scheduler
 from app.telemetry.trace import Trace
 from app.upstream import ollama
@@ -40,9 +42,10 @@ async def _unpinned(self, wanted):
         (Trace, "absorb", lambda self, part: None, "promise 5: the bill"),
         (Pins, "applied_to", _unpinned, "promise 2"),
         (ollama, "plainly_fits", lambda request, context: True, "promise 1"),
+        (overflow, "_MEDIA", re.compile(b"no images"), "promise 1"),
         (Scheduler, "set_paused", lambda *_: None, "promise 12"),
     ],
-    ids=["bill", "builds", "cut", "pause"],
+    ids=["bill", "builds", "cut", "image", "pause"],
 )
 def test_the_checks_find_a_planted_bug(monkeypatch, owner, name, bug, finding):
     skip_if_quick()

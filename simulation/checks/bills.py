@@ -45,8 +45,7 @@ def _right_bills(outcome: Outcome, was_cut: bool) -> list[tuple[int, int]]:
     if ask.is_embedding:
         return [(sum(len(each.split()) for each in requests.texts(ask)), 0)]
     question, thinks = requests.question(ask), ask.model == "think"
-    messages = [*outcome.earlier, {"role": "user", "content": question}]
-    prompt = len(language.tokenize(language.render(messages, answer.calls, thinks)))
+    prompt = requests.prompt_tokens(ask, outcome.earlier)
     # A thought that was started again is billed once.
     tokens = len(answer.text.split()) + len(answer.calls) + 3 * thinks
     if ask.model == "pipeline":
