@@ -196,6 +196,12 @@ class History:
 
     def context_for(self, outcome: Outcome, machine: str) -> int:
         """The least that it offered this request at any time."""
+        plan, context = self.machines[machine], self._context(outcome, machine)
+        if outcome.ask.is_embedding and plan.kind == "ollama" and plan.spec.uses_llama_server:
+            return min(context, requests.batch(outcome.ask))
+        return context
+
+    def _context(self, outcome: Outcome, machine: str) -> int:
         plan, asked = self.machines[machine], requests.num_ctx(outcome.ask)
         if asked and plan.kind == "ollama":
             return min(asked, int(plan.entry.get("max_context", asked)))

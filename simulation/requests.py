@@ -6,11 +6,13 @@ from simulation.scenes import Ask
 from simulation.setup import ALIASES, PIPELINE_MODELS
 from simulator import language
 from simulator.answers import body_for
+from simulator.spec import USUAL_BATCH
 
 Message = dict[str, str]
 
 PRIVATE = "confidential"
 """Every prompt has this word, which must be seen nowhere else."""
+_SMALL_BATCH = 64
 _PIXEL = "iVBORw0KGgo="
 
 
@@ -30,9 +32,11 @@ def body(ask: Ask) -> dict[str, Any]:
     if ask.reranks:
         return {"model": ask.model, "query": PRIVATE, "documents": texts(ask)}
     if ask.is_embedding:
-        return {"model": ask.model, "input": texts(ask)} | (
-            {"truncate": False} if ask.extra else {}
-        )
+        wishes: dict[str, dict[str, Any]] = {
+            "bad": {"truncate": False},
+            "num_batch": {"options": {"num_batch": _SMALL_BATCH}},
+        }
+        return {"model": ask.model, "input": texts(ask)} | wishes.get(ask.extra, {})
     extras: dict[str, dict[str, Any]] = {
         "tools": {"tools": [{"type": "function", "name": "f", "function": {"name": "f"}}]},
         "format": {"format": "json"},
@@ -92,6 +96,10 @@ def num_ctx(ask: Ask) -> int | None:
     own = {"num_ctx": 2048, "bad": 2}.get(ask.extra) if not ask.is_embedding else None
     of_alias: int | None = ALIASES.get(ask.model, {}).get("options", {}).get("num_ctx")
     return own or of_alias
+
+
+def batch(ask: Ask) -> int:
+    return _SMALL_BATCH if ask.extra == "num_batch" else USUAL_BATCH
 
 
 def right_text(ask: Ask, earlier: list[Message], is_templated: bool = True) -> str:

@@ -41,7 +41,7 @@ class Ask:
     stream: bool = True
     limit: int | None = None
     extra: str = ""
-    """One of `_EXTRAS`."""
+    """One of `_EXTRAS` or, for vectors, `bad` or `num_batch`."""
     is_low: bool = False
     backend: str | None = None
     conversation: str = ""
@@ -190,9 +190,9 @@ def _embeddings(random: Random, base: Ask, setup: Setup) -> Iterator[Ask]:
     calls, texts = random.choice([(1, 200), (1, 600), (4, 100), (16, 32), (20, 1), (40, 2)])
     for _ in range(calls):
         path, client = random.choice(["/api/embed", "/v1/embeddings"]), random.choice(CLIENTS)
-        extra = "bad" if path == "/api/embed" and random.random() < 0.08 else ""
+        extra = random.choice([""] * 10 + ["bad", "num_batch"]) if path == "/api/embed" else ""
         ask = replace(base, client=client, path=path, model="embed", texts=texts, extra=extra)
-        yield replace(ask, padding=random.choice([0] * 18 + [300, 1400]))
+        yield replace(ask, padding=random.choice([0] * (2 if extra else 18) + [30, 300, 1400]))
 
 
 def _reranking(random: Random, base: Ask, setup: Setup) -> Iterator[Ask]:

@@ -20,7 +20,7 @@ from simulator.dialects.native import Chat, Result
 from simulator.language import Token
 from simulator.library import Library
 from simulator.machine import Machine
-from simulator.spec import Spec
+from simulator.spec import USUAL_BATCH, Spec
 from simulator.wire import Refusal, cut, json_reply, wrapped_refusal
 
 EMBEDDING_PATHS = ("/api/embed", "/api/embeddings", "/v1/embeddings")
@@ -68,7 +68,8 @@ class Inference:
         await asyncio.sleep(self._spec.seconds_before_slot)
         async with self.machine.runner(model, context) as runner:
             may_cut = self._may_cut(path, body) and path != "/api/embeddings"
-            texts = [self._fitted(text, context, may_cut, keeps_end=False) for text in texts]
+            most = min(context, self._batch(body) or context)
+            texts = [self._fitted(text, most, may_cut, keeps_end=False) for text in texts]
             tokens = sum(len(language.tokenize(text)) for text in texts)
             loaded = monotonic()
             async with runner.slot([]):
@@ -193,6 +194,11 @@ class Inference:
         if not isinstance(context := options.get("num_ctx", self._spec.context), int):
             raise Refusal(500, 'option "num_ctx" must be of type integer')
         return min(context, self._spec.trained_context or context)
+
+    def _batch(self, body: dict[str, Any]) -> int | None:
+        """From 0.30, a text for a vector must fit in one."""
+        asked = (body.get("options") or {}).get("num_batch") or USUAL_BATCH
+        return asked if self._spec.uses_llama_server and not self.never_cuts else None
 
     def _may_cut(self, path: str, body: dict[str, Any]) -> bool:
         """The `/v1` routes ignore `truncate`."""

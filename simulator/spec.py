@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 OLD, MIDDLE, NEW = "0.24.0", "0.33.0", "0.40.15"
 """The three generations. The later two run their models in llama-server."""
+USUAL_BATCH = 2048
 
 
 @dataclass
