@@ -64,3 +64,19 @@ async def test_a_keyboard_on_a_phone_finds_why_a_request_of_yesterday_was_slow(
     await expect(page.locator("#stretch")).to_contain_text("paused: simulated-desktop")
     await page.get_by_label("Request ID").fill("odd")
     await expect(page.locator("#past li")).to_contain_text([HOSTILE])
+
+
+async def test_the_row_under_the_pointer_does_not_stay_for_another_search(fleet, page):
+    corral = await fleet.corral(await fleet.backend())
+    await corral.chat()
+    await corral.chat(model="absent")
+    await page.goto(f"{corral.url}/corral/")
+    rows = page.locator("#past li")
+    await rows.filter(has_text="m:latest").hover()
+    async with page.expect_response("**/requests?*failed*"):
+        # With no update of status in between, which would empty the list.
+        await page.route("**/status", lambda route: None)
+        await page.wait_for_event("request", lambda request: request.url.endswith("/status"))
+        await page.get_by_label("Requests to list").select_option("failed")
+    await expect(rows).to_have_count(1)
+    await expect(rows).to_contain_text("absent")

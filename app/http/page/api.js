@@ -45,6 +45,10 @@ export class Report {
   #asked = 0;
   #shown = 0;
 
+  get path() {
+    return this.#path;
+  }
+
   async read(path) {
     if (path !== this.#path) this.clear(path);
     const turn = ++this.#asked;

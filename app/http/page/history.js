@@ -97,7 +97,8 @@ async function find(show) {
 const nameOf = ({ id, time, step }) => `request ${id} ${time} ${step}`;
 
 function list({ requests }) {
-  const lines = (shown) => element("ul", "lines rolling", shown.map(line));
+  // Each search has a list of its own, or a row that is in use would stay among another's results.
+  const lines = (shown) => keyed(found.path, element("ul", "lines rolling", shown.map(line)));
   return requests.length ? folded("requests", requests, 4, lines) : [element("p", "dim", "No request matches")];
 }
 
