@@ -1,6 +1,7 @@
 """The status page in Chromium: the fleet, and its failures."""
 
 import asyncio
+from datetime import datetime
 
 import pytest
 from playwright.async_api import expect
@@ -212,6 +213,9 @@ async def test_an_owner_wakes_and_pauses_only_their_own_machine(fleet, page):
     await expect(page.locator(".badge").first).to_have_text("up")
     await button(page, "Pause 2 h a").click()
     await expect(page.locator("article").first).to_contain_text("Paused until")
+    until = (await corral.post("/corral/backends/a/pause", {"for": "30d"})).json["until"]
+    date = datetime.fromisoformat(until)
+    await expect(page.locator("article").first).to_contain_text(f"{date:%b} {date.day}, {date:%Y}")
 
 
 async def test_it_says_who_is_signed_in_and_lets_only_an_admin_drain(fleet, page):

@@ -1,7 +1,5 @@
 import { element, panel } from "./dom.js";
-import { number, sum, who } from "./format.js";
-
-const DAY = 86_400_000;
+import { DAY, number, sum, who } from "./format.js";
 
 const tokensOf = (row) => row.prompt_tokens + row.completion_tokens;
 

@@ -1,3 +1,5 @@
+export const DAY = 86_400_000;
+
 export const number = (value) => value.toLocaleString("en");
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const sum = (items, read) => items.reduce((total, item) => total + read(item), 0);
@@ -11,6 +13,9 @@ export function duration(seconds) {
 export const ago = (seconds) => `${duration(Math.round(seconds)).replace(".0", "")} ago`;
 export const who = ({ client, user }) => (user ? `${user} (${client})` : client);
 
+// A weekday alone would be taken for the nearest such day.
 export function moment(time, more = {}) {
-  return new Date(time).toLocaleString([], { weekday: "short", hour: "2-digit", minute: "2-digit", ...more });
+  const isNear = Math.abs(new Date(time) - Date.now()) < 6 * DAY;
+  const day = isNear ? { weekday: "short" } : { year: "numeric", month: "short", day: "numeric" };
+  return new Date(time).toLocaleString([], { ...day, hour: "2-digit", minute: "2-digit", ...more });
 }
