@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from datetime import datetime, timedelta
 
 from playwright.async_api import expect
 
@@ -96,7 +97,7 @@ async def test_the_first_key_asks_first_and_comes_with_a_set_up_to_copy(fleet, p
     assert (await corral.chat(headers={"X-Api-Key": key})).status == 200
     await page.get_by_role("combobox", name="Set-up for").select_option("openai")
     await expect(page.locator("pre")).to_contain_text(f'"{corral.url}/v1", api_key="{key}"')
-    expiry = time.strftime("%Y-%m-%d", time.gmtime(time.time() + 90 * 86400))
+    expiry = time.strftime("%Y-%m-%d", time.localtime(time.time() + 90 * 86400))
     await expect(page.locator("#keys")).to_contain_text(f"{HOSTILE}5,000{expiry[:7]}")
     assert not await serious_violations(page)
     await button(page, f"Revoke {HOSTILE}").click()
@@ -108,9 +109,15 @@ async def test_the_first_key_asks_first_and_comes_with_a_set_up_to_copy(fleet, p
 async def test_an_expired_key_looks_so_and_a_new_one_leaves_with_its_admin(fleet, page):
     corral = await fleet.corral(await fleet.backend(), clients=[BOSS])
     await corral.post("/corral/keys", {"name": "old", "expires": "1ms"}, {"X-Api-Key": "boss"})
+    (old,) = (await corral.get("/corral/keys", {"X-Api-Key": "boss"})).json["keys"]
+    expiry = datetime.fromisoformat(old["expires"])
+    hours = 12 if expiry.hour >= 12 else -12  # to where the date is not UTC's
+    browser = await page.context.new_cdp_session(page)
+    await browser.send("Emulation.setTimezoneOverride", {"timezoneId": f"Etc/GMT{-hours:+}"})
     await page.goto(f"{corral.url}/corral/")
     await sign_in(page, "boss")
-    await expect(page.locator("#keys")).to_contain_text("expired 20")
+    local = expiry + timedelta(hours=hours)
+    await expect(page.locator("#keys")).to_contain_text(f"expired {local:%Y-%m-%d}")
     await page.get_by_label("Name").fill("new")
     await button(page, "Add key").click()
     await page.locator("#made-keys code").select_text()

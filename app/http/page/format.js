@@ -19,3 +19,8 @@ export function moment(time, more = {}) {
   const day = isNear ? { weekday: "short" } : { year: "numeric", month: "short", day: "numeric" };
   return new Date(time).toLocaleString([], { ...day, hour: "2-digit", minute: "2-digit", ...more });
 }
+
+export function localDate(time) {
+  const date = new Date(time);
+  return new Date(date - date.getTimezoneOffset() * 60_000).toISOString().slice(0, 10);
+}

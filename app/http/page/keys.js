@@ -1,7 +1,7 @@
 // The stored keys, and those that were just made, each with a client's set-up.
 import { ask } from "./api.js";
 import { button, element, keyed, panel } from "./dom.js";
-import { number } from "./format.js";
+import { localDate, number } from "./format.js";
 
 const fresh = new Map();
 let client = "ollama";
@@ -12,7 +12,7 @@ export const hide = (name) => fresh.delete(name);
 export const chooseClient = (name) => ([client, copied] = [name, ""]);
 
 export function list(keys) {
-  const day = (time) => time?.slice(0, 10) ?? "never";
+  const day = (time) => (time ? localDate(time) : "never");
   const hasExpired = ({ expires }) => expires && new Date(expires) < new Date();
   const rows = keys.map((key) => ({
     key: key.name,
