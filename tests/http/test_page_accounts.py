@@ -105,6 +105,13 @@ async def test_the_first_key_asks_first_and_comes_with_a_set_up_to_copy(fleet, p
     await expect(page.locator("#keys")).to_be_focused()
     assert (await corral.chat(headers={"X-Api-Key": key})).status == 401
 
+    await button(page, "Add key").click()
+    await button(page, f"Copy key of {HOSTILE}").click()
+    await button(page, f"Revoke {HOSTILE}").click()
+    await expect(page.locator("#keys")).to_have_text("No stored keys")
+    await button(page, "Add key").click()
+    await expect(page.locator(".copyable button").first).to_have_text("Copy")
+
 
 async def test_an_expired_key_looks_so_and_a_new_one_leaves_with_its_admin(fleet, page):
     corral = await fleet.corral(await fleet.backend(), clients=[BOSS])

@@ -29,6 +29,7 @@ export function list(keys) {
 
 export async function present(made) {
   fresh.set(made.name, made);
+  copied = ""; // the clipboard may hold an earlier key of this name
   const url = encodeURIComponent(new URL("..", location).href.slice(0, -1));
   made.help = await ask("GET", `setups?url=${url}`).catch((error) => ({ error: error.message }));
 }
