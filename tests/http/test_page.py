@@ -267,6 +267,21 @@ async def test_a_failed_drain_stays_and_a_double_click_drains(fleet, page):
     assert corral.core.pool.backends["a"].is_draining
 
 
+async def test_a_status_that_comes_late_does_not_undo_a_newer_one(fleet, page):
+    corral, asked = await fleet.corral(*await fleet.pair()), asyncio.Queue()
+    await page.goto(f"{corral.url}/corral/")
+    await expect(page.locator(".badge")).to_have_text(["up", "up"])
+    await page.route("**/status", lambda route: asked.put_nowait(route))
+    late = await asked.get()
+    before = await late.fetch()
+    await button(page, "Drain a").click()
+    await (await asked.get()).continue_()
+    await expect(page.locator(".badge")).to_have_text(["drained", "up"])
+    await late.fulfill(response=before)
+    await asked.get()  # it asks again only once it has dealt with that
+    assert await page.locator(".badge").all_inner_texts() == ["drained", "up"]
+
+
 async def test_a_foreign_page_cannot_drain_a_backend(fleet, page):
     foreign = await fleet.backend(host="127.0.0.2")
     corral = await fleet.corral(await fleet.backend(), allowed_origins=["*"])

@@ -20,6 +20,7 @@ const valuesOf = (form) => Object.fromEntries([...new FormData(form)].filter(([,
 
 let status = null;
 let answeredAt = null;
+let [lastAsked, lastAnswered] = [0, 0];
 let trouble = "";
 let wantsToSignIn = false;
 const reports = { usage: new Report(), quotas: new Report(), keys: new Report() };
@@ -27,10 +28,11 @@ const notices = new Map(); // the latest few stay until they are dismissed
 const underWay = new Set();
 
 async function readStatus() {
-  const key = storedKey();
+  const [key, turn] = [storedKey(), ++lastAsked];
+  const isOutdated = () => key !== storedKey() || turn < lastAnswered; // an action asks between the usual times
   try {
     const latest = await ask("GET", "status");
-    if (key !== storedKey()) return;
+    if (isOutdated()) return;
     if (!latest.backends) throw new Unanswered();
     if (key && latest.needs_key && !latest.has_key) throw new Unauthorized();
     const isNew = !status;
@@ -38,7 +40,7 @@ async function readStatus() {
     measure(status.backends);
     if (isNew) readReports();
   } catch (error) {
-    if (key !== storedKey()) return;
+    if (isOutdated()) return;
     if (error instanceof Unauthorized) {
       forget();
       [wantsToSignIn, trouble] = [true, key ? "That key is not known." : "This Corral needs a key."];
@@ -46,6 +48,7 @@ async function readStatus() {
       trouble = error.message + (status ? ` This is how it was at ${answeredAt.toLocaleTimeString()}.` : "");
     }
   }
+  lastAnswered = turn;
   show();
 }
 
