@@ -5,7 +5,8 @@ local mine = request.state
 local clock = redis.call('TIME')
 local now = clock[1] + clock[2] / 1e6
 
-if redis.call('SETNX', 'corral:alive', 1) == 1 then -- the store is new, or has lost its data
+-- A store that has lost its data waits for a replica that knows of drains, which a new one does not.
+if #request.draining > 0 and redis.call('SETNX', 'corral:alive', 1) == 1 then
   for _, name in ipairs(request.draining) do redis.call('SADD', 'corral:draining', name) end
 end
 for name, is_draining in pairs(request.drains) do

@@ -1,0 +1,36 @@
+"""What replicas exchange through a real store, a step at a time."""
+
+import pytest
+from redis.asyncio import Redis
+
+from app.cluster.sync import ClusterSync
+
+
+@pytest.fixture
+async def redis(valkey):
+    async with Redis.from_url(valkey.url) as client:
+        yield client
+
+
+@pytest.fixture
+async def two(valkey):
+    yield (syncs := [ClusterSync(valkey.url) for _ in range(2)])
+    for sync in syncs:
+        await sync.stop()
+
+
+async def exchange(*syncs):
+    for sync in syncs:
+        assert not await sync.check()
+
+
+async def test_drains_are_restored_though_a_new_replica_finds_the_empty_store_first(two, redis):
+    old, new = two
+    old.drains["a"] = True
+    await exchange(old, old)
+    await redis.flushall()
+    await exchange(new, new, old, new)
+    assert old.draining == new.draining == {"a"}
+    new.drains["a"] = False
+    await exchange(new, old, new)
+    assert old.draining == new.draining == set()
