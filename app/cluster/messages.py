@@ -17,6 +17,7 @@ class ReplicaState(Struct):
     """Slot counts above one, and when they were found."""
     probing: dict[str, bool] = field(default_factory=dict, name="surveying")
     at: float = 0
+    has_changed_drains: bool = False
 
 
 class Claim(Struct, omit_defaults=True):

@@ -132,6 +132,7 @@ class ClusterSync(Service):
         state = ReplicaState(self.replica)
         for participant in self._participants:
             participant.describe(state)
+        state.has_changed_drains = bool(self.drains)
         claims = list(self._claims)
         finished_requests, self._finished = self._finished, []
         refunds, self._refunds = self._refunds, []
@@ -194,6 +195,8 @@ class ClusterSync(Service):
         state = _decode_state(encoded)
         if state.replica == self.replica or self.problem:
             return
+        if state.has_changed_drains:  # until it is read here, undoing it here would do nothing
+            self.notify()
         for finished in _decode_finished(finished_requests):
             for listener in self._finished_listeners:
                 listener(finished)

@@ -4,6 +4,8 @@ import pytest
 from redis.asyncio import Redis
 
 from app.cluster.sync import ClusterSync
+from app.runtime.services import running
+from tests.support.waiting import eventually
 
 
 @pytest.fixture
@@ -34,3 +36,19 @@ async def test_drains_are_restored_though_a_new_replica_finds_the_empty_store_fi
     new.drains["a"] = False
     await exchange(new, old, new)
     assert old.draining == new.draining == set()
+
+
+async def test_a_drain_reaches_the_others_without_waiting_for_a_heartbeat(two, redis, monkeypatch):
+    monkeypatch.setattr("app.cluster.sync.HEARTBEAT", 3600)
+    one, other = two
+
+    async def both_listen():
+        return (await redis.pubsub_numsub("corral:news:1:0"))[0][1] == 2
+
+    async with running(two):
+        await eventually(both_listen)
+        await eventually(lambda: one.clock_offset and other.clock_offset)
+        for is_draining in (True, False):
+            one.drains["a"] = is_draining
+            one.notify()
+            await eventually(lambda wanted=is_draining: ("a" in other.draining) == wanted, 5)
