@@ -17,7 +17,7 @@ local others, held, first_waiter = {}, {}, {}
 local stored = redis.call('HGETALL', 'corral:replicas')
 for i = 1, #stored, 2 do
   local state = stored[i] ~= mine.replica and cjson.decode(stored[i + 1])
-  if state and now - state.at > request.lifetime then
+  if state and math.abs(now - state.at) > request.lifetime then -- the clock may have gone back
     redis.call('HDEL', 'corral:replicas', stored[i])
   elseif state then
     table.insert(others, stored[i + 1])
@@ -42,7 +42,7 @@ local function decide(claim)
     local log = 'corral:rate:' .. key
     if redis.call('LLEN', log) >= claim.per_minute then
       local wait = redis.call('LINDEX', log, claim.per_minute - 1) + 60 - now
-      if wait > 0 then return math.ceil(wait) end
+      if wait > 0 and wait <= 61 then return math.ceil(wait) end
     end
     redis.call('LPUSH', log, now)
     redis.call('LTRIM', log, 0, claim.per_minute - 1)

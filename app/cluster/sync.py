@@ -152,7 +152,7 @@ class ClusterSync(Service):
                 now, verdicts, others, draining = await self._script(args=arguments)
             self.clock_error = monotonic() - began
             self.clock_offset = float(now) - monotonic()
-            self._take_states([*map(_decode_state, others)])
+            self._take_states([*map(_decode_state, others)], float(now))
             self.draining = {name.decode() for name in draining}
             self.drains = dict(self.drains.items() - drains.items())
             self._set_problem("")
@@ -170,9 +170,10 @@ class ClusterSync(Service):
         for _, then in claims:
             then(None)
 
-    def _take_states(self, states: list[ReplicaState]) -> None:
+    def _take_states(self, states: list[ReplicaState], now: float) -> None:
         """The channel may have brought a later one while this was on its way."""
-        known = self.others
+        # One that is later still dates from before the store's clock went back.
+        known = {name: each for name, each in self.others.items() if each.at <= now + TIMEOUT}
         self.others = {
             state.replica: max(state, known.get(state.replica, state), key=lambda each: each.at)
             for state in states

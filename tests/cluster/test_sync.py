@@ -1,9 +1,11 @@
 """What replicas exchange through a real store, a step at a time."""
 
+import msgspec
 import pytest
 from redis.asyncio import Redis
 
-from app.cluster.sync import ClusterSync
+from app.cluster.messages import Claim, ReplicaState
+from app.cluster.sync import GRANTED, ClusterSync
 from app.runtime.services import running
 from tests.support.waiting import eventually
 
@@ -52,3 +54,16 @@ async def test_a_drain_reaches_the_others_without_waiting_for_a_heartbeat(two, r
             one.drains["a"] = is_draining
             one.notify()
             await eventually(lambda wanted=is_draining: ("a" in other.draining) == wanted, 5)
+
+
+async def test_nothing_stays_held_when_the_stores_clock_goes_back(two, redis):
+    one, other = two
+    ahead, verdicts = (await redis.time())[0] + 3600, []
+    one.others[other.replica] = ReplicaState(other.replica, {"freed": 1}, at=ahead)
+    dead = ReplicaState("dead", {"lock": 1}, at=ahead)
+    await redis.hset("corral:replicas", "dead", msgspec.json.encode(dead))
+    await redis.lpush("corral:rate:client:x", ahead)
+    one.claim(Claim("lock", 1), verdicts.append)
+    one.claim(Claim("client:x", per_minute=1), verdicts.append)
+    await exchange(other, one)
+    assert (verdicts, one.held_elsewhere()) == ([GRANTED, GRANTED], {})
