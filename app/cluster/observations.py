@@ -33,6 +33,8 @@ class SharedObservations:
         self._found: dict[Runner, _Found] = {}
         self._draining: WeakKeyDictionary[Backend, bool] = WeakKeyDictionary()
         """Each flag as it was last seen, to tell when an admin has changed it here."""
+        self._discovered: set[str] = set()
+        """The backends from DNS that have been drained."""
         sync.subscribe_to_finished(self._learn_from)
 
     def publish(self, lease: Lease, usage: Usage, now: float) -> None:
@@ -64,6 +66,10 @@ class SharedObservations:
 
     def describe(self, state: ReplicaState) -> None:
         self._note_drains()
+        for name, backend in self._pool.backends.items():
+            if backend.is_draining and backend.settings.discover:
+                self._discovered.add(name)
+                state.held[f"drained:{name}"] = 1
         for runner in {lease.runner for b in self._pool.backends.values() for lease in b.leases}:
             if runner:
                 self._note_slots(runner)
@@ -77,6 +83,7 @@ class SharedObservations:
     def react(self) -> None:
         sync = self._sync
         self._note_drains()
+        self._undrain_departed()
         for name, backend in self._pool.backends.items():
             self._draining[backend] = is_draining = sync.drains.get(name, name in sync.draining)
             if is_draining != backend.is_draining:
@@ -101,6 +108,13 @@ class SharedObservations:
         for name, backend in self._pool.backends.items():
             if backend.is_draining != self._draining.get(backend, False):
                 self._sync.drains[name] = self._draining[backend] = backend.is_draining
+
+    def _undrain_departed(self) -> None:
+        """Once no replica has its address, since another machine may get it."""
+        for name in self._discovered.difference(self._pool.backends):
+            if not (self._sync.problem or self._sync.held_elsewhere()[f"drained:{name}"]):
+                self._discovered.remove(name)
+                self._sync.drains[name] = False
 
     def _learn_from(self, finished: Finished) -> None:
         if (runner := runner_at(self._pool, finished.runner)) is None:
