@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 from dotenv import dotenv_values
+from dotenv.parser import parse_stream
 
 from app.settings.encodings import encoding_of
 
@@ -89,7 +90,14 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def read_dotenv(path: Path) -> dict[str, str]:
     if not path.is_file():
         return {}
-    values = dotenv_values(stream=io.StringIO(_tidy(read_text(path))), interpolate=False)
+    text = _tidy(read_text(path))
+    # The library skips what it cannot parse. That suits other programs' lines, but not our keys.
+    for lines, start in (each.original for each in parse_stream(io.StringIO(text)) if each.error):
+        if ours := re.search(r"(?im)^[^#=\n]*\b(CORRAL_\w+)", lines):
+            line = start + lines.removesuffix(lines.lstrip()).count("\n")
+            advice = "write NAME=value or NAME='value', and close each quote"
+            raise SettingsError(f"{path}, line {line}: {ours[1]} cannot be read; {advice}")
+    values = dotenv_values(stream=io.StringIO(text), interpolate=False)
     return {name: value for name, value in values.items() if value is not None}
 
 

@@ -227,3 +227,21 @@ def test_a_name_may_have_a_joined_emoji_but_nothing_invisible():
 def test_a_step_in_another_alphabet_is_told_which_letters_it_may_have():
     with pytest.raises(SettingsError, match="letters A to Z"):
         load("pipelines: {p: {steps: [{name: итог, model: m}]}}")
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        'CORRAL_CLIENTS="[{"name": "a", "key": "secret"}]"',
+        'CORRAL_CLIENTS=\'[{"name": "a", "key": "secret"}]',
+        'CORRAL_CLIENTS: [{"name": "a", "key": "secret"}]',
+        'set CORRAL_CLIENTS=[{"name": "a", "key": "secret"}]',
+        'OTHER=\'open\nCORRAL_CLIENTS=\'[{"name": "a", "key": "secret"}]\'',
+    ],
+    ids=range(5),
+)
+def test_a_broken_line_of_dotenv_does_not_turn_keys_off(lines):
+    Path(".env").write_text(f"not ours # CORRAL_LISTEN\n\n{lines}\n")
+    with pytest.raises(SettingsError, match=r"^\.env, line 3: CORRAL_CLIENTS cannot") as error:
+        load_settings()
+    assert "secret" not in str(error.value)
