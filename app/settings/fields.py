@@ -21,6 +21,7 @@ from pydantic import (
 from app.protocol.names import parse_name
 from app.protocol.options import check_options
 from app.protocol.routes import COUNTING, Kind, find_route
+from app.settings.files import Numeral
 from app.settings.units import parse_duration, parse_size
 from app.settings.variables import expand_variables
 
@@ -33,6 +34,14 @@ _JOINER = re.compile(r"(?<=[^\x00-\x7f])[\u200c\u200d](?=[^\x00-\x7f])")
 def as_list(value: object) -> object:
     """Variables and flags give a list as `a,b` or `a b`."""
     return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def with_numbers(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [*map(with_numbers, value)]
+    return float(value) if isinstance(value, Numeral) else value
 
 
 def _lower(value: object) -> object:
@@ -156,8 +165,9 @@ Name = Annotated[str, AfterValidator(check_name)]
 Model = Annotated[str, AfterValidator(check_model)]
 ModelOrPattern = Annotated[str, AfterValidator(_check_model_or_pattern)]
 ExtraRoute = Annotated[str, AfterValidator(_check_extra_route)]
+Numbers = BeforeValidator(with_numbers)
 # Not JsonValue, whose strings would be stripped: a stop sequence may be a line break.
-Options = Annotated[dict[str, Any], AfterValidator(check_options)]
+Options = Annotated[dict[str, Any], AfterValidator(check_options), Numbers]
 Words = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 Labels = Annotated[frozenset[str], BeforeValidator(as_list)]
 Origin = Annotated[str, AfterValidator(_check_origin)]

@@ -20,10 +20,15 @@ _MAX_SIZE = 2**20
 _VERBATIM = ("prompt", "system", "body", "default", "stop")
 """In what a model or a service will read, odd spaces are the writer's own."""
 _NO_BREAK = "\N{NO-BREAK SPACE}"
+_FLOAT = re.compile(r"-?((0|[1-9][0-9]*)?\.[0-9]+|[1-9][0-9]*(?=[eE]))([eE][-+]?[0-9]{1,2})?$")
 
 
 class SettingsError(Exception):
     """Its text names the place, the cause and the likely fix."""
+
+
+class Numeral(str):
+    """An unquoted `0.50` or `1e-5`: text in a name, but a number in what is sent as JSON."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -62,13 +67,14 @@ class _Loader(yaml.SafeLoader):
         text = str(self.construct_scalar(node))
         if text.lower() in ("true", "false"):
             return text.lower() == "true"
-        for number in (int, float):
-            is_its_kind = ("." in text) == (number is float)
-            if is_its_kind and re.fullmatch(r"-?[0-9]{1,18}(\.[0-9]+)?", text):
-                return number(text) if str(number(text)) == text else text
-        return text
+        if re.fullmatch(r"-?[0-9]{1,18}(\.[0-9]+)?", text):
+            number = float(text) if "." in text else int(text)
+            if str(number) == text:
+                return number
+        return Numeral(text) if _FLOAT.match(text) else text
 
 
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _FLOAT, None)  # PyYAML's misses 1e-5
 for _kind in ("bool", "int", "float", "timestamp"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_plain)
 

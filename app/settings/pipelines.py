@@ -11,7 +11,17 @@ from pydantic import AfterValidator, ConfigDict, Field, JsonValue, PlainValidato
 
 from app.protocol.options import check_options
 from app.settings.addresses import Address, parse_address
-from app.settings.fields import Duration, Expanded, Headers, Labels, Model, Name, Section, repeated
+from app.settings.fields import (
+    Duration,
+    Expanded,
+    Headers,
+    Labels,
+    Model,
+    Name,
+    Numbers,
+    Section,
+    repeated,
+)
 
 if TYPE_CHECKING:
     from app.settings.templates import Template
@@ -82,14 +92,14 @@ class StepSettings(Section):
     model: Model | None = None
     prompt: Annotated[Template | None, PlainValidator(_template)] = None
     system: Annotated[Template | None, PlainValidator(_template)] = None
-    options: Annotated[dict[str, JsonValue], AfterValidator(check_options)] = Field(
+    options: Annotated[dict[str, JsonValue], AfterValidator(check_options), Numbers] = Field(
         default_factory=dict
     )
-    format: Literal["json"] | dict[str, JsonValue] | None = None
+    format: Annotated[Literal["json"] | dict[str, JsonValue] | None, Numbers] = None
     labels: Labels = frozenset()
     backend: Name | None = None
     url: Annotated[ServiceUrl | None, PlainValidator(_service_url), Expanded] = None
-    body: Annotated[Any, PlainValidator(_body)] = None
+    body: Annotated[Any, PlainValidator(_body), Numbers] = None
     headers: Headers = Field(default_factory=dict, repr=False)
     when: Annotated[Template | None, PlainValidator(_expression)] = None
     for_each: Annotated[Template | None, PlainValidator(_expression)] = None

@@ -245,3 +245,21 @@ def test_a_broken_line_of_dotenv_does_not_turn_keys_off(lines):
     with pytest.raises(SettingsError, match=r"^\.env, line 3: CORRAL_CLIENTS cannot") as error:
         load_settings()
     assert "secret" not in str(error.value)
+
+
+def test_a_number_is_one_wherever_json_is_sent_however_it_is_spelled():
+    settings = load("""
+backends: [{url: a, labels: [1.10, 1e3]}]
+aliases: {default: {target: m, options: {temperature: 0.70, top_p: .9, min_p: 1e-5}}}
+pipelines:
+  p:
+    steps:
+      - {name: a, url: "http://a", body: {over: [0.50, 0.00001], text: ["0.50", 007, 1e999]}}
+      - {name: b, model: m, options: {top_p: 0.90}, format: {minimum: -0.10}}
+""")
+    assert settings.backends[0].labels == {"1.10", "1e3"}
+    assert settings.aliases["default"].options == {"temperature": 0.7, "top_p": 0.9, "min_p": 1e-5}
+    service, model = settings.pipelines["p"].steps
+    assert service.body["over"] == [0.5, 0.00001]
+    assert [each.source for each in service.body["text"]] == ["0.50", "007", "1e999"]
+    assert (model.options, model.format) == ({"top_p": 0.9}, {"minimum": -0.1})
