@@ -81,7 +81,10 @@ def parse_address(value: object, default_port: int = OLLAMA_PORT) -> Address:
 
 def parse_listen(value: object) -> Address:
     text = f":{value}" if str(value).strip().isdigit() else value
-    return parse_address(text, CORRAL_PORT)
+    address = parse_address(text, CORRAL_PORT)
+    if address.authorization:
+        raise ValueError("a password here protects nothing; remove it, and give clients keys")
+    return address
 
 
 def _split_authority(authority: str) -> tuple[str, int | None]:

@@ -263,3 +263,10 @@ pipelines:
     assert service.body["over"] == [0.5, 0.00001]
     assert [each.source for each in service.body["text"]] == ["0.50", "007", "1e999"]
     assert (model.options, model.format) == ({"top_p": 0.9}, {"minimum": -0.1})
+
+
+@pytest.mark.parametrize("text", ["listen: me:secret@[::]:1", "sync: {listen: 'me:secret@:1'}"])
+def test_a_password_to_listen_with_is_not_ignored(text):
+    with pytest.raises(SettingsError, match="listen: a password here protects nothing") as error:
+        load(text)
+    assert "secret" not in str(error.value)
