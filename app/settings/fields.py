@@ -170,12 +170,12 @@ Numbers = BeforeValidator(with_numbers)
 Options = Annotated[dict[str, Any], AfterValidator(check_options), Numbers]
 Words = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 Labels = Annotated[frozenset[str], BeforeValidator(as_list)]
-Origin = Annotated[str, AfterValidator(_check_origin)]
 Network = Annotated[
     IPv4Network | IPv6Network, PlainValidator(lambda text: ip_network(str(text).strip(), False))
 ]
 Networks = Annotated[tuple[Network, ...], BeforeValidator(as_list)]
 Expanded = BeforeValidator(expand_variables)
+Origin = Annotated[str, AfterValidator(_check_origin), Expanded]
 Secret = Annotated[str, Field(min_length=1), Expanded]
 StoreUrl = Annotated[str, AfterValidator(_check_store_url), Expanded]
 Headers = Annotated[dict[str, Annotated[str, Expanded]], AfterValidator(_check_headers)]

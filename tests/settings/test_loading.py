@@ -270,3 +270,8 @@ def test_a_password_to_listen_with_is_not_ignored(text):
     with pytest.raises(SettingsError, match="listen: a password here protects nothing") as error:
         load(text)
     assert "secret" not in str(error.value)
+
+
+def test_a_variable_fills_an_origin(monkeypatch):
+    monkeypatch.setenv("CHAT", "chat.lab")
+    assert load('allowed_origins: ["https://${CHAT}"]').allowed_origins == ("https://chat.lab",)
