@@ -56,6 +56,12 @@ def parse_slots(value: object) -> int | None:
     return int(str(value))
 
 
+def _check_quotes(text: str) -> str:
+    if re.fullmatch(r"[\u2018-\u201f].*[\u2018-\u201f]", text):
+        raise ValueError('curly quotes would be part of the value; use straight ones, as in "a"')
+    return text
+
+
 def check_name(name: str) -> str:
     if not 0 < len(name) <= 200 or "\n" in name:
         raise ValueError(f"{name!r} must be one line of 1 to 200 characters")
@@ -168,15 +174,16 @@ ExtraRoute = Annotated[str, AfterValidator(_check_extra_route)]
 Numbers = BeforeValidator(with_numbers)
 # Not JsonValue, whose strings would be stripped: a stop sequence may be a line break.
 Options = Annotated[dict[str, Any], AfterValidator(check_options), Numbers]
-Words = Annotated[tuple[str, ...], BeforeValidator(as_list)]
-Labels = Annotated[frozenset[str], BeforeValidator(as_list)]
+Word = Annotated[str, AfterValidator(_check_quotes)]
+Words = Annotated[tuple[Word, ...], BeforeValidator(as_list)]
+Labels = Annotated[frozenset[Word], BeforeValidator(as_list)]
 Network = Annotated[
     IPv4Network | IPv6Network, PlainValidator(lambda text: ip_network(str(text).strip(), False))
 ]
 Networks = Annotated[tuple[Network, ...], BeforeValidator(as_list)]
 Expanded = BeforeValidator(expand_variables)
-Origin = Annotated[str, AfterValidator(_check_origin), Expanded]
-Secret = Annotated[str, Field(min_length=1), Expanded]
+Origin = Annotated[Word, AfterValidator(_check_origin), Expanded]
+Secret = Annotated[str, Field(min_length=1), AfterValidator(_check_quotes), Expanded]
 StoreUrl = Annotated[str, AfterValidator(_check_store_url), Expanded]
 Headers = Annotated[dict[str, Annotated[str, Expanded]], AfterValidator(_check_headers)]
 AnyCase = BeforeValidator(_lower)

@@ -275,3 +275,18 @@ def test_a_password_to_listen_with_is_not_ignored(text):
 def test_a_variable_fills_an_origin(monkeypatch):
     monkeypatch.setenv("CHAT", "chat.lab")
     assert load('allowed_origins: ["https://${CHAT}"]').allowed_origins == ("https://chat.lab",)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "clients: [{name: a, key: “secret”}]",
+        "backends: [{url: a, models: [“qwen3:*”]}]",
+        "backends: [{url: a, labels: [\u2018gpu\u2019]}]",
+        "allowed_origins: [„https://chat.lab“]",
+    ],
+)
+def test_curly_quotes_do_not_become_part_of_a_value(text):
+    with pytest.raises(SettingsError, match="curly quotes") as error:
+        load(text)
+    assert "secret" not in str(error.value)
