@@ -1,6 +1,7 @@
 """Loads the settings from flags, variables, `.env` and the YAML file, in that order of rank."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -72,8 +73,16 @@ def _contents(
 def _describe(error: ErrorDetails, origins: Sequence[Origin]) -> str:
     location = [part for part in error["loc"] if part != "[key]"]
     origin = max(origins, key=lambda each: _depth(each.values, location))
+    problem = advice(error)
+    # In { }, YAML takes all of `key:secret` for a key.
+    if (
+        error["type"] == "extra_forbidden"
+        and (run_on := re.match(r"(\w+)[:= ]", str(location[-1])))
+        and error["input"] is None
+    ):
+        location[-1], problem = run_on[1], "write a colon and a space before its value"
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
-    return f"{origin.name}: {key.lstrip('.')}: {advice(error)}"
+    return f"{origin.name}: {key.lstrip('.')}: {problem}"
 
 
 def _depth(values: object, location: Sequence[str | int]) -> int:

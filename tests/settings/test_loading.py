@@ -290,3 +290,20 @@ def test_curly_quotes_do_not_become_part_of_a_value(text):
     with pytest.raises(SettingsError, match="curly quotes") as error:
         load(text)
     assert "secret" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("client", "message"),
+    [
+        ("name: a\n  key: !secret", "line 3: a value that starts with ! or * needs quotes"),
+        ("name: a\n  key: !secret!x", "line 3: a value that starts with ! or * needs quotes"),
+        ("name: a\n  key: *secret", "line 3: a value that starts with ! or * needs quotes"),
+        ("{name: a, key:secret}", "clients[0].key: write a colon and a space"),
+        ("{name: a, key=secret}", "clients[0].key: write a colon and a space"),
+    ],
+)
+def test_a_key_that_yaml_misreads_is_not_shown(client, message):
+    with pytest.raises(SettingsError) as error:
+        load(f"clients:\n- {client}")
+    assert message in str(error.value)
+    assert "secret" not in str(error.value)
