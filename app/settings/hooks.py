@@ -30,7 +30,7 @@ def _check_url(url: str) -> str:
 def _check_words(command: object) -> object:
     if not isinstance(command, list | tuple) or not command:
         raise ValueError("it runs with no shell, so give a list of words, as in [ssh, desk, true]")
-    return command
+    return [str(word).lower() if isinstance(word, bool) else word for word in command]
 
 
 class Hook(Section):

@@ -307,3 +307,8 @@ def test_a_key_that_yaml_misreads_is_not_shown(client, message):
         load(f"clients:\n- {client}")
     assert message in str(error.value)
     assert "secret" not in str(error.value)
+
+
+def test_a_hook_may_run_true():
+    settings = load("backends: [{url: a, wake: {command: [ssh, -p, 22, desk, true]}}]")
+    assert settings.backends[0].wake.command == ("ssh", "-p", "22", "desk", "true")
