@@ -106,6 +106,13 @@ def _duration_or_zero(value: object) -> float:
     return 0 if re.fullmatch(r"0+[a-z]*", str(value).strip()) else parse_duration(value)
 
 
+def _check_not_months(age: object) -> object:
+    """What is older is deleted, so a guess could not be undone."""
+    if re.fullmatch(r"[0-9.]+ *M", str(age).strip()):
+        raise ValueError(f"{age!r} could be minutes or months; write 30m, or days as in 180d")
+    return age
+
+
 def check_user_header(name: str) -> str:
     if not re.fullmatch(r"[\w-]+", name, re.ASCII):
         raise ValueError(f"{name!r} is not a header's name, such as X-OpenWebUI-User-Email")
@@ -164,6 +171,7 @@ def repeated(values: Iterable[str]) -> str | None:
 
 Duration = Annotated[float, PlainValidator(parse_duration)]
 DurationOrZero = Annotated[float, PlainValidator(_duration_or_zero)]
+NotMonths = BeforeValidator(_check_not_months)
 Size = Annotated[int, PlainValidator(parse_size)]
 File = Annotated[Path, AfterValidator(_expand_home)]
 Count = Annotated[int, Field(ge=1)]

@@ -35,6 +35,7 @@ from app.settings.fields import (
     ModelOrPattern,
     Name,
     Networks,
+    NotMonths,
     Options,
     Origin,
     Secret,
@@ -168,7 +169,7 @@ class LogSettings(Section):
 
 class ConversationSettings(Section):
     path: File | None = None
-    max_age: Duration = 30 * 86400
+    max_age: Annotated[Duration, NotMonths] = 30 * 86400
     max_size: Size = 8 * 2**20
     snapshots: Annotated[int, Field(ge=0)] = 32
 
@@ -180,8 +181,8 @@ class ConversationSettings(Section):
 
 class StateSettings(Section):
     path: File | None = None
-    usage_max_age: DurationOrZero = 400 * 86400
-    history_max_age: DurationOrZero = 7 * 86400
+    usage_max_age: Annotated[DurationOrZero, NotMonths] = 400 * 86400
+    history_max_age: Annotated[DurationOrZero, NotMonths] = 7 * 86400
 
     @property
     def file(self) -> Path:

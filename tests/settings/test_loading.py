@@ -312,3 +312,12 @@ def test_a_key_that_yaml_misreads_is_not_shown(client, message):
 def test_a_hook_may_run_true():
     settings = load("backends: [{url: a, wake: {command: [ssh, -p, 22, desk, true]}}]")
     assert settings.backends[0].wake.command == ("ssh", "-p", "22", "desk", "true")
+
+
+@pytest.mark.parametrize(
+    "text", ["conversations: {max_age: 6M}", "state: {usage_max_age: 6M, history_max_age: 1 M}"]
+)
+def test_an_age_in_months_is_not_read_as_minutes(text):
+    with pytest.raises(SettingsError, match="minutes or months"):
+        load(text)
+    assert load("queue: {timeout: 6M}").queue.timeout == 360
