@@ -140,9 +140,8 @@ def _explain(problem: str) -> str:
         return 'a value that starts with {{ needs quotes, as in "{{ input }}"'
     if "but got '{'" in problem:
         return 'inside { } or [ ], a value with a brace needs quotes, as in "${NAME}"'
-    if re.search(
-        "undefined (alias|tag)|constructor for the tag '!", problem
-    ):  # it quotes the value
+    # PyYAML's own words would show the value, which may be a key.
+    if re.search("undefined (alias|tag)|constructor for the tag '!", problem):
         return "a value that starts with ! or * needs quotes, unless it names an earlier &anchor"
     if "given twice" in problem:
         return problem
