@@ -37,7 +37,7 @@ from app.features.sync.copier import Copier
 from app.features.sync.fleet_changes import FleetChanges
 from app.features.sync.intentions import Hold, Intentions
 from app.features.sync.jobs import SyncJobs
-from app.features.sync.keep_loaded import KeepLoaded
+from app.features.sync.keep_loaded import KeepLoaded, Stops
 from app.features.sync.syncer import Syncer
 from app.features.unloads import Unloads
 from app.features.usage.ledger import Ledger
@@ -126,7 +126,8 @@ class Proxy(Service):
         self._changes = FleetChanges(core.pool, core.monitor, changes, copier, intentions)
         self._syncer = Syncer(core.pool, core.monitor, changes, copier, intentions, core.settings)
         self._sync_jobs = SyncJobs(self._syncer, copier)
-        self._keep_loaded = KeepLoaded(scheduler, core.monitor, core.drivers)
+        self._stops = replica.stops if replica else Stops()
+        self._keep_loaded = KeepLoaded(scheduler, core.monitor, core.drivers, self._stops)
         steps = Steps(core.entry, core.client, core.reporter, core.buffers, core.settings)
         self._pipelines = Pipelines(steps, core.settings)
         self._history = HistoryStore(settings.state.file)
@@ -166,7 +167,7 @@ class Proxy(Service):
             Windows(core.catalog),
             SleepingModels(core.catalog, core.memory),
             StreamCounts(self._ledger),
-            Unloads(core.catalog, self._keep_loaded),
+            Unloads(core.catalog, self._stops),
         ]
 
     def _list_services(self) -> list[Service]:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable
 from dataclasses import replace
 
-from app.features.sync.keep_loaded import KeepLoaded
+from app.features.sync.keep_loaded import Stops
 from app.fleet.catalog import Catalog
 from app.protocol.errors import ApiError
 from app.protocol.names import parse_name
@@ -16,9 +16,9 @@ _TIMEOUT = 15.0
 
 
 class Unloads(Link):
-    def __init__(self, catalog: Catalog, keep_loaded: KeepLoaded):
+    def __init__(self, catalog: Catalog, stops: Stops):
         self._catalog = catalog
-        self._keep_loaded = keep_loaded
+        self._stops = stops
 
     def run(self, call: Call, sink: Sink) -> Awaitable[None]:
         request = call.request
@@ -28,7 +28,7 @@ class Unloads(Link):
             if not call.inbound.caller.is_admin:
                 keeping = f"{kept[0].backend.name} keeps '{request.model}' loaded"
                 raise ApiError(403, f"{keeping}; only an admin can unload it")
-            self._keep_loaded.leave_unloaded(kept)
+            self._stops.add(kept)
         return self.next.run(call, sink) if call.backend else self._unload_everywhere(call, sink)
 
     def _kept(self, call: Call) -> list[Runner]:

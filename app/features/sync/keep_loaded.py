@@ -52,18 +52,29 @@ def _is_due(runner: Runner, now: float, date: float) -> bool:
     return not memory.min_overflow_bytes or kept_size < memory.min_overflow_bytes
 
 
+class Stops:
+    """The kept models that an admin has unloaded. Each stays so until its Ollama restarts."""
+
+    def __init__(self) -> None:
+        self._up_since: dict[Runner, float] = {}
+
+    def add(self, runners: list[Runner]) -> None:
+        self._up_since |= {each: each.backend.health.up_since for each in runners}
+
+    def __contains__(self, runner: Runner) -> bool:
+        return self._up_since.get(runner) == runner.backend.health.up_since
+
+
 class KeepLoaded(Service):
     is_exclusive = True
 
-    def __init__(self, scheduler: Scheduler, monitor: Monitor, drivers: Drivers):
+    def __init__(self, scheduler: Scheduler, monitor: Monitor, drivers: Drivers, stops: Stops):
         self._scheduler = scheduler
         self._monitor = monitor
         self._drivers = drivers
+        self._stops = stops
         self._not_before: dict[Runner, tuple[float, float]] = {}
         """When to try again, unless the backend has come up again since the second time."""
-
-    def leave_unloaded(self, runners: list[Runner]) -> None:
-        self._not_before |= {each: (inf, each.backend.health.up_since) for each in runners}
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as loads:
@@ -77,7 +88,8 @@ class KeepLoaded(Service):
 
     def _may_try(self, runner: Runner) -> bool:
         not_before, up_since = self._not_before.get(runner, (0, 0))
-        return monotonic() > not_before or runner.backend.health.up_since != up_since
+        is_time = monotonic() > not_before or runner.backend.health.up_since != up_since
+        return is_time and runner not in self._stops
 
     async def _load(self, runner: Runner) -> None:
         backend = runner.backend
@@ -85,7 +97,7 @@ class KeepLoaded(Service):
         def load(backend: Backend) -> Awaitable[None]:
             return self._drivers.ollama(backend).keep_loaded(runner.info.name)
 
-        self._not_before[runner] = loading = (inf, backend.health.up_since)
+        self._not_before[runner] = (inf, backend.health.up_since)
         error = (await results_on_each(self._scheduler, [backend], load))[backend]
         if error:
             message = "%s could not load %s, which it should keep loaded: %s"
@@ -94,6 +106,5 @@ class KeepLoaded(Service):
             self._scheduler.estimates.preloaded(runner, monotonic())
         was_refused = error and not isinstance(error, LostContact)
         pause = _QUIET_FOR if was_refused else _SETTLES_IN
-        if self._not_before[runner] is loading:  # or else an admin has stopped it meanwhile
-            self._not_before[runner] = (monotonic() + pause, backend.health.up_since)
+        self._not_before[runner] = (monotonic() + pause, backend.health.up_since)
         self._monitor.list_loaded_now(backend)
