@@ -11,7 +11,6 @@ from fastapi.responses import JSONResponse, RedirectResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
-from starlette.staticfiles import StaticFiles
 
 from app import __version__
 from app.access.callers import Caller
@@ -30,6 +29,7 @@ from app.telemetry.reporter import Reporter
 Body = TypeVar("Body", bound=BaseModel)
 _MAX_BODY = 2**16
 _PAGE = Path(__file__).with_name("page")
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _PAGE_HEADERS = {
     "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "cache-control": "no-cache",
@@ -155,7 +155,8 @@ def maintenance_routes(
 
 def _page_routes(app: FastAPI) -> APIRouter:
     router = APIRouter(prefix="/corral", include_in_schema=False)
-    files = StaticFiles(directory=_PAGE)
+    # Read once: StaticFiles leaks a file when it is cancelled, and an upgrade replaces these.
+    files = {each.name: each.read_bytes() for each in _PAGE.glob("*.*")}
 
     @router.get("")
     async def to_page() -> Response:
@@ -172,9 +173,9 @@ def _page_routes(app: FastAPI) -> APIRouter:
     async def page_file(request: Request) -> Response:
         name = request.url.path.rpartition("/")[2]
         file = {"": "index.html", "docs": "docs.html"}.get(name, name)
-        response = await files.get_response(file, request.scope)
-        response.headers.update(_PAGE_HEADERS)
-        return response
+        if file not in files:
+            raise ApiError(404, "not found")
+        return Response(files[file], 200, _PAGE_HEADERS, _MEDIA_TYPES[Path(file).suffix])
 
     return router
 

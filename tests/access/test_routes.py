@@ -2,9 +2,11 @@
 
 import asyncio
 import re
+import shutil
 
 import pytest
 
+from app.http import admin
 from app.protocol.routes import ROUTES, Kind
 from simulator.answers import GENERATING
 from tests.support.waiting import eventually
@@ -136,3 +138,13 @@ async def test_a_client_is_held_to_its_concurrency(corral, backend):
     gate.set()
     await running
     assert (await corral.chat(headers=USER)).status == 200
+
+
+async def test_the_page_stays_as_it_was_when_its_files_are_replaced(fleet, monkeypatch, tmp_path):
+    monkeypatch.setattr(admin, "_PAGE", shutil.copytree(admin._PAGE, tmp_path / "page"))
+    corral, script = await fleet.corral(await fleet.backend()), admin._PAGE / "page.js"
+    before = (await corral.get("/corral/page.js")).body
+    script.write_text("of the next version")
+    reply = await corral.get("/corral/page.js")
+    assert (reply.body, reply.headers["content-type"]) == (before, "text/javascript; charset=utf-8")
+    assert (await corral.get("/corral/missing.js")).status == 404
