@@ -1,5 +1,7 @@
 """The routes that take a backend out of use, give it back, and wake it."""
 
+import asyncio
+from time import monotonic
 from typing import Any
 
 from fastapi import APIRouter, Depends, Request
@@ -10,11 +12,14 @@ from app.fleet.power.pauses import Pauses
 from app.fleet.power.waker import Waker
 from app.http.admin import backend_named, period, read_body, require_admin
 from app.protocol.errors import ApiError
+from app.runtime.tasks import cancel_all
 from app.scheduling.pool import BackendPool
+from app.scheduling.state import Backend
 from app.settings.fields import Section
 from app.telemetry.logs import log
 
 _LONGEST_PAUSE = 10 * 365 * 86400
+_LOOK_EVERY, _SEEN_DOWN_WITHIN = 0.1, 20.0
 
 
 class _PauseBody(Section):
@@ -70,7 +75,7 @@ def machine_routes(pool: BackendPool, monitor: Monitor, pauses: Pauses, waker: W
         backend = backend_named(pool, name)
         if not backend.settings.wake:
             raise ApiError(409, f"{name} has no `wake` in the settings")
-        await monitor.settle()  # one that was only just added is not yet known to be asleep
+        await _await_state(monitor, backend)
         if backend.is_asleep and backend.is_withdrawn:
             state, undo = ("paused", "resume") if backend.is_paused else ("drained", "undrain")
             raise ApiError(409, f"{name} is {state}, and so is never woken; {undo} it first")
@@ -81,6 +86,20 @@ def machine_routes(pool: BackendPool, monitor: Monitor, pauses: Pauses, waker: W
         return {"name": name, "state": "down" if backend.is_asleep else "up"}
 
     return router
+
+
+async def _await_state(monitor: Monitor, backend: Backend) -> None:
+    """Until it answers or is seen to be down, since the probes are some seconds behind."""
+    await monitor.settle()  # it may only just have been added
+    listing = asyncio.create_task(monitor.await_installed(backend))
+    deadline = monotonic() + _SEEN_DOWN_WITHIN
+    try:
+        while backend.health.is_reachable and monotonic() < deadline:
+            await asyncio.sleep(_LOOK_EVERY)
+            if listing.done() and listing.result():
+                return
+    finally:
+        await cancel_all([listing])
 
 
 def _warning(unsaved: str) -> dict[str, str]:

@@ -345,3 +345,18 @@ async def test_one_that_was_paused_as_it_was_being_woken_is_left_on(asleep):
     await desk.backend.start()
     await asyncio.sleep(60)
     assert desk.calls == ["on"]
+
+
+@pytest.mark.parametrize("is_silent", [False, True])
+async def test_the_command_wakes_a_machine_that_went_to_sleep_since_the_last_probe(
+    fleet, is_silent
+):
+    desk = Desktop(await fleet.backend(host="127.0.0.2"), await fleet.backend())
+    desk.obeys, corral = False, await fleet.corral(desk.entry(), health={})
+    assert (await corral.post("/corral/backends/a/wake")).json["state"] == "up"
+    if is_silent:
+        asyncio.get_running_loop().network.unplug("127.0.0.2")
+    else:
+        await desk.backend.kill()
+    assert (await corral.post("/corral/backends/a/wake")).json["state"] == "down"
+    await eventually(lambda: desk.calls == ["on"])
