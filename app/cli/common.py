@@ -2,6 +2,7 @@
 
 from collections.abc import Coroutine
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated, NoReturn, TypeVar
 
@@ -39,6 +40,11 @@ def printable(text: object) -> str:
 def to_the_minute(date: str) -> str:
     """Of an ISO date and time."""
     return date[:16].replace("T", " ")
+
+
+def local_minute(date: str) -> str:
+    """By this machine's clock, since Corral's may be in another time zone."""
+    return to_the_minute(datetime.fromisoformat(date).astimezone().isoformat())
 
 
 def run_async(main: Coroutine[None, None, T]) -> T:

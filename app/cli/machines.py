@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from app.cli.common import Key, Url, fail, printable, to_the_minute, warn
+from app.cli.common import Key, Url, fail, local_minute, printable, warn
 
 if TYPE_CHECKING:
     from app.cli.remote import Remote
@@ -45,13 +45,13 @@ def pause(
 ) -> None:
     """Give a machine back to its owner: move its answers, and unload its models."""
     until = _tell(name, "pause", url, key, {"for": length})[1]["until"]
-    typer.echo(f"{name} is paused until {to_the_minute(until) if until else 'you resume it'}.")
+    typer.echo(f"{name} is paused until {local_minute(until) if until else 'you resume it'}.")
 
 
 def resume(name: Backend, url: Url = None, key: Key = None) -> None:
     """End a pause, even outside the backend's hours."""
     until = _tell(name, "resume", url, key)[1]["until"]
-    typer.echo(f"{name} is no longer paused{f', until {to_the_minute(until)}' if until else ''}.")
+    typer.echo(f"{name} is no longer paused{f', until {local_minute(until)}' if until else ''}.")
 
 
 def wake(name: Backend, url: Url = None, key: Key = None) -> None:

@@ -8,7 +8,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from app.cli.common import printable, to_the_minute
+from app.cli.common import local_minute, printable
 
 _COLOURS = {"up": "green", "down": "red", "ejected": "yellow"}
 _NAMED = 5
@@ -81,7 +81,7 @@ def _state(backend: dict[str, Any]) -> Text:
     if backend.get("asleep"):
         words[0] = "waking" if backend.get("waking") else "asleep"
     if until := backend.get("paused_until"):
-        words[-1] += f" until {to_the_minute(until)}"
+        words[-1] += f" until {local_minute(until)}"
     return Text(", ".join(words), _COLOURS.get(words[0], ""))
 
 

@@ -3,6 +3,7 @@ import json
 import re
 import signal
 import socket
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 import pytest
@@ -138,3 +139,13 @@ async def test_sighup_reloads_and_sigterm_lets_accepted_work_finish(fleet, proce
         assert "Corral stopped" in Answer(await endless.read()).error
     assert await asyncio.to_thread(process.popen.wait, 20) == 0
     assert "Traceback" not in process.log.read_text()
+
+
+async def test_the_end_of_a_pause_is_told_by_the_clock_of_whoever_asks(fleet):
+    corral = await fleet.corral(await fleet.backend())
+    there = {"CORRAL_URL": corral.url, "TZ": "XXX-9:17"}
+    paused = await run_corral("pause", "a", "--for", "2h", **there)
+    until = datetime.fromisoformat((await corral.status())["backends"][0]["paused_until"])
+    expected = f"until {until.astimezone(timezone(timedelta(hours=9, minutes=17))):%Y-%m-%d %H:%M}"
+    assert expected in paused.stdout
+    assert expected in (await run_corral("status", **there)).stdout
