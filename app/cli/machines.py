@@ -23,8 +23,9 @@ def drain(
     """Send a backend no new requests."""
     remote, state = _tell(name, "drain", url, key)
     typer.echo(f"{name} is draining, with {state['in_flight']} in flight.")
-    while wait and state.get("in_flight"):
-        state = _next_state(remote, name)
+    while wait and state["in_flight"]:
+        if not (state := _next_state(remote, name)):
+            fail(f"{name} has left the fleet, and may still be answering")
     if wait:
         typer.echo(f"{name} is idle.")
 

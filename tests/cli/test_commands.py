@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from app.settings import Settings
 from simulator.answers import Answer
 from simulator.processes import free_port
 from tests.support.processes import run_corral
@@ -149,3 +150,20 @@ async def test_the_end_of_a_pause_is_told_by_the_clock_of_whoever_asks(fleet):
     expected = f"until {until.astimezone(timezone(timedelta(hours=9, minutes=17))):%Y-%m-%d %H:%M}"
     assert expected in paused.stdout
     assert expected in (await run_corral("status", **there)).stdout
+
+
+async def test_a_wait_does_not_call_a_backend_idle_because_it_was_removed(fleet):
+    a, b = await fleet.pair()
+    entries = [a.entry()]
+    corral = await fleet.corral(load=lambda: Settings(listen="127.0.0.1:0", backends=entries))
+    gate, running = a.hold(), asyncio.create_task(corral.chat())
+    await eventually(lambda: a.log)
+    draining = asyncio.create_task(run_corral("drain", "a", "--wait", "--url", corral.url))
+    await eventually(lambda: corral.core.pool.backends["a"].is_draining)
+    entries[:] = [b.entry()]
+    await corral.post("/corral/reload")
+    done = await draining
+    gate.set()
+    assert (await running).backend == "a"
+    assert (done.returncode, "idle" in done.stdout) == (1, False)
+    assert "may still be answering" in done.stderr
