@@ -32,8 +32,13 @@ def drain(
 
 def undrain(name: Backend, url: Url = None, key: Key = None) -> None:
     """Send a drained backend requests again."""
-    _tell(name, "undrain", url, key)
-    typer.echo(f"{name} takes requests again.")
+    state = _next_state(_tell(name, "undrain", url, key)[0], name)
+    if state.get("paused"):
+        typer.echo(f"{name} is no longer draining, but is paused.")
+    elif state.get("state") == "down" and not state.get("asleep"):
+        typer.echo(f"{name} is no longer draining, but is down.")
+    else:
+        typer.echo(f"{name} takes requests again.")
 
 
 def pause(

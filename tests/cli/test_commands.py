@@ -167,3 +167,18 @@ async def test_a_wait_does_not_call_a_backend_idle_because_it_was_removed(fleet)
     assert (await running).backend == "a"
     assert (done.returncode, "idle" in done.stdout) == (1, False)
     assert "may still be answering" in done.stderr
+
+
+async def test_undrain_says_what_still_keeps_requests_off_a_backend(fleet):
+    corral = await fleet.corral(a := await fleet.backend())
+
+    async def undrain():
+        return (await run_corral("undrain", "a", "--url", corral.url)).stdout
+
+    assert await undrain() == "a takes requests again.\n"
+    await corral.post("/corral/backends/a/pause")
+    assert await undrain() == "a is no longer draining, but is paused.\n"
+    await corral.post("/corral/backends/a/resume")
+    await a.kill()
+    await eventually(lambda: corral.has_states(a="down"))
+    assert await undrain() == "a is no longer draining, but is down.\n"
