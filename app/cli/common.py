@@ -5,6 +5,7 @@ from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, NoReturn, TypeVar
+from unicodedata import category
 
 import typer
 
@@ -32,9 +33,12 @@ def fail(message: object, status: int = 1) -> NoReturn:
 
 def printable(text: object) -> str:
     """Text from elsewhere must not be able to drive the terminal."""
-    return "".join(
-        c if c.isprintable() or c == "\n" else "\N{REPLACEMENT CHARACTER}" for c in str(text)
-    )
+    return "".join(c if _is_harmless(c) else "\N{REPLACEMENT CHARACTER}" for c in str(text))
+
+
+def _is_harmless(character: str) -> bool:
+    """Python counts wide spaces and joiners as unprintable, but people's names have them."""
+    return character.isprintable() or character in "\n\u200c\u200d" or category(character) == "Zs"
 
 
 def to_the_minute(date: str) -> str:

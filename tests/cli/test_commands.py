@@ -182,3 +182,13 @@ async def test_undrain_says_what_still_keeps_requests_off_a_backend(fleet):
     await a.kill()
     await eventually(lambda: corral.has_states(a="down"))
     assert await undrain() == "a is no longer draining, but is down.\n"
+
+
+async def test_a_report_keeps_the_spaces_and_joiners_of_a_name(fleet):
+    names = ["山田\u3000太郎", "Ana\u00a0Li", "\u0639\u0644\u06cc\u200c\u0631\u0636\u0627"]
+    webui = {"name": "webui", "networks": ["127.0.0.1"], "user_header": "X-User"}
+    corral = await fleet.corral(await fleet.backend(), clients=[webui])
+    for name in names:
+        await corral.chat(headers={"X-User": name})
+    report = (await run_corral("usage", "--csv", "--by", "user", "--url", corral.url)).stdout
+    assert {line.split(",")[0] for line in report.splitlines()[1:]} == set(names)
