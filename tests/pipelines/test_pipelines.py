@@ -271,3 +271,15 @@ async def test_a_format_that_the_last_step_overrules_is_named(run, own, said):
     corral = await run(ASK | {"format": own})
     reply = await corral.chat(model="p", format={"type": "object"})
     assert reply.headers.get("X-Corral-Degraded") == said
+
+
+async def test_the_input_is_the_whole_message_when_text_comes_between_its_images(run, one):
+    def image(data):
+        return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+
+    first, second = ({"type": "text", "text": text} for text in ("Is this", "older than this?"))
+    asked = {"role": "user", "content": [first, image("QQ=="), second, image("Qg==")]}
+    messages = [{"role": "user", "content": "earlier"}, asked]
+    await (await run(ASK)).chat(path="/v1/chat/completions", model="p", messages=messages)
+    whole = {"role": "user", "content": "Is this\n\nolder than this?", "images": ["QQ==", "Qg=="]}
+    assert one.bodies()[0]["messages"] == [whole]

@@ -8,6 +8,7 @@ from typing import Any
 from app.features.pipelines.answer import Answer
 from app.features.pipelines.steps import Context, Steps, within_timeout
 from app.protocol.chats import Chat, convert
+from app.protocol.codecs.base import Message
 from app.protocol.codecs.native import NativeCodec
 from app.protocol.errors import ApiError
 from app.protocol.translation.requests import as_ollama_reads
@@ -27,8 +28,9 @@ class Run:
         self._pipeline = pipeline
         self._name = name
         self._trace = call.trace
-        messages = convert([*map(as_ollama_reads, chat.messages)], chat.codec.dialect, NativeCodec)
-        self._context = Context(call, chat, messages)
+        sent = [*map(as_ollama_reads, chat.messages)]
+        messages = convert(sent, chat.codec.dialect, NativeCodec)
+        self._context = Context(call, chat, messages, _question(sent, chat.codec.dialect))
         self._results: dict[str, Any] = {}
         self._values = {"input": self._context.question.get("content", ""), "messages": messages}
         self._values["steps"] = self._results
@@ -99,6 +101,17 @@ class Run:
         fitting = int(steps.buffers.limit * _SHARE_OF_BUFFERS) // context.call.request.size
         await _together(work_through() for _ in items[: min(ITEMS_AT_ONCE, fitting or 1)])
         return results
+
+
+def _question(sent: list[Message], dialect: str) -> Message:
+    """Converting splits a message that has text between its images, so this joins it again."""
+    parts = convert([each for each in sent if each["role"] == "user"][-1:], dialect, NativeCodec)
+    if len(parts) == 1:
+        return parts[0]
+    return {
+        "content": "\n\n".join(each["content"] for each in parts if each["content"]),
+        "images": [image for each in parts for image in each.get("images", ())],
+    }
 
 
 async def _together(jobs: Iterable[Coroutine[Any, Any, None]]) -> None:

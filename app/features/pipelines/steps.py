@@ -36,14 +36,11 @@ class Context:
     call: Call
     chat: Chat
     messages: list[Message]
+    question: Message
+    """The last user message, which templates know as `input`."""
     has_had_a_turn: bool = False
     """From then on its calls go ahead of pipelines that have not begun."""
     _waited_until: float = 0
-
-    @property
-    def question(self) -> Message:
-        """The last user message, which templates know as `input`."""
-        return next((each for each in reversed(self.messages) if each["role"] == "user"), {})
 
     def count_wait(self, step: Trace) -> None:
         """Steps that wait at the same time make the request wait only once."""
