@@ -3,7 +3,7 @@
 import asyncio
 import json
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, ItemsView, Iterator, KeysView, Mapping, ValuesView
 from contextlib import aclosing
 from functools import partial
 from io import StringIO
@@ -64,6 +64,26 @@ class _Pacing(NodeTransformer):
         return node
 
 
+class _Listing(NodeTransformer):
+    """Sends whatever a template prints through `_listed`."""
+
+    def visit_Output(self, node: nodes.Output) -> nodes.Node:
+        node.nodes = [
+            each
+            if isinstance(each, nodes.TemplateData)
+            else nodes.Filter(each, "listed", [], [], None, None, lineno=each.lineno)
+            for each in node.nodes
+        ]
+        return node
+
+
+async def _listed(value: Any) -> Any:
+    """What `map`, `select` or `reverse` gives would be printed as an address in memory."""
+    if isinstance(value, AsyncIterator | Iterator | KeysView | ValuesView | ItemsView):
+        return [item async for item in auto_aiter(value)]
+    return value
+
+
 @jinja2.pass_context  # or Jinja would run it on constants while compiling
 async def _paced(context: Context, items: Any) -> AsyncIterator[Any]:
     turn: list[float] = context[_TURN_BEGAN]
@@ -81,6 +101,7 @@ _ENVIRONMENT = _Environment(
     enable_async=True,
 )
 _ENVIRONMENT.filters["paced"] = _paced
+_ENVIRONMENT.filters["listed"] = _listed
 _ENVIRONMENT.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
 
 
@@ -136,15 +157,13 @@ class Template:
             return await self.text(values)
         try:
             result = vars(await self._expression.make_module_async(_timed(values)))["result"]
-            if isinstance(result, AsyncIterator):  # what `map` and `select` give
-                result = [item async for item in result]
-            return json.loads(json.dumps(result, default=list, allow_nan=False))
+            return json.loads(json.dumps(await _listed(result), default=list, allow_nan=False))
         except Exception as error:
             raise TemplateError(str(error)) from None
 
 
 def _compile(source: str) -> jinja2.Template:
-    tree = _Pacing().visit(_ENVIRONMENT.parse(source))
+    tree = _Listing().visit(_Pacing().visit(_ENVIRONMENT.parse(source)))
     return _ENVIRONMENT.from_string(tree.set_environment(_ENVIRONMENT))
 
 

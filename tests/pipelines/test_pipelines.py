@@ -283,3 +283,17 @@ async def test_the_input_is_the_whole_message_when_text_comes_between_its_images
     await (await run(ASK)).chat(path="/v1/chat/completions", model="p", messages=messages)
     whole = {"role": "user", "content": "Is this\n\nolder than this?", "images": ["QQ==", "Qg=="]}
     assert one.bodies()[0]["messages"] == [whole]
+
+
+@pytest.mark.parametrize(
+    "lazy",
+    [
+        "messages | map(attribute='content')",
+        "input.split() | unique",
+        "input.split() | reverse",
+        "{'a': input}.values()",
+    ],
+)
+async def test_a_lazy_list_is_shown_like_any_other(run, one, lazy):
+    await (await run(ASK | {"prompt": "See {{ " + lazy + " }}"})).chat("hi", model="p")
+    assert prompts(one) == ['See ["hi"]']
