@@ -17,7 +17,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-_LONE_EXPRESSION = re.compile(r"\s*\{\{((?:(?!\}\}).)*)\}\}\s*", re.DOTALL)
+_IN_BRACES = re.compile(r"\s*\{\{(.*)\}\}\s*", re.DOTALL)
 
 
 MAX_TEXT = 2**26
@@ -112,7 +112,7 @@ class Template:
             self._tree = _ENVIRONMENT.parse(source)
             self._template = _compile(source)
             self.variables = meta.find_undeclared_variables(self._tree)
-            lone = _LONE_EXPRESSION.fullmatch(source)
+            lone = _IN_BRACES.fullmatch(source) if _is_one_piece(self._tree) else None
             self._expression = lone and _compile("{% set result = (" + lone[1].strip("-+") + ") %}")
         except jinja2.TemplateSyntaxError as error:
             raise TemplateError(f"line {error.lineno} of the template: {error.message}") from None
@@ -160,6 +160,15 @@ class Template:
             return json.loads(json.dumps(await _listed(result), default=list, allow_nan=False))
         except Exception as error:
             raise TemplateError(str(error)) from None
+
+
+def _is_one_piece(tree: nodes.Template) -> bool:
+    """Only the parser can tell the `}}` that ends an expression from that of nested objects."""
+    match tree.body:
+        case [nodes.Output(nodes=pieces)]:
+            blank = sum(isinstance(e, nodes.TemplateData) and e.data.isspace() for e in pieces)
+            return len(pieces) - blank == 1
+    return False
 
 
 def _compile(source: str) -> jinja2.Template:

@@ -297,3 +297,10 @@ async def test_the_input_is_the_whole_message_when_text_comes_between_its_images
 async def test_a_lazy_list_is_shown_like_any_other(run, one, lazy):
     await (await run(ASK | {"prompt": "See {{ " + lazy + " }}"})).chat("hi", model="p")
     assert prompts(one) == ['See ["hi"]']
+
+
+async def test_an_expression_keeps_its_type_whatever_braces_it_holds(run, service):
+    body = {"one": "{{ {'match': {'text': input}} }}", "two": "{{ 1 }}{{ 2 }}", "own": "{{ 1 }} }}"}
+    await (await run(service.step | {"body": body})).chat("hi", model="p")
+    sent = {"one": {"match": {"text": "hi"}}, "two": "12", "own": "1 }}"}
+    assert service.bodies("/find?kind=a") == [sent]
