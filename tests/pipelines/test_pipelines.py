@@ -304,3 +304,23 @@ async def test_an_expression_keeps_its_type_whatever_braces_it_holds(run, servic
     await (await run(service.step | {"body": body})).chat("hi", model="p")
     sent = {"one": {"match": {"text": "hi"}}, "two": "12", "own": "1 }}"}
     assert service.bodies("/find?kind=a") == [sent]
+
+
+@pytest.mark.parametrize(
+    ("own", "text", "said"),
+    [
+        ({}, "half of", "cut=ask"),
+        ({"num_predict": 99}, "half of", "cut=ask"),
+        ({"num_predict": 2}, "as asked", None),
+        ({"num_predict": 2}, "", "cut=ask"),  # it all went on thought
+    ],
+)
+async def test_a_step_whose_answer_was_cut_short_is_named(run, one, own, text, said):
+    async def stop_early(_):
+        ending = {"done": True, "done_reason": "length", "eval_count": 2}
+        return web.json_response({"message": {"content": text}} | ending)
+
+    one.answer_with(stop_early)
+    corral = await run(ASK | {"options": own}, REPLY)
+    reply = await corral.chat(model="p", stream=False)
+    assert (reply.status, reply.headers.get("X-Corral-Degraded")) == (200, said)

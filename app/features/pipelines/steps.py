@@ -146,7 +146,7 @@ class Steps:
         if answer:
             return None
         caller.trace.degraded(*trace.degradations)
-        return _result(step, collected)
+        return _result(step, collected, caller.trace)
 
     async def _model_body(
         self, step: StepSettings, context: Context, values: Values, is_last: bool
@@ -183,13 +183,18 @@ async def within_timeout(step: StepSettings, work: Awaitable[T], attempts: int =
         raise ApiError(504, f"no answer within its timeout of {step.timeout:g}s") from None
 
 
-def _result(step: StepSettings, reply: Collector) -> Any:
+def _result(step: StepSettings, reply: Collector, trace: Trace) -> Any:
     if reply.status != 200:
         raise ApiError(reply.status, "the backend refused it", detail=error_text(reply.body))
     line = read_line(reply.body)
     if not line.get("done"):
         raise ApiError(502, REPEATED_ITSELF)
     text = line["message"]["content"]
+    # A step's own limit is meant to cut, unless thinking has left no answer at all.
+    limit = step.options.get("num_predict")
+    is_as_asked = text and isinstance(limit, int | float) and 0 < limit <= line.get("eval_count", 0)
+    if line.get("done_reason") == "length" and not is_as_asked:
+        trace.degraded(f"cut={step.name}")
     try:
         return json.loads(text) if step.format else text
     except (ValueError, RecursionError):
