@@ -293,3 +293,13 @@ async def test_keys_in_any_case_mean_what_they_do_to_ollama(corral, a):
         await corral.chat(headers=ID, messages=messages)
     sent = [{key.lower(): value for key, value in e.items()} for e in a.bodies()[-1]["messages"]]
     assert [text for role, text in said(sent) if role == "system"] == ["new"]
+
+
+@pytest.mark.virtual
+async def test_one_that_ollamas_dialect_cannot_hold_is_shown_as_it_came(fleet):
+    corral = await fleet.corral(await fleet.other(SimulatedOpenAI))
+    image = {"type": "image_url", "image_url": {"url": "http://127.0.0.1:1/cat.png"}}
+    asked = {"role": "user", "content": [{"type": "text", "text": "see"}, image]}
+    reply = await corral.chat(path=V1, headers=ID, messages=[asked])
+    answered = {"role": "assistant", "content": reply.answer.text}
+    assert (await stored(corral)).json.get("messages") == [asked, answered]

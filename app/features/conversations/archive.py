@@ -10,6 +10,8 @@ from app.features.conversations.expiry import Expiry, microseconds
 from app.features.conversations.snapshots import Snapshots
 from app.features.conversations.store import ConversationKey, Head, Store, StoreError
 from app.protocol.codecs.native import NativeCodec
+from app.protocol.codecs.openai import OpenAICodec
+from app.protocol.errors import ApiError
 from app.runtime.services import Service
 from app.scheduling.pool import BackendPool
 from app.telemetry.logs import log
@@ -37,7 +39,10 @@ class Archive(Service):
         if (stored := await self.store.load(key)) is None:
             return None
         head, turns = stored
-        messages = history.messages_of(turns, NativeCodec)
+        try:
+            messages = history.messages_of(turns, NativeCodec)
+        except ApiError:  # only /v1 can hold some things, such as an image's URL
+            messages = history.messages_of(turns, OpenAICodec)
         return self._describe(head) | {"options": history.options_of(turns), "messages": messages}
 
     async def prune(self, owner: str | None, older_than: float) -> int:
