@@ -200,3 +200,12 @@ def test_a_result_that_was_stored_from_v1_has_its_tools_name_on_ollamas_own_rout
     said = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "c"}]
     turns = [Turn(OpenAICodec.dialect, [each], {}, None) for each in said]
     assert messages_of(turns, NativeCodec)[-1]["tool_name"] == "clock"
+
+
+@pytest.mark.parametrize(
+    ("codec", "name"), [(OpenAICodec, "stop"), (AnthropicCodec, "stop_sequences")]
+)
+def test_an_empty_list_of_stops_leaves_the_models_own(codec, name):
+    assert native(codec, messages=[], **{name: []})["options"] == {}
+    assert native(codec, messages=[], **{name: ["."]})["options"] == {"stop": ["."]}
+    assert native(NativeCodec, options={"stop": []})["options"] == {"stop": []}

@@ -115,6 +115,8 @@ class TextCodec(Codec):
         options = {native: fields[name] for name, native in names if fields.get(name) is not None}
         if isinstance(options.get("stop"), str):
             options["stop"] = [options["stop"]]
+        elif options.get("stop") == []:  # on Ollama's own routes, it would clear the model's stops
+            del options["stop"]
         return options
 
     @classmethod
