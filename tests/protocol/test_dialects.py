@@ -15,6 +15,7 @@ from app.protocol.codecs.native import NativeCodec
 from app.protocol.codecs.openai import OpenAICodec
 from app.protocol.codecs.responses import ResponsesCodec
 from app.protocol.transcript import Transcript
+from app.protocol.translation.replies import StreamTranslator
 from app.protocol.translation.requests import Abilities, generation
 
 LAST = Event(finish_reason="stop", is_last=True)
@@ -209,3 +210,10 @@ def test_an_empty_list_of_stops_leaves_the_models_own(codec, name):
     assert native(codec, messages=[], **{name: []})["options"] == {}
     assert native(codec, messages=[], **{name: ["."]})["options"] == {"stop": ["."]}
     assert native(NativeCodec, options={"stop": []})["options"] == {"stop": []}
+
+
+def test_another_servers_tool_calls_are_numbered_as_ollamas_are():
+    calls = [{"function": {"name": name, "arguments": {}}} for name in "fg"]
+    frames = writer().encode(Event(tool_calls=calls, finish_reason="stop", is_last=True))
+    said, _ = StreamTranslator("m", 0).events(frames, 1)
+    assert [each["function"].get("index") for each in said.tool_calls] == [0, 1]

@@ -22,7 +22,7 @@ class StreamTranslator:
         self._splitter = FrameSplitter(EVENT_STREAM)
         self._decoder = OpenAICodec()
         self._first_token_at = 0.0
-        self._tokens = 0
+        self._tokens = self._calls = 0
         self._finish_reason = ""
         self._usage: Usage | None = None
 
@@ -36,6 +36,8 @@ class StreamTranslator:
             if event.text or event.thinking or event.tool_calls or event.is_opaque:
                 self._first_token_at, self._tokens = self._first_token_at or now, self._tokens + 1
             if event.text or event.thinking or event.tool_calls:
+                for call in event.tool_calls:  # Open WebUI joins calls that have the same index
+                    call["function"]["index"], self._calls = self._calls, self._calls + 1
                 said = Event(event.text, event.thinking, event.tool_calls)
                 said.native_fields = envelope(self._model)
                 events.append(said)
