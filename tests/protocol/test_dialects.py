@@ -217,3 +217,10 @@ def test_another_servers_tool_calls_are_numbered_as_ollamas_are():
     frames = writer().encode(Event(tool_calls=calls, finish_reason="stop", is_last=True))
     said, _ = StreamTranslator("m", 0).events(frames, 1)
     assert [each["function"].get("index") for each in said.tool_calls] == [0, 1]
+
+
+@pytest.mark.parametrize("kind", [{}, {"type": ""}, {"type": None}])
+def test_a_tool_with_no_type_is_a_function(kind):
+    tool = {"function": {"name": "f"}}
+    _, sent = generation({"messages": [], "tools": [kind | tool]}, True, Abilities())
+    assert sent["tools"] == [{"type": "function"} | tool]

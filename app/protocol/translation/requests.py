@@ -59,7 +59,7 @@ def generation(fields: Fields, is_chat: bool, abilities: Abilities) -> tuple[str
     messages = (NativeCodec if is_chat else GenerateCodec).messages(fields)
     tools = fields.get("tools") if is_chat else None
     try:
-        messages, tools = _folded(messages), _folded(tools)
+        messages, tools = _folded(messages), [*map(_tool, tools or ())]
         needs = {"tools": tools, "vision": images_in({"messages": messages})}
         body |= _left_open([*_messages(messages)], abilities)
     except (AttributeError, LookupError, TypeError):
@@ -148,6 +148,12 @@ def as_ollama_reads(message: Message) -> Message:
     """With its keys and its role in lower case, and with no nulls but those in tools' arguments."""
     folded: Message = _folded(message)
     return folded | {"role": str(folded.get("role", "")).lower()}
+
+
+def _tool(given: Any) -> dict[str, Any]:
+    """Ollama needs no `type`, and its Go client may send an empty one. Other servers do need it."""
+    tool: dict[str, Any] = _folded(given)
+    return tool if tool.get("type") else tool | {"type": "function"}
 
 
 def _folded(value: Any) -> Any:
