@@ -224,3 +224,10 @@ def test_a_tool_with_no_type_is_a_function(kind):
     tool = {"function": {"name": "f"}}
     _, sent = generation({"messages": [], "tools": [kind | tool]}, True, Abilities())
     assert sent["tools"] == [{"type": "function"} | tool]
+
+
+def test_an_older_ollamas_tool_calls_get_ids():
+    calls = [{"function": {"name": name, "arguments": {}}} for name in "fg"]
+    event = Event(tool_calls=calls, finish_reason="stop", is_last=True)
+    first, second = assembled(writer().encode(event)).message.tool_calls
+    assert None is not first.id != second.id

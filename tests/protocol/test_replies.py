@@ -66,7 +66,8 @@ def test_a_frame_that_is_no_object_or_is_an_error_is_not_taken(codec, value):
 
 @given(st.sampled_from([NativeCodec, GenerateCodec, OpenAICodec]), st.text(), st.text(), st.text())
 def test_what_a_codec_encodes_it_decodes(codec, text, thinking, argument):
-    calls = [{"type": "function", "function": {"name": "f", "arguments": {"x": argument}}}]
+    function = {"name": "f", "arguments": {"x": argument}}
+    calls = [{"id": "1", "type": "function", "function": function}]
     events = [Event(text, thinking, calls), Event("", "", [], False, "length", Usage(3, 4), True)]
     encoder = codec().answering({"stream_options": {"include_usage": True}}, "m")
     frames = FrameSplitter(codec.stream_type).feed(b"".join(map(encoder.encode, events)))

@@ -16,6 +16,7 @@ from app.protocol.codecs.base import (
     Message,
     Plain,
     as_sent,
+    call_id,
     event_data,
     text_in,
     think_for,
@@ -193,6 +194,7 @@ class OpenAICodec(ChatCodec):
             del message["role"]
         self._has_role = True
         for call in message.get("tool_calls", ()):
+            call["id"] = call_id(call)
             call["index"], self._tool_calls = self._tool_calls, self._tool_calls + 1
         has_called = self._tool_calls and event.finish_reason == "stop"
         reason = "tool_calls" if has_called else event.finish_reason
