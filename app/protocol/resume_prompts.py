@@ -73,8 +73,8 @@ def _with_answer(body: Body, thought: str, text: str) -> Body:
         messages = [{"role": "system", "content": body["system"]}] if body.get("system") else []
         messages.append({"role": "user", "content": body.get("prompt"), "images": images_in(body)})
     begun = messages.pop() if messages and messages[-1].get("role") == "assistant" else {}
-    answer = {"role": "assistant", "content": begun.get("content", "") + text}
-    if thought := begun.get("thinking", "") + thought:
+    answer = {"role": "assistant", "content": (begun.get("content") or "") + text}
+    if thought := (begun.get("thinking") or "") + thought:
         answer["thinking"] = thought
     kept = {key: value for key, value in body.items() if key not in ("prompt", "system", "images")}
     return kept | {"messages": [*messages, answer]}

@@ -226,6 +226,15 @@ async def test_a_tool_call_is_never_repeated(fleet, path):
     assert "cannot be continued" in answer.error
 
 
+async def test_the_nulls_in_earlier_tool_calls_stay_in_the_prompt(fleet):
+    _, b, corral = await cut_fleet(fleet)
+    call = {"function": {"name": "weather", "arguments": {"unit": None}}}
+    messages = [{"role": "assistant", "content": None, "tool_calls": [call]}, *QUESTION]
+    reply = await corral.chat(model="open", messages=messages, tools=tools_for("/api/chat"))
+    assert reply.answer.is_complete
+    assert b.bodies("/api/chat")[-1]["messages"][0]["tool_calls"] == [call]
+
+
 @pytest.mark.parametrize("model", MODELS)
 @each_generation
 async def test_text_about_an_image_goes_on_with_the_image(fleet, model):

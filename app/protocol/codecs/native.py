@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import msgspec
 
-from app.protocol.codecs.base import ChatCodec, Event, Fields, Message, Plain, text_in
+from app.protocol.codecs.base import ChatCodec, Event, Fields, Message, Plain, as_sent, text_in
 from app.protocol.errors import ApiError
 from app.protocol.frames import NDJSON
 from app.protocol.replies import NATIVE_COUNTS, native_counts, native_usage, read_line
@@ -79,7 +79,8 @@ class NativeCodec(ChatCodec):
 
     @classmethod
     def _native_request(cls, fields: Fields) -> dict[str, Any]:
-        return {"messages": [], **fields}
+        rendered = {key: as_sent(fields)[key] for key in ("messages", "tools") if key in fields}
+        return {"messages": [], **fields, **rendered}
 
     def answering(self, fields: Fields, model: str = "", request_id: str = "") -> Self:
         self._renamed = {"model": model} if model else {}
