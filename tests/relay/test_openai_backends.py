@@ -354,6 +354,14 @@ async def test_a_stream_that_is_passed_on_needs_no_done_and_may_not_be_aborted(a
     assert "abort" in (await alone.chat(path="/v1/chat/completions")).answer.error
 
 
+async def test_a_template_that_prints_arguments_as_they_come_shows_no_escapes(alone, server):
+    call = {"function": {"name": "weather", "arguments": {"city": "東京"}}}
+    result = {"role": "tool", "content": "rain"}
+    await alone.chat(messages=[{"role": "assistant", "tool_calls": [call]}, result])
+    (sent,) = server.asked[0]["messages"][0]["tool_calls"]
+    assert sent["function"]["arguments"] == '{"city": "東京"}'
+
+
 async def test_a_whole_reply_that_was_aborted_is_asked_for_elsewhere(fleet):
     a, b = await fleet.other(SimulatedOpenAI), await fleet.backend()
     corral = await fleet.corral(a, b.entry(tier=1))

@@ -297,7 +297,7 @@ def _native_call(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _openai_call(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = json.dumps(call["function"].get("arguments", {}))
+    arguments = json.dumps(call["function"].get("arguments", {}), ensure_ascii=False)
     return {"type": "function"} | call | {"function": call["function"] | {"arguments": arguments}}
 
 
