@@ -9,10 +9,12 @@ from time import monotonic
 from simulation.checks.evidence import NOTICED_WITHIN
 from simulation.client import Reply, request
 from simulation.corral import ADDRESS, Corral
-from simulation.history import History, Period
+from simulation.history import History, Period, version
 from simulation.machines import Machine
 from simulation.scenes import MACHINE_FAULTS, Event
 from simulation.setup import ADMIN_KEY
+from simulator.library import Library
+from simulator.spec import Spec
 from simulator.virtual.loop import running_loop
 
 
@@ -102,7 +104,7 @@ class Operator:
         history, ollamas = self._history, [m for m in self._machines.values() if m.is_ollama]
         before = {each.version_of(model) for each in ollamas}
         if "pull" in line:
-            self._registry[f"{model}:latest"] = f"as of {monotonic()}"
+            self._publish(f"{model}:latest")
         with self._noting("change", model):
             reply = await self.send(line, {"model": model, "stream": False})
         history.wanted.pop(model, None)
@@ -111,6 +113,15 @@ class Operator:
             history.wanted[model] = made.pop() if "pull" in line else None
             for replaced in filter(None, before):
                 history.outdated.setdefault(replaced, monotonic())
+
+    def _publish(self, name: str) -> None:
+        """A new version. Signatures are short, so it takes care that no other has the same."""
+        taken = {version(e) for _, _, builds in self._history.holdings for e in builds.values()}
+        library, recipe = Library(Spec([])), f"as of {monotonic()}"
+        library.add(name, recipe)
+        while version(library.signature(name)) in taken:
+            library.add(name, recipe := f"{recipe}, again")
+        self._registry[name] = recipe
 
     def _has_unheard(self) -> bool:
         """Corral replaces only versions that it has seen, and a kill may lose the latest."""
