@@ -7,6 +7,7 @@ from time import monotonic
 
 from app.protocol.replies import InvalidReply
 from app.protocol.translation.requests import Unsupported
+from app.runtime.tasks import cancel_all
 from app.scheduling.estimates import forecast
 from app.scheduling.estimates.slots import Span, most_at_once
 from app.scheduling.scheduler import Scheduler
@@ -45,8 +46,7 @@ class RunnerTests:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_TIME_LIMIT):
                     while most < _MOST_AT_ONCE and not is_exact:
-                        requests = (self._send(runner, _TOKENS_TO_OVERLAP) for _ in range(2 * most))
-                        if not all(spans := await asyncio.gather(*requests)):
+                        if not all(spans := await self._send_together(runner, 2 * most)):
                             break
                         most = max(most, most_at_once(filter(None, spans)))
                         is_exact = most < len(spans)
@@ -69,6 +69,16 @@ class RunnerTests:
         finally:
             request.cancel()
             health.suspect_tested(runner, is_hung, monotonic())
+
+    async def _send_together(self, runner: Runner, count: int) -> list[Span | None]:
+        """A machine that vanishes would leave them waiting, and its runner closed to calls."""
+        sent = [asyncio.create_task(self._send(runner, _TOKENS_TO_OVERLAP)) for _ in range(count)]
+        try:
+            while runner.backend.health.is_reachable and not all(each.done() for each in sent):
+                await asyncio.wait(sent, timeout=0.1)
+            return [each.result() if each.done() else None for each in sent]
+        finally:
+            await cancel_all(sent)
 
     async def _send(self, runner: Runner, tokens: int) -> Span | None:
         driver = self._drivers.of(runner.backend)

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 from aiohttp import web
 
@@ -98,3 +100,15 @@ async def test_nonsense_never_stops_the_watch(fleet, path):
     await eventually(lambda: corral.core.catalog.knows("new:latest"))
     await eventually(lambda: corral.core.pool.backends["a"].server.is_ollama)
     await eventually(lambda: corral.has_states(a="up"))
+
+
+@pytest.mark.virtual
+async def test_counting_slots_ends_when_the_machine_vanishes(fleet):
+    corral = await fleet.corral(a := await fleet.backend(), health={"interval": 1, "timeout": 1})
+    backend = corral.core.pool.backends["a"]
+    a.freeze()
+    corral.core.scheduler.estimates.on_slot_test(backend.runners["m:latest"])
+    await asyncio.sleep(0.5)
+    assert backend.in_flight == 2
+    await asyncio.sleep(15)
+    assert (backend.health.is_reachable, backend.in_flight) == (False, 0)
