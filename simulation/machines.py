@@ -54,10 +54,13 @@ class Machine:
     def version_of(self, model: str) -> str | None:
         return version(self.builds.get(model))
 
-    async def sleep(self) -> None:
+    async def sleep(self, is_unannounced: bool = False) -> None:
         """Until it is woken. Nothing answers at its address meanwhile."""
         async with self._in_trouble:
             if not self._asleep:
+                if is_unannounced:  # it is a fault for as long as Corral cannot know of it
+                    span = monotonic(), monotonic() + NOTICED_WITHIN
+                    self._history.periods.append(Period("unplugged", self.name, *span))
                 self._history.periods.append(period := Period("asleep", self.name, monotonic()))
                 self._asleep = period
                 running_loop().network.unplug(self.server.host)
@@ -70,10 +73,7 @@ class Machine:
 
     async def switch_off(self) -> None:
         """As its owner would, of a machine that can be woken. It cuts what is running."""
-        if not self._asleep:  # it is a fault for as long as Corral cannot know of it
-            noticed = monotonic() + NOTICED_WITHIN
-            self._history.periods.append(Period("unplugged", self.name, monotonic(), noticed))
-        await self.sleep()
+        await self.sleep(is_unannounced=True)
 
     async def _get_up(self) -> None:
         if period := self._asleep:
