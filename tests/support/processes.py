@@ -29,9 +29,10 @@ def anthropic():
     return importlib.import_module("anthropic")
 
 
-async def run(*command, timeout=120, **variables):
+def run(*command, timeout=120, **variables):
+    """Not async itself, since a skip inside a task would not reach the test."""
     skip_if_quick()
-    return await asyncio.to_thread(
+    return asyncio.to_thread(
         subprocess.run,
         [str(word) for word in command],
         env=os.environ | {"PYTHONPATH": str(ROOT)} | variables,
@@ -42,8 +43,8 @@ async def run(*command, timeout=120, **variables):
     )
 
 
-async def run_corral(*arguments, **variables):
-    return await run(sys.executable, "-m", "app", *arguments, **variables)
+def run_corral(*arguments, **variables):
+    return run(sys.executable, "-m", "app", *arguments, **variables)
 
 
 class Processes:
