@@ -101,7 +101,9 @@ async def test_failed_abandoned_and_plain_requests_leave_no_trace(corral, a, tmp
         response.close()
     await eventually(corral.holds_nothing)
     assert (await stored(corral)).status == 404
-    assert not (tmp_path / "data").exists()
+    assert not [*tmp_path.rglob("conversations*")]
+    await corral.chat(headers=ID, stream=False)
+    assert [*tmp_path.rglob("conversations*")]
 
 
 async def test_a_continued_answer_is_stored_whole(corral, a):
