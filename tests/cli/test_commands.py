@@ -12,7 +12,7 @@ import yaml
 from app.settings import Settings
 from simulator.answers import Answer
 from simulator.processes import free_port
-from tests.support.processes import run_corral
+from tests.support.processes import run_corral, skip_if_quick
 from tests.support.waiting import eventually
 
 
@@ -153,6 +153,7 @@ async def test_the_end_of_a_pause_is_told_by_the_clock_of_whoever_asks(fleet):
 
 
 async def test_a_wait_does_not_call_a_backend_idle_because_it_was_removed(fleet):
+    skip_if_quick()  # before a request is left running
     a, b = await fleet.pair()
     entries = [a.entry()]
     corral = await fleet.corral(load=lambda: Settings(listen="127.0.0.1:0", backends=entries))
